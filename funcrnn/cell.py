@@ -1,0 +1,171 @@
+"""The protocol: what a layer is, what a cell is, and what they are handed when they run over time."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import zlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+PyTree = Any
+Params = Any
+State = Any
+
+
+class Timeline(Protocol):
+    """One call of `unroll`, as a layer sees it. Every sequence has a batch axis and a time axis, first and second."""
+
+    @property
+    def time_axis(self) -> int:
+        """0 for (T, B, ...) and 1 for (B, T, ...), for sequences, `mask` and `resets` alike."""
+        ...
+
+    @property
+    def reverse(self) -> bool: ...
+
+    @property
+    def mask(self) -> jax.Array | None:
+        """The steps that count, with `lengths` folded in."""
+        ...
+
+    @property
+    def resets(self) -> jax.Array | None: ...
+
+    @property
+    def needs_every_state(self) -> bool:
+        """True when a recurrence must go through `loop`, since its states are watched or checkpointed."""
+        ...
+
+    def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        """Runs `cell.step` over time, with the call's mask, resets, key and backend."""
+        ...
+
+    def member(
+        self, name: str | None, layer: Layer, params: Params, xs: PyTree, state: State, *, flip: bool = False
+    ) -> tuple[PyTree, State]:
+        """Unrolls a member, in the other direction if `flip`.
+
+        `name` is the member's key in the composite's state, or None where the two have one and the same state.
+        """
+        ...
+
+    def without_padding(self, xs: PyTree) -> PyTree:
+        """`xs` with every masked step replaced by a gradient-free copy of a valid one, so that it is safe to compute on."""
+        ...
+
+
+class Layer:
+    """Anything that `unroll` takes: a pure description of a map from a sequence to a sequence of the same length.
+
+    A layer holds settings and no arrays. Write it as a frozen dataclass, so that equal settings give equal layers and
+    share compiled code.
+    """
+
+    @property
+    def kind(self) -> str:
+        """The stem of the layer's default name in a stack, as in `lstm_0`."""
+        return type(self).__name__.lower().lstrip("_")
+
+    def init(self, key: jax.Array, xs: PyTree) -> Params:
+        """Draws parameters. Reads only the features of `xs`: the last axis of each floating leaf."""
+        return {}
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        """The state before any step, for one batched step `x`. Every leaf starts with the batch axis."""
+        return None
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        """Runs over whole sequences. `state` is None for the initial state."""
+        raise NotImplementedError(f"{type(self).__name__} must define `over_time`, or subclass `funcrnn.Cell`.")
+
+    def check_values(self, xs: PyTree, mask: Any) -> None:
+        """Refuses inputs that are wrong by value. `unroll` calls it where `xs` and `mask` are concrete."""
+
+
+class Cell(Layer):
+    """A layer that runs one step at a time: `y, state = cell.step(params, x, state)`.
+
+    A subclass defines `init`, `initial_state` and `step`. In place of `step`, or beside it, it may define a
+    hand-written pair, which `unroll` then uses for reverse-mode derivatives:
+
+        forward(params, x, state) -> ((y, state), residuals)
+        backward(params, residuals, (dy, dstate)) -> (dparams, dx, dstate)
+
+    `backward` is the true derivative, with `dparams` summed over the batch and None for an integer input. A `forward`
+    that draws noise takes a keyword `key`.
+    """
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        """One step for a batch. `state=None` is the initial state; noise is on only with a `key`."""
+        state = self.initial_state(params, x) if state is None else state
+        return self.forward(params, x, state, **key_argument(self.forward, key))[0]
+
+    def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Any, Any], Any]:
+        """`step`, and whatever `backward` needs."""
+        raise NotImplementedError(f"{type(self).__name__} must define `step`, or `forward` and `backward`.")
+
+    def backward(self, params: Params, residuals: Any, cotangents: tuple[Any, Any]) -> tuple[Any, Any, Any]:
+        """The gradients of `forward`'s three arguments, from those of its output and its new state."""
+        raise NotImplementedError(f"{type(self).__name__} has no hand-written backward pass.")
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether `backward` describes this cell: it does not once a subclass has changed the step without it."""
+        for owner in type(self).__mro__:
+            if "backward" in vars(owner):
+                return owner is not Cell
+            if "step" in vars(owner) or "forward" in vars(owner):
+                return False
+        return False
+
+    def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        """Draws the noise that stays fixed for a sequence, and returns the cell and parameters to run in this one's place.
+
+        `unroll` calls it once, before the loop, when it is given a key. Noise that is fresh at each step comes from
+        `step`'s own key.
+        """
+        return self, params
+
+    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
+        """A copy with `change` applied to each cell that `step` calls. It lets their hand-written passes be used."""
+        return self
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        return timeline.loop(self, params, xs, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionCell(Cell):
+    """A bare function `(params, x, state) -> (y, state)`. Its initial state is zeros, shaped like the state passed."""
+
+    function: Callable[..., Any]
+
+    @property
+    def kind(self) -> str:
+        name = getattr(self.function, "__name__", "")
+        return name if name.isidentifier() else "function"
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        noise = {"key": key} if _takes_key(self.function) else {}
+        return self.function(params, x, state, **noise)
+
+
+def member_key(key: jax.Array | None, name: str) -> jax.Array | None:
+    """The key of a composite's member. It depends on the name alone, so adding a member changes no other's draws."""
+    return None if key is None else jax.random.fold_in(key, jnp.uint32(zlib.crc32(name.encode())))
+
+
+def key_argument(function: Callable[..., Any], key: jax.Array | None) -> dict[str, jax.Array]:
+    """`{"key": key}` if there is a key and `function` takes one."""
+    return {"key": key} if key is not None and _takes_key(function) else {}
+
+
+def _takes_key(function: Callable[..., Any]) -> bool:
+    try:
+        return "key" in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False

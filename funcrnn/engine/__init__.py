@@ -1,0 +1,1 @@
+"""Runs a step over time. It knows no cell."""

@@ -1,0 +1,1 @@
+"""Layers over sequences: the one place that joins cells to the engine."""

@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def normal(seed, *shape, dtype=None):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def randomized(tree, seed=0, scale=0.5):
+    """The same tree with every floating leaf random and non-zero: zero biases hide faults."""
+    rng = np.random.default_rng(seed)
+
+    def draw(leaf):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return jnp.asarray(scale * rng.normal(size=leaf.shape), leaf.dtype)
+
+    return jax.tree.map(draw, tree)
+
+
+def random_params(layer, xs, seed=0):
+    """Random parameters for a layer, without compiling its initialisers."""
+    return randomized(jax.eval_shape(layer.init, jax.random.key(0), xs), seed)
+
+
+def weighted_sum(tree):
+    """A loss in which every element has a weight of its own."""
+    rng = np.random.default_rng(1)
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    return sum(jnp.sum(leaf * rng.normal(size=leaf.shape).astype(leaf.dtype)) for leaf in leaves)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Same structure and shapes, no NaN, and each leaf within `tolerance` of its largest magnitude (or of 1)."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, got), want in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        where = jax.tree_util.keystr(path)
+        assert got.shape == want.shape, where
+        bound = tolerance * max(1.0, np.abs(want).max(initial=0))
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False, err_msg=where)
