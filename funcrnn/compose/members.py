@@ -1,0 +1,114 @@
+"""What composites share: named members, their parameters and states, and masked outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, key_argument
+from funcrnn.layers.base import Builtin, settings
+from funcrnn.layers.checks import describe
+from funcrnn.layers.function import LayerLike, as_layer
+
+
+class Composite(Builtin):
+    """A layer made of layers."""
+
+    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+        """A copy with `change` applied to each member."""
+        raise NotImplementedError
+
+
+@settings
+class Wrapper(Composite):
+    """A layer around one other. It has that layer's name, parameters and state, so adding it moves no path."""
+
+    layer: Any
+
+    def __post_init__(self) -> None:
+        self._settle(layer=as_layer(self.layer, self.constructor))
+
+    @property
+    def kind(self) -> str:
+        return self.layer.kind
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        return self.layer.init(key, xs)
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.layer.initial_state(params, x)
+
+    def check_values(self, xs: PyTree, mask: Any) -> None:
+        self.layer.check_values(xs, mask)
+
+    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+        return dataclasses.replace(self, layer=change(self.layer))
+
+
+def as_cell(layer: LayerLike, owner: str, *, bare_cells: bool = True) -> Cell:
+    layer = as_layer(layer, owner, bare_cells=bare_cells)
+    if not isinstance(layer, Cell):
+        raise TypeError(
+            f"{owner} needs a layer that runs one step at a time; received {layer!r}, which needs the whole sequence. "
+            f"Put the cells inside it in {owner} instead."
+        )
+    return layer
+
+
+def refuse_step(layer: Layer, cause: str) -> NoReturn:
+    raise TypeError(f"{layer!r} has no step: {cause}. Run it on whole sequences with `fr.unroll`.")
+
+
+def entries(owner: Builtin, names: Collection[str], params: Params, state: State) -> dict[str, tuple[Params, State]]:
+    """Each member's parameters and state. A missing entry is no parameters, or the initial state."""
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"A {owner.constructor}'s parameters are a dict by member, from {list(names)}; "
+            f"received {describe(params)}. Pass what its `init` returned."
+        )
+    state = {} if state is None else state
+    if not isinstance(state, Mapping) or state.keys() - names:
+        raise ValueError(
+            f"A {owner.constructor}'s state is a dict by member, from {list(names)}; received {describe(state)}. "
+            "Pass None to start, or the state that the last call returned."
+        )
+    return {name: (params.get(name, {}), state.get(name)) for name in names}
+
+
+def present(by_name: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """Leaves out the members that have no arrays."""
+    return {name: tree for name, tree in by_name.items() if jax.tree.leaves(tree)}
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Adds the member's name to an error that it raises."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In {where}.")
+        raise
+
+
+def masked(timeline: Timeline, ys: PyTree) -> PyTree:
+    """`ys` with zeros at the steps that do not count."""
+    mask = timeline.mask
+    if mask is None:
+        return ys
+    return jax.tree.map(lambda y: jnp.where(over_features(mask, y), y, jnp.zeros((), y.dtype)), ys)
+
+
+def over_features(per_step: Array, like: Array) -> Array:
+    return jnp.expand_dims(per_step, tuple(range(per_step.ndim, like.ndim)))
+
+
+def step_from(cell: Cell, params: Params, x: PyTree, state: State, key: Array | None) -> tuple[Any, Any]:
+    """A member's step, for a `step` that may take neither a key nor a state of None."""
+    state = cell.initial_state(params, x) if state is None else state
+    return cell.step(params, x, state, **key_argument(cell.step, key))

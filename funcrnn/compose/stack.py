@@ -1,0 +1,110 @@
+"""Layers one after another."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from jax import Array
+
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, member_key
+from funcrnn.compose.members import Composite, blaming, entries, present, refuse_step, step_from
+from funcrnn.compose.shapes import as_sequence, one_step, output_like
+from funcrnn.layers.base import settings
+from funcrnn.layers.function import LayerLike, as_layer
+
+
+def stack(*layers: LayerLike, **named: LayerLike) -> Stack:
+    """Layers in order, each taking the outputs of the one before: first `layers`, then `named`.
+
+    Parameters and states are dicts by name, with no entry for a member that has none. A name is the keyword given, or
+    the layer's kind and count, as in `lstm_0`. A function of one argument is a stateless layer, and a function of
+    `(params, x, state)` is a cell. A stack of cells is a cell.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> model = fr.stack(fr.embedding(65, 8), fr.lstm(16), jnp.tanh, fr.lstm(16), head=fr.affine(65))
+    >>> list(model.init(jax.random.key(0), jnp.zeros((2, 5), int)))
+    ['embedding_0', 'lstm_0', 'lstm_1', 'head']
+    """
+    if not layers and not named:
+        raise ValueError("stack needs at least one layer; received none.")
+    members, counts = {}, collections.Counter()
+    for layer in (as_layer(layer, "stack") for layer in layers):
+        members[f"{layer.kind}_{counts[layer.kind]}"] = layer
+        counts[layer.kind] += 1
+    if taken := sorted(members.keys() & named.keys()):
+        raise ValueError(f"The names in a stack must differ; {taken[0]!r} is a keyword and a default name. Rename it.")
+    members |= {name: as_layer(layer, "stack") for name, layer in named.items()}
+    has_step = all(isinstance(layer, Cell) for layer in members.values())
+    return (CellStack if has_step else Stack)(tuple(members.items()))
+
+
+@settings
+class Stack(Composite):
+    members: tuple[tuple[str, Any], ...]
+
+    @property
+    def constructor(self) -> str:
+        return "stack"
+
+    def __repr__(self) -> str:
+        return f"stack({', '.join(f'{name}={layer!r}' for name, layer in self.members)})"
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        params, x = {}, one_step(xs)
+        for position, (name, layer) in enumerate(self.members, 1):
+            with blaming(f"the stack's member {name!r}"):
+                params[name] = layer.init(member_key(key, name), as_sequence(x))
+                x = output_like(layer, params[name], x) if position < len(self.members) else None
+        return present(params)
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        inputs = self._with_inputs(params, x, None)
+        return present({name: layer.initial_state(own, x) for name, layer, own, x, _ in inputs}) or None
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        return self._run(timeline.member, params, xs, state)
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        name, layer = next((name, layer) for name, layer in self.members if not isinstance(layer, Cell))
+        refuse_step(self, f"its member {name!r}, {layer!r}, needs the whole sequence")
+
+    def check_values(self, xs: PyTree, mask: Any) -> None:
+        self.members[0][1].check_values(xs, mask)
+
+    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+        return type(self)(tuple((name, change(layer)) for name, layer in self.members))
+
+    def _run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
+        layers, states = dict(self.members), {}
+        for name, (own, own_state) in entries(self, layers, params, state).items():
+            with blaming(f"the stack's member {name!r}"):
+                x, states[name] = run_member(name, layers[name], own, x, own_state)
+        return x, present(states) or None
+
+    def _with_inputs(self, params: Params, x: PyTree, state: State) -> Iterator[tuple[str, Any, Params, PyTree, State]]:
+        """Each member with its parameters, a stand-in for its input, and its state."""
+        layers = dict(self.members)
+        for position, (name, (own, own_state)) in enumerate(entries(self, layers, params, state).items(), 1):
+            yield name, layers[name], own, x, own_state
+            with blaming(f"the stack's member {name!r}"):
+                x = output_like(layers[name], own, x, own_state) if position < len(layers) else None
+
+
+class CellStack(Stack, Cell):
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        def step_member(name: str, cell: Cell, own: Params, x: PyTree, own_state: State) -> tuple[Any, Any]:
+            return step_from(cell, own, x, own_state, member_key(key, name))
+
+        return self._run(step_member, params, x, state)
+
+    def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        cells, noisy = {}, {}
+        for name, cell, own, own_x, own_state in self._with_inputs(params, x, state):
+            own_state = cell.initial_state(own, own_x) if own_state is None else own_state
+            cells[name], noisy[name] = cell.draw_noise(member_key(key, name), own, own_x, own_state)
+        return CellStack(tuple(cells.items())), present(noisy)
+
+    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
+        return self.map_layers(change)

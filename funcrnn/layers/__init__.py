@@ -1,0 +1,1 @@
+"""Stateless layers, and the arithmetic and checks that they share with the cells."""

@@ -1,0 +1,105 @@
+"""Errors for bad settings and bad inputs. Each gives the rule, what was received and the likely fix."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.cell import Params, PyTree
+from funcrnn.layers.base import Builtin
+
+
+def check_sizes(layer: Builtin, **sizes: Any) -> None:
+    for name, size in sizes.items():
+        rule = f"{layer.constructor}: `{name}` must be an integer of 1 or more; received {size!r}."
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            raise TypeError(rule)
+        if int(size) < 1:
+            raise ValueError(rule)
+
+
+def check_bounds(layer: Builtin, **bounds: Any) -> None:
+    for name, bound in bounds.items():
+        if bound is not None and not (is_number(bound) and bound > 0):
+            raise ValueError(
+                f"{layer.constructor}: `{name}` must be a number above 0, or None for no limit; received {bound!r}."
+            )
+
+
+def check_rate(layer: Builtin, rate: Any) -> None:
+    rule = f"{layer.constructor}: `rate` is the probability of dropping, a plain number in [0, 1); received {rate!r}."
+    if not is_number(rate):
+        raise TypeError(rule)
+    if not 0 <= rate < 1:
+        raise ValueError(f"{rule} For 10%, pass 0.1.")
+
+
+def check_choice(layer: Builtin, name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{layer.constructor}: `{name}` must be one of {listed}; received {value!r}.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def features(layer: Builtin, x: PyTree) -> int:
+    """The width of an input that has to be one floating array."""
+    if not hasattr(x, "shape"):
+        raise TypeError(
+            f"{layer!r} takes one array; received {describe(x)}. "
+            "To join several, put `lambda xs: jnp.concatenate(xs, -1)` before it."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"{layer!r} takes floating-point features; received {describe(x)}. "
+            "Put `fr.embedding` before it for token ids, or convert with `x.astype(float)`."
+        )
+    if not x.shape or x.shape[-1] == 0:
+        raise ValueError(
+            f"{layer!r} needs at least one feature on the last axis; received {describe(x)}. "
+            "For a single feature, pass `x[..., None]`."
+        )
+    return x.shape[-1]
+
+
+def check_width(layer: Builtin, x: PyTree, expected: int) -> None:
+    if features(layer, x) != expected:
+        raise ValueError(
+            f"{layer!r} has parameters for {expected} input features; received {x.shape[-1]}, in a step of "
+            f"{describe(x)}. Features go on the last axis (`x[..., None]` for a single one); "
+            "for another width, call `init` with these inputs."
+        )
+
+
+def check_params(layer: Builtin, params: Params, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+    """`shapes` gives every parameter, with None for a size that depends on the input."""
+    if not isinstance(params, Mapping) or params.keys() - {"keep"} != shapes.keys():
+        received = sorted(params) if isinstance(params, Mapping) else describe(params)
+        raise ValueError(
+            f"{layer!r} has the parameters {sorted(shapes)}; received {received}. "
+            "Pass what this layer's `init` returned, before the input."
+        )
+    for name, shape in shapes.items():
+        actual = tuple(params[name].shape)
+        if len(actual) != len(shape) or any(want not in (None, got) for want, got in zip(shape, actual, strict=True)):
+            raise ValueError(
+                f"{layer!r} needs `{name}` of shape {str(shape).replace('None', 'D')}; received {actual}. "
+                "These parameters may be transposed, or belong to a layer of another size."
+            )
+
+
+def describe(tree: PyTree) -> str:
+    """A pytree with each array written as `float32[2, 3]`."""
+
+    def leaf(x: Any) -> str:
+        return f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
+
+    if isinstance(tree, list) and len(tree) > 8:
+        return f"a list of {len(tree)} items"
+    return str(jax.tree.map(leaf, tree)).replace("'", "")

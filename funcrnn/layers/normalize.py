@@ -1,0 +1,74 @@
+"""Layer normalisation."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funcrnn.cell import Params, PyTree, State
+from funcrnn.layers.base import Stateless, settings
+from funcrnn.layers.checks import check_params, check_width, features, is_number
+from funcrnn.layers.initializers import Parametric, ones, zeros
+from funcrnn.layers.products import along_rows, bias_gradient, output_type, plus_bias, sum_rows, sum_type
+
+EPSILON = 1e-5
+
+
+@settings
+class LayerNorm(Parametric, Stateless):
+    """Layer normalisation over the last axis (Ba, Kiros and Hinton, 2016, arXiv:1607.06450).
+
+        y = w ⊙ (x − mean(x)) / √(var(x) + ε) + b
+
+    x is (..., D); `w` and `b` are (D), and start at 1 and 0.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> layer, x = fr.layer_norm(), jnp.array([[10.0, 30.0]])
+    >>> layer.step(layer.init(jax.random.key(0), x), x)[0].round(3).tolist()
+    [[-1.0, 1.0]]
+    """
+
+    _: dataclasses.KW_ONLY
+    epsilon: float = EPSILON
+    bias: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_number(self.epsilon) and self.epsilon >= 0):
+            raise ValueError(f"layer_norm: `epsilon` must be a number of 0 or more; received {self.epsilon!r}.")
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        width = features(self, xs)
+        return {"w": self.draw(ones, key, width)} | ({"b": self.draw(zeros, key, width)} if self.bias else {})
+
+    def forward(self, params: Params, x: Array, state: State) -> tuple[tuple[Array, None], Any]:
+        check_params(self, params, dict.fromkeys("wb" if self.bias else "w", (None,)))
+        check_width(self, x, params["w"].shape[0])
+        unit, scale = standardized(jnp.asarray(x).astype(sum_type(x, params["w"])), float(self.epsilon))
+        y = plus_bias(unit * along_rows(params["w"], unit), params)
+        return (y.astype(output_type(x, params["w"])), None), (unit, scale)
+
+    def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, None]) -> tuple[Params, Array, None]:
+        unit, scale = residuals
+        dy = cotangents[0].astype(unit.dtype)
+        dunit = dy * along_rows(params["w"], dy)
+        dx = scale * (dunit - _mean(dunit) - unit * _mean(dunit * unit))
+        return {"w": sum_rows(dy * unit), **bias_gradient(dy, params)}, dx, None
+
+
+def standardized(x: Array, epsilon: float = EPSILON) -> tuple[Array, Array]:
+    """Each row with mean 0 and variance 1, and the factor that it was scaled by."""
+    centered = x - _mean(x)
+    scale = lax.rsqrt(_mean(centered * centered) + epsilon)
+    return centered * scale, scale
+
+
+def normalized(x: Array, gain: Array) -> Array:
+    return standardized(x)[0] * along_rows(gain, x)
+
+
+def _mean(x: Array) -> Array:
+    return jnp.mean(x, -1, keepdims=True)
