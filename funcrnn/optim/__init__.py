@@ -1,0 +1,1 @@
+"""RMSProp: its settings, its arithmetic, and the two ways to call it."""
