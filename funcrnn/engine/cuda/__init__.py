@@ -1,0 +1,48 @@
+"""Runs a row program on an NVIDIA GPU, as one kernel for the whole loop.
+
+`cuts` and `lanes` rewrite the program for one thread; `plan` and `layout` spread it over the chip; `source` writes CUDA
+on top of the headers in kernel/; `nvrtc` compiles it; `arguments` and `launch` call it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+
+from funcrnn.engine.cuda import launch, nvrtc
+from funcrnn.engine.cuda.cuts import Unsupported
+from funcrnn.engine.cuda.device import local_device
+from funcrnn.engine.cuda.layout import Layout
+from funcrnn.engine.cuda.plan import plan
+from funcrnn.engine.cuda.source import source_of
+from funcrnn.engine.program import Operands, Program, Results
+
+Matrices = Sequence[jax.ShapeDtypeStruct]
+
+
+def refusal(program: Program, rows: int, steps: int, matrices: Matrices) -> str | None:
+    """Why the kernel cannot run this program in this process, or None if it can. It compiles the kernel to be sure."""
+    if rows * steps >= 2**31:
+        return f"the kernel takes fewer than 2**31 steps in all, and B × T is {rows * steps}"
+    try:
+        layout = _layout(program, rows, matrices)
+        launch.register()
+        nvrtc.cubin_of(source_of(layout), layout.device.architecture)
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def slower_than_scan(program: Program, rows: int, steps: int, matrices: Matrices) -> str | None:
+    """Why `backend="auto"` leaves this to the hoisted scan, or None where the kernel was measured to be faster."""
+    return 'the CUDA kernel is opt-in: pass backend="fused"'
+
+
+def run(program: Program, operands: Operands) -> Results:
+    """Runs a program for which there is no `refusal`."""
+    return launch.launch(_layout(program, operands.rows, operands.matrices), operands)
+
+
+def _layout(program: Program, rows: int, matrices: Matrices | Sequence[jax.Array]) -> Layout:
+    return plan(program, rows, tuple(jax.ShapeDtypeStruct(m.shape, m.dtype) for m in matrices), local_device())
