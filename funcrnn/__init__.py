@@ -1,40 +1,111 @@
 """Recurrent networks for JAX: write a cell once, as a pure function, and run it over time on a fused loop."""
 
+from funcrnn import interop
 from funcrnn.cell import Cell, Layer
+from funcrnn.cells.conv_lstm import ConvLSTM as conv_lstm
 from funcrnn.cells.elman import Elman as elman
 from funcrnn.cells.gru import GRU as gru
+from funcrnn.cells.ind_rnn import IndRNN as ind_rnn
+from funcrnn.cells.light_gru import LightGRU as light_gru
+from funcrnn.cells.lru import LRU as lru
 from funcrnn.cells.lstm import LSTM as lstm
 from funcrnn.cells.lstm import LSTMState
+from funcrnn.cells.mgu import MGU as mgu
+from funcrnn.cells.min_gru import MinGRU as min_gru
+from funcrnn.cells.min_lstm import MinLSTM as min_lstm
+from funcrnn.cells.slstm import SLSTM as slstm
+from funcrnn.cells.sru import SRU as sru
 from funcrnn.compose.direction import Reverse as reverse
 from funcrnn.compose.direction import bidirectional
+from funcrnn.compose.graph import graph
+from funcrnn.compose.learned_state import learned_state
+from funcrnn.compose.paths import find_params, replace_params, summary
+from funcrnn.compose.residual import residual
 from funcrnn.compose.stack import stack
+from funcrnn.compose.weight_noise import drop_connect, recurrent_dropout
+from funcrnn.compose.zoneout import zoneout
 from funcrnn.layers.activation import Activation as activation
 from funcrnn.layers.activation import sigmoid, softmax, tanh
 from funcrnn.layers.affine import Affine as affine
+from funcrnn.layers.affine import AffineRecurrent as affine_recurrent
+from funcrnn.layers.affine import Gate as gate
+from funcrnn.layers.dropout import Dropout as dropout
+from funcrnn.layers.elementwise import Bias as bias
+from funcrnn.layers.elementwise import Combiner as combiner
+from funcrnn.layers.elementwise import ElemMul as elem_mul
+from funcrnn.layers.elementwise import Window as window
 from funcrnn.layers.embedding import Embedding as embedding
+from funcrnn.layers.losses import MSE as mse
+from funcrnn.layers.losses import SoftmaxCE as softmax_ce
 from funcrnn.layers.normalize import LayerNorm as layer_norm
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import rmsprop, rmsprop_init, rmsprop_step
+from funcrnn.train.batch import Batch
+from funcrnn.train.checkpoint import Checkpoint, load, save
+from funcrnn.train.fit import fit
+from funcrnn.train.frames import frame_batches
+from funcrnn.train.packing import pack_batches
+from funcrnn.train.padding import bucket_batches, pad_sequences
+from funcrnn.train.step import train_step
+from funcrnn.train.streams import stream_batches
 
 __all__ = [
+    "Batch",
     "Cell",
+    "Checkpoint",
     "LSTMState",
     "Layer",
     "RMSPropConfig",
     "activation",
     "affine",
+    "affine_recurrent",
+    "bias",
     "bidirectional",
+    "bucket_batches",
+    "combiner",
+    "conv_lstm",
+    "drop_connect",
+    "dropout",
+    "elem_mul",
     "elman",
     "embedding",
+    "find_params",
+    "fit",
+    "frame_batches",
+    "gate",
+    "graph",
     "gru",
+    "ind_rnn",
     "layer_norm",
+    "learned_state",
+    "light_gru",
+    "load",
+    "lru",
     "lstm",
+    "mgu",
+    "min_gru",
+    "min_lstm",
+    "mse",
+    "pack_batches",
+    "pad_sequences",
+    "recurrent_dropout",
+    "replace_params",
+    "residual",
     "reverse",
     "rmsprop",
     "rmsprop_init",
     "rmsprop_step",
+    "save",
     "sigmoid",
+    "slstm",
     "softmax",
+    "softmax_ce",
+    "sru",
     "stack",
+    "stream_batches",
+    "summary",
     "tanh",
+    "train_step",
+    "window",
+    "zoneout",
 ]

@@ -16,6 +16,13 @@ def with_handwritten_passes(cell: Cell) -> Cell:
     return _Handwritten(cell) if cell.has_backward else cell.map_members(with_handwritten_passes)
 
 
+def has_handwritten_pass(cell: Cell) -> bool:
+    """Whether the cell has one, or any cell inside it."""
+    members: list[Cell] = []
+    cell.map_members(lambda member: members.append(member) or member)
+    return cell.has_backward or any(map(has_handwritten_pass, members))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Handwritten(Cell):
     cell: Cell

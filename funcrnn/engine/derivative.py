@@ -1,0 +1,134 @@
+"""Splits the reverse-mode derivative of a loop into two loops: one that stores residuals, and one that reads them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.engine.graph import Graph, Var, reshaped, trace, zeros
+from funcrnn.engine.loop import Loop, pick, split
+from funcrnn.engine.residuals import choose_residuals
+from funcrnn.engine.rows import Rows
+
+
+class Derivative:
+    """The derivative of `loop` with respect to the operands marked in `wrt`, which include every inexact carry.
+
+    Attributes:
+        forward: the loop, with the residuals after its own ys.
+        inexact: which of the loop's results have derivatives.
+    """
+
+    def __init__(self, loop: Loop, wrt: Sequence[bool]) -> None:
+        self.loop, self.wrt = loop, tuple(wrt)
+        self.inexact = [var.is_inexact for var in loop.body.outputs]
+        self._joint = joint = self._trace_joint()
+        self._primals, self._cotangents = split(joint.inputs, len(loop.body.inputs))
+        results, self._gradients = split(joint.outputs, len(loop.body.outputs))
+        _, carry, xs = loop.split_operands(self._primals)
+
+        self._residuals = self._choose_residuals(carry, xs)
+        stored = joint.between(self._primals, [*results, *self._residuals])
+        self._row_axes, rows_are_apart = self._find_rows(stored)
+        self._time_axes = [0 if loop.carries else min(max(loop.x_axes), len(var.shape)) for var in self._residuals]
+
+        def rows_first(*operands: Any) -> list[Any]:
+            results, residuals = split(stored(*operands), len(loop.body.outputs))
+            return [
+                *results,
+                *(jnp.moveaxis(r, a, 0) if a else r for r, a in zip(residuals, self._row_axes, strict=True)),
+            ]
+
+        self.forward = dataclasses.replace(
+            loop,
+            body=trace(rows_first, [var.aval for var in self._primals]) if any(self._row_axes) else stored,
+            y_axes=(*loop.y_axes, *self._time_axes),
+            # Where rows meet, as in batch statistics, the backward pass needs the residuals of masked rows too.
+            active=loop.active if rows_are_apart else None,
+            reverse_mode=None,
+        )
+
+    def __repr__(self) -> str:
+        return f"Derivative({self.loop}, {len(self._residuals)} residuals)"
+
+    def _trace_joint(self) -> Graph:
+        """`(operands, cotangents) -> (results, gradients)`, for one step."""
+        step, count = self.loop.reverse_mode, len(self.wrt)
+        assert step is not None
+
+        def joint(*arguments: Any) -> list[Any]:
+            operands, cotangents = split(arguments, count)
+
+            def differentiable(*chosen: Any) -> tuple[list[Any], Sequence[Any]]:
+                rest = iter(chosen)
+                results = step(*(next(rest) if on else a for a, on in zip(operands, self.wrt, strict=True)))
+                return pick(results, self.inexact), results
+
+            _, pull_back, results = jax.vjp(differentiable, *pick(operands, self.wrt), has_aux=True)
+            return [*results, *pull_back(cotangents)]
+
+        body = self.loop.body
+        cotangents = [reshaped(var.aval, var.shape) for var in pick(body.outputs, self.inexact)]
+        return trace(joint, [*(var.aval for var in body.inputs), *cotangents])
+
+    def _choose_residuals(self, carry: list[Var], xs: list[Var]) -> list[Var]:
+        joint = self._joint
+        backward = joint.downstream(self._cotangents)
+        known = joint.downstream((*carry, *xs)) - backward - set(xs)
+        read = [var for node in joint.upstream(self._gradients, known, effects=True) for var in node.inputs]
+        needed = [var for var in dict.fromkeys((*read, *self._gradients)) if var in known]
+        everything = {*joint.inputs, *joint.producer}
+        return choose_residuals(joint, needed, set(carry), everything - known)
+
+    def _find_rows(self, stored: Graph) -> tuple[list[int | None], bool]:
+        """Each residual's axis of rows (None if no row program makes it), and whether the step keeps rows apart."""
+        if self.loop.backend in ("scan", "hoisted") or not self.loop.carries:
+            return [None] * len(self._residuals), False
+        graph = stored.opened()
+        _, carry, xs = self.loop.split_operands(graph.inputs)
+        rows = Rows(graph, carry, xs, self.loop.rows)
+        residuals = graph.outputs[len(self.loop.body.outputs) :]
+        return [(rows.of[var].axis or 0) if var in rows.of else None for var in residuals], rows.everything_fits
+
+    def backward(self, has_cotangent: Sequence[bool]) -> Loop:
+        """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.
+
+        It takes the cotangents of only those inexact ys that `has_cotangent` marks; the others are zero.
+        """
+        loop = self.loop
+        constants, _, xs = loop.split_operands(self._primals)
+        on_constants, on_carry, on_xs = loop.split_operands(self.wrt)
+        dcarry, dys = split(self._cotangents, sum(on_carry))
+        dconstants, next_dcarry, dxs = split(self._gradients, sum(on_constants), sum(on_carry))
+        read = [*constants, *dcarry, *xs, *self._residuals, *dys]
+        graph = self._joint.between(read, [*next_dcarry, *dxs, *dconstants], effects=True)
+
+        def step(*operands: Any) -> list[Any]:
+            shared, residuals, given = split(operands, len(constants) + len(dcarry) + len(xs), len(self._residuals))
+            rest = iter(given)
+            cotangents = [next(rest) if has else zeros(dy.aval) for dy, has in zip(dys, has_cotangent, strict=True)]
+            residuals = [jnp.moveaxis(r, 0, a) if a else r for r, a in zip(residuals, self._row_axes, strict=True)]
+            return graph(*shared, *residuals, *cotangents)
+
+        if any(self._row_axes) or not all(has_cotangent):
+            stored = self.forward.body.outputs[len(loop.body.outputs) :]
+            body = trace(step, [var.aval for var in (*constants, *dcarry, *xs, *stored, *pick(dys, has_cotangent))])
+        else:
+            body = graph
+        dy_axes = pick(pick(loop.y_axes, loop.split_results(self.inexact)[1]), has_cotangent)
+        return dataclasses.replace(
+            loop,
+            body=body,
+            carries=len(dcarry),
+            x_axes=(*loop.x_axes, *self._time_axes, *dy_axes),
+            y_axes=tuple(pick(loop.x_axes, on_xs)),
+            reverse=not loop.reverse,
+            active=self.forward.active,
+            unwritten=tuple(len(xs) + i for i, axis in enumerate(self._row_axes) if axis is not None),
+            maps=(),
+            reverse_mode=None,
+        )

@@ -1,0 +1,224 @@
+"""The loop as a JAX primitive, arranged so that every transformation still works.
+
+`loop_p` runs a loop on the path that suits the platform. Its derivative is a loop that stores residuals, followed by
+`tangent_p`, which is linear in the tangents. That evaluates as the forward-mode derivative of the scan, and transposes to
+the backward loop. So reverse mode gets the hand-written, fused backward pass without `jax.custom_vjp` ruling out forward mode.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from funcrnn.engine import paths
+from funcrnn.engine.derivative import Derivative
+from funcrnn.engine.graph import zeros
+from funcrnn.engine.loop import FlatFunction, Loop, Mapped, pick, scan, split, under_maps, with_unwritten_filled
+
+loop_p = jex.Primitive("funcrnn_loop")
+loop_p.multiple_results = True
+tangent_p = jex.Primitive("funcrnn_tangent_loop")
+tangent_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByValue:
+    fingerprint: Hashable
+    loop: Loop = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(key: _ByValue) -> FlatFunction:
+    return jax.jit(functools.partial(loop_p.bind, loop=key.loop))
+
+
+@loop_p.def_impl
+def _run_eagerly(*operands: Any, loop: Loop) -> Sequence[Any]:
+    # Keyed on what the step computes: a bare function is traced anew at each call, since its closure may have changed.
+    with jax.disable_jit(False):
+        return _compiled(_ByValue(loop.fingerprint(), loop))(*operands)
+
+
+@loop_p.def_effectful_abstract_eval
+def _loop_types(*_: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
+    return loop.result_avals(), loop.body.effects
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, loop: Loop) -> Any:
+    path = paths.choose(loop, platform, _obstacle(ctx.module_context))
+    if loop.backend == "fused" and path.name not in ("fused", "batched"):
+        raise paths.refuse_fused(path.reason)
+    return mlir.lower_fun(path.run)(ctx, *operands)
+
+
+def _obstacle(module: Any) -> str | None:
+    if module.lowering_parameters.for_export:
+        return "an exported program must run without funcrnn's native library"
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    return paths.PARTITIONED if partitioned else None
+
+
+mlir.register_lowering(loop_p, functools.partial(_lower, "other"))
+mlir.register_lowering(loop_p, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(loop_p, functools.partial(_lower, "cuda"), platform="cuda")
+
+
+def _on_scan(loop: Loop) -> FlatFunction:
+    return under_maps(loop, with_unwritten_filled(loop, functools.partial(scan, loop)))
+
+
+def _jvp_of(function: FlatFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp` with symbolic zeros in and out."""
+    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+
+    def of_moving(*chosen: Any) -> list[Any]:
+        rest = iter(chosen)
+        return list(function(*(next(rest) if on else primal for primal, on in zip(primals, moving, strict=True))))
+
+    results, derivatives = jax.jvp(of_moving, pick(primals, moving), pick(tangents, moving))
+    return results, [_zero(r) if d.dtype == jax.dtypes.float0 else d for r, d in zip(results, derivatives, strict=True)]
+
+
+def _zero(primal: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval())
+
+
+def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
+    if loop.reverse_mode is None:
+        return _jvp_of(_on_scan(loop), primals, tangents)
+    in_carry = range(loop.constants, loop.constants + loop.carries)
+    wrt = [
+        var.is_inexact and (i in in_carry or not isinstance(tangent, ad.Zero))
+        for i, (var, tangent) in enumerate(zip(loop.body.inputs, tangents, strict=True))
+    ]
+    derivative = Derivative(loop, wrt)
+    results, residuals = split(loop_p.bind(*primals, loop=derivative.forward), len(loop.body.outputs))
+    tangents = [zeros(t.aval) if isinstance(t, ad.Zero) else t for t in pick(tangents, wrt)]
+    maps = tuple(
+        m._replace(operands=(*m.operands, *[True] * len(residuals), *pick(m.operands, wrt))) for m in loop.maps
+    )
+    moved = iter(tangent_p.bind(*primals, *residuals, *tangents, derivative=derivative, maps=maps))
+    return results, [next(moved) if on else _zero(r) for r, on in zip(results, derivative.inexact, strict=True)]
+
+
+ad.primitive_jvps[loop_p] = _loop_jvp
+
+
+def _outermost_map(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple[list[Any], Mapped]:
+    operands = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(operands, axes, strict=True)]
+    mapped = tuple(axis is not None for axis in axes)
+    return operands, Mapped(pick(operands, mapped)[0].shape[0], mapped)
+
+
+def _loop_batch(operands: Sequence[Any], axes: Sequence[int | None], *, loop: Loop) -> tuple[list[Any], list[int]]:
+    operands, level = _outermost_map(operands, axes)
+    loop = dataclasses.replace(loop, maps=(level, *loop.maps))
+    results = loop_p.bind(*operands, loop=loop) if level.size else [zeros(aval) for aval in loop.result_avals()]
+    return results, [0] * len(results)
+
+
+batching.primitive_batchers[loop_p] = _loop_batch
+
+
+def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    loop: Loop = eqn.params["loop"]
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    kept = [*[True] * loop.carries, *used[loop.carries :]]
+    if not all(kept):
+        eqn = eqn.replace(outvars=pick(eqn.outvars, kept), params={"loop": loop.keeping(kept)})
+    return [True] * len(eqn.invars), eqn
+
+
+pe.dce_rules[loop_p] = _drop_unused
+
+
+def _split_tangent_operands(derivative: Derivative, items: Sequence[Any]) -> list[list[Any]]:
+    """Primals, residuals, tangents."""
+    return split(items, len(derivative.wrt), len(derivative.forward.y_axes) - len(derivative.loop.y_axes))
+
+
+@tangent_p.def_impl
+def _tangents(*operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]) -> Sequence[Any]:
+    def unmapped(*operands: Any) -> list[Any]:
+        primals, _, moving = _split_tangent_operands(derivative, operands)
+        rest = iter(moving)
+        tangents = [next(rest) if on else _zero(primal) for primal, on in zip(primals, derivative.wrt, strict=True)]
+        return pick(_jvp_of(functools.partial(scan, derivative.loop), primals, tangents)[1], derivative.inexact)
+
+    function = unmapped
+    for level in reversed(maps):
+        function = jax.vmap(function, [0 if on else None for on in level.operands], axis_size=level.size)
+    return function(*operands)
+
+
+@tangent_p.def_abstract_eval
+def _tangent_types(*_: Any, derivative: Derivative, maps: tuple[Mapped, ...]) -> list[Any]:
+    return pick(dataclasses.replace(derivative.loop, maps=maps).result_avals(), derivative.inexact)
+
+
+def _tangent_batch(
+    operands: Sequence[Any], axes: Sequence[int | None], *, derivative: Derivative, maps: tuple[Mapped, ...]
+) -> tuple[list[Any], list[int]]:
+    operands, level = _outermost_map(operands, axes)
+    results = tangent_p.bind(*operands, derivative=derivative, maps=(level, *maps))
+    return results, [0] * len(results)
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]
+) -> list[Any]:
+    loop = derivative.loop
+    on_constants, on_carry, _ = map(sum, loop.split_operands(derivative.wrt))
+    dcarry, dys = split(cotangents, on_carry)
+    dcarry = [zeros(d.aval) if isinstance(d, ad.Zero) else d for d in dcarry]
+    has_cotangent = [not isinstance(dy, ad.Zero) for dy in dys]
+    dys = pick(dys, has_cotangent)
+
+    def arrange(items: Sequence[Any], dcarry: list[Any], dys: list[Any]) -> tuple[Any, ...]:
+        primals, residuals, _ = _split_tangent_operands(derivative, items)
+        constants, _, xs = loop.split_operands(primals)
+        return (*constants, *dcarry, *xs, *residuals, *dys)
+
+    mapped_tangents = [_split_tangent_operands(derivative, level.operands)[2] for level in maps]
+    levels = tuple(
+        Mapped(level.size, arrange(level.operands, [True] * len(dcarry), [True] * len(dys)), not any(on[:on_constants]))
+        for level, on in zip(maps, mapped_tangents, strict=True)
+    )
+    backward = dataclasses.replace(derivative.backward(has_cotangent), maps=levels)
+    dcarry, dxs, dconstants = backward.split_results(loop_p.bind(*arrange(operands, dcarry, dys), loop=backward))
+
+    def unmapped(i: int, gradient: Any) -> Any:
+        present = [
+            on[i]
+            for on, level in zip(mapped_tangents, levels, strict=True)
+            if i >= on_constants or not level.shares_sums
+        ]
+        return gradient if all(present) else gradient.sum([axis for axis, on in enumerate(present) if not on])
+
+    tangents = _split_tangent_operands(derivative, operands)[2]
+    gradients = [
+        unmapped(i, gradient) if ad.is_undefined_primal(tangent) else None
+        for i, (gradient, tangent) in enumerate(zip((*dconstants, *dcarry, *dxs), tangents, strict=True))
+    ]
+    return [*[None] * (len(operands) - len(tangents)), *gradients]
+
+
+mlir.register_lowering(tangent_p, mlir.lower_fun(_tangents))
+ad.primitive_jvps[tangent_p] = lambda primals, tangents, **params: _jvp_of(
+    functools.partial(_tangents, **params), primals, tangents
+)
+ad.primitive_transposes[tangent_p] = _transpose
+batching.primitive_batchers[tangent_p] = _tangent_batch

@@ -1,0 +1,176 @@
+"""The engine's entrance: traces a step over pytrees once, and runs it over time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.engine import paths
+from funcrnn.engine.derivative import Derivative
+from funcrnn.engine.graph import reshaped, trace_open, vary, varying_axes
+from funcrnn.engine.loop import FlatFunction, Loop, split
+from funcrnn.engine.primitives import loop_p
+
+Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
+"""`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
+Taken = tuple[str, str | None]
+"""A path, and the reason if it is not the fused one."""
+
+
+class Inputs(NamedTuple):
+    """What changes from step to step.
+
+    Attributes:
+        active: booleans, or None. Where false, the step holds the carry and outputs zeros, so it may be skipped.
+        time: the number of each step, with no axis for rows, or None.
+        rows: any pytree with axes for rows and time.
+    """
+
+    active: Any
+    time: Any
+    rows: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A step with its operands.
+
+    `handwritten` is the same step with hand-written backward passes in it, or None. With `bare`, and the "scan" backend,
+    nothing but `lax.scan` is used.
+    """
+
+    step: Step
+    handwritten: Step | None
+    constants: Any
+    carry: Any
+    inputs: Inputs
+    rows: int
+    steps: int
+    time_axis: int
+    reverse: bool
+    backend: str
+    bare: bool = False
+
+    def __call__(self) -> tuple[Any, Any]:
+        """The last carry, and the ys."""
+        run = self._on_one_mesh()
+        traced = run._trace()
+        if isinstance(traced, str):
+            if self.backend == "fused" and traced not in (_EMPTY, _NO_JIT):
+                raise paths.refuse_fused(traced)
+            return run._bare_scan()
+        loop, operands, results = traced
+        return results.unflatten(loop_p.bind(*operands, loop=loop))
+
+    def describe(self, platform: str, obstacle: str | None) -> tuple[Taken, Taken, bool]:
+        """The path that runs forward and the one that runs backward, and whether that is hand-written."""
+        traced = self._on_one_mesh()._trace()
+        if isinstance(traced, str):
+            return ("scan", traced), ("scan", traced), False
+        loop = traced[0]
+        derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs])
+        backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))
+        taken = [paths.choose(one, platform, obstacle)[:2] for one in (loop, backward)]
+        return taken[0], taken[1], loop.reverse_mode is not loop.body
+
+    def _on_one_mesh(self) -> Run:
+        """Inside `shard_map`, makes every operand vary over the same axes; the transpose of that sums their gradients."""
+        trees = (self.constants, self.carry, self.inputs)
+        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if _is_array(a)))
+        if not axes:
+            return self
+        constants, carry, inputs = jax.tree.map(lambda a: vary(a, axes) if _is_array(a) else a, trees)
+
+        def varying(step: Step) -> Step:
+            return lambda *arguments: jax.tree.map(lambda a: vary(a, axes), step(*arguments))
+
+        steps = {"step": varying(self.step), "handwritten": self.handwritten and varying(self.handwritten)}
+        return dataclasses.replace(self, constants=constants, carry=carry, inputs=inputs, **steps)
+
+    def _time_axes(self) -> list[int]:
+        axes = Inputs(self.time_axis, 0, self.time_axis)
+        return [axis for axis, part in zip(axes, self.inputs, strict=True) for _ in jax.tree.leaves(part)]
+
+    def _trace(self) -> tuple[Loop, list[Any], Any] | str:
+        """The loop, its operands and the structure of its results; or the reason why a bare scan must run."""
+        constants = [leaf for leaf in jax.tree.leaves(self.constants) if _is_array(leaf)]
+        carry, xs = jax.tree.leaves(self.carry), jax.tree.leaves(self.inputs)
+        if reason := self._needs_bare_scan([*constants, *carry, *xs]):
+            return reason
+        x_axes = self._time_axes()
+        one_step = [
+            reshaped(jax.typeof(x), np.delete(x.shape, axis).tolist()) for x, axis in zip(xs, x_axes, strict=True)
+        ]
+        flat = _Flat(self)
+        body, captured = trace_open(flat.function(self.step), [*constants, *carry, *one_step])
+        if body.effects:
+            return "the step has side effects"
+        reverse_mode: FlatFunction = body
+        # A hand-written pass knows nothing of a traced value that the step closes over, so it cannot give its gradient.
+        if self.handwritten is not None and not any(isinstance(value, jax.core.Tracer) for value in captured):
+            reverse_mode = flat.function(self.handwritten, ignored=len(captured))
+        loop = Loop(
+            body=body,
+            constants=len(captured) + len(constants),
+            carries=len(carry),
+            x_axes=tuple(x_axes),
+            y_axes=(self.time_axis,) * (len(body.outputs) - len(carry)),
+            rows=self.rows,
+            steps=self.steps,
+            reverse=self.reverse,
+            backend=self.backend,
+            active=None if self.inputs.active is None else 0,
+            reverse_mode=reverse_mode,
+        )
+        return loop, [*captured, *constants, *carry, *xs], flat.results
+
+    def _needs_bare_scan(self, operands: list[Any]) -> str | None:
+        if self.bare and self.backend == "scan":
+            return 'backend="scan" was asked for'
+        if not all(isinstance(size, int) for size in (self.steps, *(n for a in operands for n in a.shape))):
+            return "the shapes are symbolic"
+        if not self.rows or not self.steps:
+            return _EMPTY
+        return _NO_JIT if jax.config.jax_disable_jit else None  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _bare_scan(self) -> tuple[Any, Any]:
+        leaves, structure = jax.tree.flatten(self.inputs)
+        inputs = structure.unflatten(
+            jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, self._time_axes(), strict=True)
+        )
+        with jax.disable_jit(jax.config.jax_disable_jit and self.steps != 0):  # pyright: ignore[reportAttributeAccessIssue]
+            carry, ys = jax.lax.scan(
+                lambda carry, x: self.step(self.constants, carry, x), self.carry, inputs, self.steps, self.reverse
+            )
+        return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys)
+
+
+_EMPTY = "there are no steps or no rows"
+_NO_JIT = "jit is disabled"
+
+
+class _Flat:
+    """Turns steps over a run's pytrees into functions of their array leaves. It keeps no array alive."""
+
+    def __init__(self, run: Run) -> None:
+        leaves, self._structure = jax.tree.flatten((run.constants, run.carry, run.inputs))
+        self._static = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
+        self.results: Any = None
+
+    def function(self, step: Step, ignored: int = 0) -> FlatFunction:
+        def flat(*operands: Any) -> list[Any]:
+            rest = iter(split(operands, ignored)[1])
+            leaves = [self._static[i] if i in self._static else next(rest) for i in range(self._structure.num_leaves)]
+            results, self.results = jax.tree.flatten(step(*self._structure.unflatten(leaves)))
+            return results
+
+        return flat
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.core.Tracer | np.ndarray | np.generic)

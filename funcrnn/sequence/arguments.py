@@ -1,0 +1,198 @@
+"""Checks the arguments of `unroll`, before anything is traced."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.cell import FunctionCell, Layer, PyTree, State
+from funcrnn.engine.paths import BACKENDS
+
+GUESSED_UNBATCHED = (
+    "xs was taken to be one sequence, (T, D). If it is a batch of scalar sequences, pass x[..., None] or batched=True."
+)
+_GUESSED_BATCHED = "xs was taken to be a batch. If it is one sequence, pass batched=False."
+
+
+class Settings(NamedTuple):
+    """The static part of a call. `rows` is 1 for an unbatched one."""
+
+    rows: int
+    steps: int
+    batched: bool
+    time_major: bool
+    reverse: bool
+    checkpoint: int | None
+    backend: str
+    backward: str
+
+
+class Arrays(NamedTuple):
+    """The traced part of a call, parameters aside."""
+
+    xs: PyTree
+    state: State
+    lengths: Any
+    mask: Any
+    resets: Any
+    key: Any
+
+
+def as_layer(layer: Layer | Callable[..., Any]) -> Layer:
+    if isinstance(layer, Layer):
+        return layer
+    if isinstance(layer, type) or not callable(layer):
+        raise TypeError(
+            "unroll takes a layer, or a function (params, x, state) -> (y, state); "
+            f"received {layer!r}. Make a layer by calling its constructor, as in fr.lstm(64)."
+        )
+    return FunctionCell(layer)
+
+
+def check_arguments(
+    layer: Layer,
+    xs: PyTree,
+    state: State,
+    *,
+    reverse: bool = False,
+    lengths: Any = None,
+    mask: Any = None,
+    resets: Any = None,
+    time_major: bool = False,
+    batched: bool | None = None,
+    steps: int | None = None,
+    key: jax.Array | None = None,
+    checkpoint: int | bool | None = None,
+    backend: str = "auto",
+    backward: str = "auto",
+) -> tuple[Settings, Arrays]:
+    _check_choice("backend", backend, BACKENDS)
+    _check_choice("backward", backward, ("auto", "autodiff"))
+    _check_key(key)
+    guessed = batched is None
+    batched = _is_batched(xs, state) if batched is None else bool(batched)
+    hint = "" if not guessed else " " + (_GUESSED_BATCHED if batched else GUESSED_UNBATCHED)
+    rows, steps = _sizes(xs, state, steps, batched, time_major, hint)
+    shape = (steps,) if not batched else (steps, rows) if time_major else (rows, steps)
+    mask, resets = _booleans("mask", mask, shape, hint), _booleans("resets", resets, shape, hint)
+    lengths = _lengths(lengths, (rows,) if batched else (), steps, hint)
+    settings = Settings(
+        rows, steps, batched, bool(time_major), bool(reverse), _checkpoint(checkpoint, steps), backend, backward
+    )
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((xs, lengths, mask))):
+        layer.check_values(xs, counted_steps(np, settings, lengths, mask))
+    return settings, Arrays(xs, state, lengths, mask, resets, key)
+
+
+def counted_steps(xp: Any, settings: Settings, lengths: Any, mask: Any) -> Any:
+    """The mask with the lengths folded in, by `xp`: NumPy or its JAX twin."""
+    mask = None if mask is None else xp.asarray(mask).astype(bool)
+    if lengths is None:
+        return mask
+    times = xp.arange(settings.steps, dtype="int32")
+    within = (times[None] if settings.batched else times) < xp.asarray(lengths).astype("int32")[..., None]
+    within = within.T if settings.time_major else within
+    return within if mask is None else within & mask
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; received {value!r}.")
+
+
+def _check_key(key: Any) -> None:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if key is not None and not typed and not (dtype == np.uint32 and shape in ((2,), (4,))):
+        raise TypeError(
+            f"key must be one JAX random key, or None; received {key!r}. Make one with jax.random.key(seed)."
+        )
+
+
+def _checkpoint(checkpoint: Any, steps: int) -> int | None:
+    if checkpoint is None or checkpoint is False or not isinstance(steps, int):
+        return None
+    if checkpoint is True:
+        return math.isqrt(steps) + 1
+    if not isinstance(checkpoint, numbers.Integral) or checkpoint < 1:
+        raise ValueError(
+            f"checkpoint must be a number of steps, 1 or more, or True for about √T; received {checkpoint!r}."
+        )
+    return int(checkpoint)
+
+
+def _is_batched(xs: PyTree, state: State) -> bool:
+    leaves, time_axes = (jax.tree.leaves(xs), 1) if jax.tree.leaves(xs) else (jax.tree.leaves(state), 0)
+    return any(jnp.ndim(leaf) > time_axes + jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves)
+
+
+def _sizes(xs: PyTree, state: State, steps: Any, batched: bool, time_major: bool, hint: str) -> tuple[int, int]:
+    if steps is not None and not jax.export.is_symbolic_dim(steps):
+        if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 0:
+            raise ValueError(f"steps must be a Python integer, 0 or more (static under jit); received {steps!r}.")
+        steps = int(steps)
+    leaves = jax.tree.leaves_with_path(xs)
+    if not leaves:
+        if steps is None or not jax.tree.leaves(state):
+            raise ValueError("With xs=None, unroll needs steps= for the length and a state for the batch size.")
+        return (jnp.shape(jax.tree.leaves(state)[0]) or (1,))[0] if batched else 1, steps
+    layout = "(T, ...)" if not batched else "(T, B, ...)" if time_major else "(B, T, ...)"
+    leading = jnp.shape(leaves[0][1])[: 1 + batched]
+    for path, leaf in leaves:
+        if not hasattr(leaf, "shape"):
+            raise TypeError(
+                f"xs must hold arrays; xs{jax.tree_util.keystr(path)} is {leaf!r}. Convert a list with jnp.asarray."
+            )
+        if len(leaf.shape) <= batched or leaf.shape[: 1 + batched] != leading:
+            raise ValueError(
+                f"Every leaf of xs must be {layout}, with the same sizes; received shapes "
+                f"{[jnp.shape(leaf) for _, leaf in leaves]}. Pad ragged sequences and pass lengths=.{hint}"
+            )
+    rows, length = (1, leading[0]) if not batched else leading[::-1] if time_major else leading
+    if steps is not None and steps != length:
+        raise ValueError(f"steps is for xs=None; received steps={steps} and xs with {length} steps. Leave steps out.")
+    return rows, length
+
+
+def _as_array(value: Any) -> Any:
+    if hasattr(value, "dtype"):
+        return value
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return jnp.asarray(value) if traced else np.asarray(value)
+
+
+def _booleans(name: str, value: Any, shape: tuple[int, ...], hint: str) -> Any:
+    if value is None:
+        return None
+    value = _as_array(value)
+    if value.shape != shape:
+        fix = "Transpose it, or set time_major." if value.shape[::-1] == shape else "Give it one boolean for each step."
+        raise ValueError(f"{name} must have the leading shape of xs, {shape}; received {value.shape}. {fix}{hint}")
+    if value.dtype != bool and not isinstance(value, jax.core.Tracer) and not np.isin(value, (0, 1)).all():
+        raise ValueError(
+            f"{name} must hold booleans, or 0 and 1; received other {value.dtype} values. Pass a comparison."
+        )
+    return value
+
+
+def _lengths(lengths: Any, shape: tuple[int, ...], steps: int, hint: str) -> Any:
+    if lengths is None:
+        return None
+    lengths = _as_array(lengths)
+    if lengths.shape != shape:
+        raise ValueError(f"lengths must have shape {shape}, one for each sequence; received {lengths.shape}.{hint}")
+    if not jnp.issubdtype(lengths.dtype, jnp.integer) and lengths.size:
+        raise TypeError(f"lengths must be integers; received {lengths.dtype}. Cast them, or pass booleans as mask=.")
+    if not isinstance(lengths, jax.core.Tracer) and isinstance(steps, int):
+        values = np.asarray(lengths)
+        if (wrong := values[(values < 0) | (values > steps)]).size:
+            raise ValueError(
+                f"lengths must lie between 0 and T = {steps}; received {wrong[0]}. Pad xs further, or check time_major."
+            )
+    return lengths

@@ -1,0 +1,133 @@
+"""Says which path a call of `unroll` takes, and why."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.engine.paths import PARTITIONED
+from funcrnn.engine.run import Run
+from funcrnn.sequence import call
+from funcrnn.sequence.arguments import as_layer, check_arguments
+
+_MEANINGS = {
+    "fused": "fused loop",
+    "hoisted": "hoisted scan",
+    "scan": "lax.scan",
+    "batched": "all steps at once",
+}
+
+
+class LoopReport(NamedTuple):
+    """One loop of a layer: its paths, why they are not the fused loop, and where its backward pass comes from."""
+
+    name: str
+    forward: str
+    backward: str
+    forward_reason: str | None
+    backward_reason: str | None
+    handwritten: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `explain` returns. It prints as a table.
+
+    Attributes:
+        platform: "cpu", "cuda", "tpu" and so on.
+        loops: one entry for each cell or stateless layer, in running order.
+    """
+
+    platform: str
+    loops: tuple[LoopReport, ...]
+
+    @property
+    def forward(self) -> str:
+        """The slowest path that any loop takes forward: "scan", "hoisted" or "fused"; "batched" if there is no loop."""
+        return _slowest([loop.forward for loop in self.loops])
+
+    @property
+    def backward(self) -> str:
+        """The same for the backward pass."""
+        return _slowest([loop.backward for loop in self.loops])
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """What keeps loops off the fused path."""
+        pairs = ((loop.name, reason) for loop in self.loops for reason in (loop.forward_reason, loop.backward_reason))
+        return tuple(dict.fromkeys(f"{_printable(name)}: {reason}" for name, reason in pairs if reason))
+
+    def __repr__(self) -> str:
+        rows = self._table()
+        widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]))]
+        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *self.reasons])
+
+    def _repr_html_(self) -> str:
+        head, *rows = self._table()
+
+        def line(tag: str, row: tuple[str, ...]) -> str:
+            return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(t)}</{tag}>' for t in row) + "</tr>"
+
+        table = f"<table>{line('th', head)}{''.join(line('td', row) for row in rows)}</table>"
+        return table + "".join(f"<p>{html.escape(reason)}</p>" for reason in self.reasons)
+
+    def _table(self) -> list[tuple[str, ...]]:
+        def row(loop: LoopReport) -> tuple[str, ...]:
+            source = "hand-written" if loop.handwritten else "from jax.vjp"
+            return _printable(loop.name), _MEANINGS[loop.forward], f"{_MEANINGS[loop.backward]}, {source}"
+
+        return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]
+
+
+def explain(
+    layer: Layer | Callable[..., Any], params: Params, xs: PyTree, state: State = None, **options: Any
+) -> Explanation:
+    """Says which path `unroll` takes with these arguments, forward and backward, and what keeps a cell off the fused one.
+
+    It takes all of `unroll`'s arguments, and runs nothing.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> def centered(params, x, h):
+    ...     h = jnp.tanh(x + h - h.mean(axis=0))
+    ...     return h, h
+    >>> report = fr.explain(centered, None, jnp.ones((2, 5, 3)), jnp.zeros((2, 3)))
+    >>> report.forward == "fused"
+    False
+    >>> report.reasons[0]
+    'centered: `reduce_sum` works across the rows of the batch'
+    """
+    layer = as_layer(layer)
+    settings, arrays = check_arguments(layer, xs, state, **options)
+    platform, devices = _placement((params, arrays))
+    loops: dict[tuple[str, ...], LoopReport] = {}
+
+    def observe(names: tuple[str, ...], run: Run) -> None:
+        (forward, why_forward), (backward, why_backward), handwritten = run.describe(
+            platform, PARTITIONED if devices > 1 else None
+        )
+        loops[names] = LoopReport("/".join(names), forward, backward, why_forward, why_backward, handwritten)
+
+    jax.eval_shape(lambda: call.run(layer, settings, params, arrays, observer=observe))
+    return Explanation(platform, tuple(loops.values()))
+
+
+def _placement(tree: PyTree) -> tuple[str, int]:
+    """The platform and the number of devices that a call with these arrays would run on."""
+    arrays = [a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
+    arrays = [array for array in arrays if array.committed] or arrays
+    devices = {device for array in arrays for device in array.devices()} or {jax.devices()[0]}
+    device = next(iter(devices))
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform, len(devices)
+
+
+def _slowest(paths: list[str]) -> str:
+    return next((path for path in ("scan", "hoisted", "fused") if path in paths), "batched")
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)

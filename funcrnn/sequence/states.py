@@ -1,0 +1,98 @@
+"""Finds the state that a loop starts from, and checks that the step maps it to one like it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State
+from funcrnn.sequence.wrappers import call_step
+
+_STATE_RULE = "A step must return a state with the structure, shapes and dtypes of the one that it takes"
+
+
+def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, key: jax.Array | None) -> State:
+    """`state`, or the initial state, in the types that the step maps to themselves."""
+    given = state is not None
+    if given:
+        _check_against_initial(cell, params, x, state)
+    else:
+        state = cell.initial_state(params, x)
+    state = jax.tree.map(jnp.asarray, state)
+    check_rows("state", state, rows)
+    loose = jax.tree.map(lambda leaf: not given or jax.typeof(leaf).weak_type, state)
+    for _ in range(3):  # a promoted leaf can promote another
+        y, new = _step_types(cell, params, x, state, key)
+        _check_shapes(state, new)
+        if all(a.dtype == b.dtype for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True)):
+            break
+        state = jax.tree.map_with_path(_promoted, state, new, loose)
+    check_rows("output", y, rows)
+    return jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
+
+
+def check_rows(what: str, tree: PyTree, rows: int) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if jnp.shape(leaf)[:1] != (rows,):
+            raise ValueError(
+                f"Every leaf of a step's {what} starts with the batch axis, of size {rows}; {what}{jax.tree_util.keystr(path)} "
+                f"has shape {jnp.shape(leaf)}. Give it one entry for each row, for example with jnp.broadcast_to."
+            )
+
+
+def _check_against_initial(cell: Cell, params: Params, x: PyTree, state: State) -> None:
+    """Catches a wrong state before the step can fail on it in some less telling way."""
+    expected = jax.eval_shape(lambda: cell.initial_state(params, x))
+    if expected is None or isinstance(expected, dict):
+        return
+    if jax.tree.structure(expected) != jax.tree.structure(state):
+        raise TypeError(
+            f"The state of {cell.kind} is {_shapes(expected)}; received {_shapes(state)}. "
+            "Pass a state that unroll or initial_state returned, or None."
+        )
+    for (path, leaf), like in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True):
+        if jnp.shape(leaf) != like.shape:
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} of {cell.kind} must have shape {like.shape}, batch axis first; "
+                f"received {jnp.shape(leaf)}. Pass a state for this batch size and this layer, or None."
+            )
+
+
+def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
+    try:
+        return jax.eval_shape(lambda: call_step(cell, params, x, state, key))
+    except (TypeError, ValueError, AttributeError) as error:
+        if state is None and isinstance(cell, FunctionCell):
+            raise TypeError(
+                f"A bare function needs its first state passed; {cell.kind} failed with state=None ({error}). "
+                "Call unroll(function, params, xs, state), with state of shape (B, ...)."
+            ) from error
+        error.add_note(f"Raised by the step of {cell.kind}, with input {_shapes(x)} and state {_shapes(state)}.")
+        raise
+
+
+def _check_shapes(state: State, new: State) -> None:
+    if jax.tree.structure(state) != jax.tree.structure(new):
+        fix = "Pass the first state to unroll" if state is None else "Use the same containers for both"
+        raise TypeError(f"{_STATE_RULE}; it took {_shapes(state)} and returned {_shapes(new)}. {fix}.")
+    for (path, old), leaf in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True):
+        if old.shape != leaf.shape:
+            raise ValueError(
+                f"{_STATE_RULE}; state{jax.tree_util.keystr(path)} went in as {old.shape} and came out as {leaf.shape}. "
+                f"Start from a state of shape {leaf.shape}, or look for an unintended broadcast."
+            )
+
+
+def _promoted(path: Any, leaf: jax.Array, new: Any, loose: bool) -> jax.Array:
+    if leaf.dtype != new.dtype and not loose:
+        raise TypeError(
+            f"{_STATE_RULE}; state{jax.tree_util.keystr(path)} went in as {leaf.dtype} and came out as {new.dtype}. "
+            f"Pass the state as {new.dtype}."
+        )
+    return leaf if leaf.dtype == new.dtype else leaf.astype(new.dtype)
+
+
+def _shapes(tree: PyTree) -> str:
+    return str(jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)).replace("'", "")

@@ -1,0 +1,143 @@
+"""Masks, resets and per-step states, each a wrapper from a step to a step, and so the same for every cell and backend."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, key_argument
+
+
+class Moment(NamedTuple):
+    """One step's share of everything that runs along time. All but `x` may be None."""
+
+    x: PyTree
+    mask: Any
+    reset: Any
+    probe: Any
+    key: Any = None
+
+
+Step = Callable[[Params, Moment, State], tuple[PyTree, State]]
+
+
+def masked(step: Step) -> Step:
+    """Holds the state, and outputs zeros, in the rows whose mask is false."""
+
+    def masked_step(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
+        y, new = step(params, now, state)
+        return _by_row(now.mask, y, jax.tree.map(jnp.zeros_like, y)), _by_row(now.mask, new, state)
+
+    return masked_step
+
+
+def probed(step: Step) -> Step:
+    """Adds a probe of zeros to the state that leaves the step. Its gradient is what later steps send to that state."""
+
+    def probed_step(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
+        y, state = step(params, now, state)
+        return y, add_probe(state, now.probe)
+
+    return probed_step
+
+
+def add_probe(state: State, probe: State) -> State:
+    return jax.tree.map(lambda leaf, zeros: leaf if zeros is None else leaf + zeros, state, probe)
+
+
+def resetting(step: Step, cell: Cell, reverse: bool) -> Step:
+    """Replaces the state that crosses the boundary between this step and the one before it in time."""
+
+    def reset(params: Params, now: Moment, state: State) -> State:
+        return _by_row(now.reset, _or_zeros(cell.initial_state(params, now.x), state), state)
+
+    def reset_before(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
+        return step(params, now, reset(params, now, state))
+
+    def reset_after(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
+        y, state = step(params, now, state)
+        return y, reset(params, now, state)
+
+    return reset_after if reverse else reset_before
+
+
+def _by_row(chosen: jax.Array, these: PyTree, others: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(chosen, range(1, a.ndim)), a, b), these, others)
+
+
+def _or_zeros(initial: State, like: State) -> State:
+    """The initial state, typed like the running one, with zeros for the bare functions, which have none."""
+    if initial is None:
+        return jax.tree.map(jnp.zeros_like, like)
+    if isinstance(initial, dict) and isinstance(like, dict):
+        return {name: _or_zeros(initial.get(name), part) for name, part in like.items()}
+    leaves, structure = jax.tree.flatten(like)
+    pairs = zip(jax.tree.leaves(initial), leaves, strict=True)
+    return structure.unflatten(jnp.broadcast_to(jnp.asarray(a).astype(b.dtype), b.shape) for a, b in pairs)
+
+
+def with_states(cell: Cell | Callable[..., Any]) -> Cell:
+    """A cell whose output is `(y, state)`, so that `unroll` returns every step's state, differentiably.
+
+    It has the parameters and the state of `cell`. Like every output, the states are zero at masked steps.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> cell, xs = fr.lstm(4), jnp.ones((2, 5, 3))
+    >>> (ys, states), last = fr.unroll(fr.with_states(cell), cell.init(jax.random.key(0), xs), xs)
+    >>> states.c.shape
+    (2, 5, 4)
+    """
+    if not isinstance(cell, Cell) and not callable(cell):
+        raise TypeError(
+            f"with_states takes a cell or a step function; received {cell!r}, which has no step. "
+            "Wrap its members instead, as in bidirectional(with_states(cell))."
+        )
+    return _WithStates(cell if isinstance(cell, Cell) else FunctionCell(cell))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _WithStates(Cell):
+    cell: Cell
+
+    def __repr__(self) -> str:
+        return f"with_states({self.cell!r})"
+
+    @property
+    def kind(self) -> str:
+        return self.cell.kind
+
+    def init(self, key: jax.Array, xs: PyTree) -> Params:
+        return self.cell.init(key, xs)
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.cell.initial_state(params, x)
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        state = self.initial_state(params, x) if state is None else state
+        y, state = call_step(self.cell, params, x, state, key)
+        return (y, state), state
+
+    def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        cell, params = self.cell.draw_noise(key, params, x, state)
+        return _WithStates(cell), params
+
+    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
+        return _WithStates(change(self.cell))
+
+    def check_values(self, xs: PyTree, mask: Any) -> None:
+        self.cell.check_values(xs, mask)
+
+
+def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
+    """Calls a step that may have been written without a `key` argument, and insists on a pair."""
+    result = cell.step(params, x, state, **key_argument(cell.step, key))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"A step must return the pair (output, new state); {cell.kind} returned {jax.tree.structure(result)}. "
+            "If the output is the state, return it twice."
+        )
+    return result[0], result[1]
