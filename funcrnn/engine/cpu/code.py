@@ -1,0 +1,121 @@
+"""The interpreter's form of a row program: instructions that read and write columns of buffers. See native/plan.h."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from dataclasses import dataclass, field
+
+from funcrnn.engine.program import Span
+
+COPY, CONCAT, PRODUCT, TOTAL, OUTER = "copy(_)", "concat", "product", "total", "outer"
+
+
+class Layout(enum.IntEnum):
+    """Where a buffer's rows lie: the first four in an array of the call, the others in scratch memory."""
+
+    SHARED = 0
+    PER_ROW = 1
+    TIME_MAJOR = 2
+    BATCH_MAJOR = 3
+    TILE = 4
+    SLOT = 5
+    BLOCK = 6
+
+
+class Phase(enum.IntEnum):
+    """START and FINISH run once. BEFORE and AFTER run on a block of steps at once, around the steps of the LOOP."""
+
+    START = 0
+    BEFORE = 1
+    LOOP = 2
+    AFTER = 3
+    FINISH = 4
+
+
+@dataclass
+class Buffer:
+    """Some columns for each row. A temporary has no layout until its lifetime is known."""
+
+    width: int
+    layout: Layout | None = None
+    array: int | None = None
+
+
+@dataclass(eq=False)
+class Instruction:
+    """One operation. Here the `value` of a span is the number of a buffer.
+
+    A PRODUCT has a source for each matrix, and then perhaps an addend. An OUTER has the right factor, and then a left
+    factor for each matrix. A TOTAL has one source and one "matrix". Any other is in the library's table, or is CONCAT.
+    """
+
+    operation: str
+    target: Span | None
+    sources: list[Span]
+    matrices: list[tuple[int, bool]] = field(default_factory=list)
+    """The number of each array, and whether it is read transposed."""
+    phase: Phase = Phase.LOOP
+
+    @property
+    def spans(self) -> list[Span]:
+        return [self.target, *self.sources] if self.target else self.sources
+
+    @property
+    def is_rowwise(self) -> bool:
+        return self.operation not in (PRODUCT, OUTER)
+
+
+@dataclass
+class Code:
+    """Each instruction follows those that it reads from. Until storage is shared, a temporary has one writer."""
+
+    buffers: list[Buffer] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    states: set[int] = field(default_factory=set)
+    """The buffers that are carried. The last instructions of the loop copy the next states into them."""
+    active: int | None = None
+
+    def new_buffer(self, width: int, layout: Layout | None = None, array: int | None = None) -> Span:
+        self.buffers.append(Buffer(width, layout, array))
+        return Span(len(self.buffers) - 1, 0, width)
+
+    def is_temporary(self, span: Span | None) -> bool:
+        return span is not None and self.buffers[span.value].layout is None
+
+    def is_whole(self, span: Span) -> bool:
+        return span.width == self.buffers[span.value].width
+
+    def updates_state(self, instruction: Instruction) -> bool:
+        return instruction.target is not None and instruction.target.value in self.states
+
+    def private_writers(self) -> dict[Span, Instruction]:
+        """The writer of each temporary that is read once, and whole."""
+        reads = collections.Counter(span.value for each in self.instructions for span in each.sources)
+        return {
+            each.target: each
+            for each in self.instructions
+            if each.target and self.is_temporary(each.target) and reads[each.target.value] == 1
+        }
+
+    def downstream(self, buffers: set[int]) -> set[int]:
+        """These buffers, and the temporaries computed from them within a step."""
+        reached = set(buffers)
+        for each in self.instructions:
+            if each.target and self.is_temporary(each.target) and any(span.value in reached for span in each.sources):
+                reached.add(each.target.value)
+        return reached
+
+    def upstream(self, wanted: list[Instruction]) -> set[Instruction]:
+        """These instructions, and those of the same step that they need."""
+        reached, read = set(wanted), set[int]()
+        for each in reversed(self.instructions):
+            if each in reached or (each.target and self.is_temporary(each.target) and each.target.value in read):
+                reached.add(each)
+                read.update(span.value for span in each.sources)
+        return reached
+
+    def prune(self) -> None:
+        """Drops the instructions that lead to no result."""
+        live = self.upstream([each for each in self.instructions if not self.is_temporary(each.target)])
+        self.instructions = [each for each in self.instructions if each in live]

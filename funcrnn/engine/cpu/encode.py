@@ -1,0 +1,44 @@
+"""Writes a plan as the words that native/plan.cc reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from funcrnn.engine import program as ir
+from funcrnn.engine.cpu import library
+from funcrnn.engine.cpu.code import OUTER, PRODUCT, TOTAL, Code, Instruction, Phase
+from funcrnn.engine.cpu.tuning import Tuning
+
+_ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS = range(4)
+
+
+def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: int) -> np.ndarray:
+    """The header, the regions, the region of active steps, and the instructions of each phase."""
+    used = {span.value for each in code.instructions for span in each.spans}
+    regions = {buffer: index for index, buffer in enumerate(sorted(used | ({code.active} - {None})))}  # pyright: ignore
+    words = [library.chosen_instruction_set(), program.dtype == np.float64, rows, steps, program.reverse]
+    words += [tuning.groups, tuning.members, tuning.pipelined, tuning.rows_at_once, tuning.block_rows]
+    words += [tuning.tile_rows, tuning.packs, len(regions)]
+    for buffer in (code.buffers[index] for index in regions):
+        words += [buffer.layout, buffer.width, *([] if buffer.array is None else [buffer.array])]
+    words.append(-1 if code.active is None else regions[code.active])
+    for phase in Phase:
+        instructions = [each for each in code.instructions if each.phase == phase]
+        words += [len(instructions), *(word for each in instructions for word in _instruction(each, regions))]
+    return np.array(words, np.int64)
+
+
+def _instruction(instruction: Instruction, regions: dict[int, int]) -> list[int]:
+    first, *others = operands = [(regions[span.value], span.start) for span in instruction.spans]
+    operation, matrices, width = instruction.operation, instruction.matrices, instruction.spans[0].width
+    if operation == TOTAL:
+        return [_TOTAL, width, *first, matrices[0][0]]
+    if operation not in (PRODUCT, OUTER):
+        width = max(span.width for span in instruction.spans)
+        return [_ROWWISE, width, library.loaded().operations.index(operation), *(w for pair in operands for w in pair)]
+    factors = zip(matrices, instruction.spans[1:], others, strict=False)
+    terms = [word for matrix, span, factor in factors for word in (*matrix, span.width, *factor)]
+    if operation == OUTER:
+        return [_OUTER_PRODUCTS, width, *first, len(matrices), *terms]
+    addend = [1, *others[-1]] if len(others) > len(matrices) else [0]
+    return [_PRODUCT, width, *first, len(matrices), *terms, *addend]

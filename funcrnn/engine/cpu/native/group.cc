@@ -1,0 +1,132 @@
+#include "group.h"
+
+#include <algorithm>
+
+namespace funcrnn {
+namespace {
+
+// A pipeline has three blocks in hand: one being prepared, one in the loop and one being finished.
+constexpr Size kPipelineDepth = 3;
+// The fewest row operations on single numbers that are worth handing to other threads.
+constexpr Size kWorthSharing = 16 << 10;
+
+bool is_rowwise(const Instruction& instruction) { return instruction.kind <= Instruction::kTotal; }
+
+// Whole cache lines, and an odd number of them, so that the rows of a tile fall in different sets of the cache.
+Size scratch_stride(const Plan& plan, const Region& region) {
+  Size lines = divide_up(plan.bytes(region.width), kPanelBytes);
+  return (lines % 16 ? lines : lines + 1) * kPanelBytes;
+}
+
+}  // namespace
+
+Group::Group(const Plan& plan, const std::vector<Product>& products, std::vector<Row> rows, bool first, Arena& arena)
+    : plan_(plan), products_(products), rows_(std::move(rows)), timetable_(plan, arena), sums_(plan, first, arena) {
+  const Tuning& tuning = plan.tuning;
+  for (Size f = 0; f < (tuning.pipelined ? kPipelineDepth : 1); ++f) {
+    frames_.push_back({Block(plan, arena), {}});
+    for (Size member = 0; member < tuning.members; ++member) {
+      View* views = frames_[f].views.emplace_back(arena.take_array<View>(plan.regions.size()));
+      for (size_t r = 0; r < plan.regions.size(); ++r) {
+        const Region& region = plan.regions[r];
+        Size stride = region.array ? region.width * size_of(region.array->type) : scratch_stride(plan, region);
+        // Each member has its own tiles and each frame its own blocks, but the slots are common to all.
+        char* base = region.array ? region.array->data
+                     : region.layout == Layout::kTile
+                         ? f ? frames_[0].views[member][r].base : arena.take(tuning.tile_rows * stride)
+                     : region.layout == Layout::kBlock
+                         ? member ? frames_[f].views[0][r].base : arena.take(tuning.block_rows * stride)
+                     : f || member ? frames_[0].views[0][r].base
+                                   : arena.take(tuning.rows_at_once * stride);
+        views[r] = {base, frames_[f].block.index[int(region.layout)], stride};
+      }
+    }
+  }
+}
+
+void Group::run(Crew& crew) {
+  for (const Row& row : rows_) clear_inactive_steps(plan_, row);
+  Size batches = divide_up(rows_.size(), plan_.tuning.rows_at_once);
+  for (Size batch = 0; batch < batches; ++batch) {
+    Range rows = Share{batch, batches}.of({0, Size(rows_.size())});
+    timetable_.begin(rows_.data() + rows.begin, rows.size());
+    timetable_.fill_each_row_once(frames_[0].block);
+    run_phase(kStart, frames_[0], nullptr);
+    plan_.tuning.pipelined ? run_pipelined(crew) : run_in_sequence(crew);
+    timetable_.fill_each_row_once(frames_[0].block);
+    run_phase(kFinish, frames_[0], nullptr);
+  }
+}
+
+void Group::run_in_sequence(Crew& crew) {
+  Frame& frame = frames_[0];
+  for (timetable_.fill_next(frame.block); frame.block.turns; timetable_.fill_next(frame.block)) {
+    for (Phase phase : {kBefore, kLoop, kAfter}) run_phase(phase, frame, plan_.tuning.members > 1 ? &crew : nullptr);
+  }
+}
+
+// The first member runs the loop, while the others finish the block before and prepare the next.
+void Group::run_pipelined(Crew& crew) {
+  Size members = std::min(plan_.tuning.members, kPipelineDepth);
+  Frame *ahead = &frames_[0], *current = &frames_[1], *behind = &frames_[2];
+  current->block.turns = behind->block.turns = 0;
+  for (timetable_.fill_next(ahead->block); ahead->block.turns || current->block.turns || behind->block.turns;) {
+    crew.share(members, [&](Size member) {
+      if (member == 0) run_phase(kLoop, *current, nullptr, member);
+      if (member == members / 2) run_phase(kBefore, *ahead, nullptr, member);
+      if (member == members - 1) run_phase(kAfter, *behind, nullptr, member);
+    });
+    std::swap(behind, current);
+    std::swap(current, ahead);
+    timetable_.fill_next(ahead->block);
+  }
+}
+
+void Group::run_phase(Phase phase, const Frame& frame, Crew* crew, Size member) {
+  const Block& block = frame.block;
+  if (plan_.phases[phase].empty() || !block.turns) return;
+  if (phase != kLoop) return run_instructions(phase, frame, block.all(), false, crew, member);
+  // Every other step reads the matrices backwards, and so begins with what the step before left in the cache.
+  for (Size k = 0; k < block.turns; ++k)
+    run_instructions(phase, frame, block.turn(k), (block.first_turn + k) % 2, crew, member);
+}
+
+// With a crew, its members share the columns of each product and the rows of everything else.
+void Group::run_instructions(Phase phase, const Frame& frame, Range rows, bool backwards, Crew* crew, Size member) {
+  auto share = [&](bool worthwhile, const auto& work) {
+    Size members = plan_.tuning.members;
+    crew&& worthwhile ? crew->share(members, [&](Size piece) { work(Share{piece, members}, piece); })
+                      : work(Share{0, 1}, member);
+  };
+  const std::vector<Instruction>& instructions = plan_.phases[phase];
+  for (const Instruction *next = instructions.data(), *end = next + instructions.size(); next != end;) {
+    const Instruction* first = next++;
+    if (first->kind == Instruction::kProduct) {
+      share(true, [&](Share part, Size by) { products_[first->number].run(frame.views[by], rows, part, backwards); });
+    } else if (first->kind == Instruction::kOuterProducts) {
+      share(true, [&](Share part, Size by) { sums_.add_outer_products(*first, frame.views[by], rows, part); });
+      sums_.mark_begun(*first);
+    } else {
+      Size columns = first->width;
+      for (; next != end && is_rowwise(*next); ++next) columns += next->width;
+      share(rows.size() > 1 && rows.size() * columns >= kWorthSharing,
+            [&](Share part, Size by) { run_rowwise(first, next, frame.views[by], part.of(rows), by); });
+    }
+  }
+}
+
+// A tile of rows goes through the whole run before the next does, so that what lies between stays in the first cache.
+void Group::run_rowwise(const Instruction* begin, const Instruction* end, const View* views, Range rows, Size member) {
+  for (Size row = rows.begin; row < rows.end; row += plan_.tuning.tile_rows) {
+    Range tile = {row, std::min(rows.end, row + plan_.tuning.tile_rows)};
+    for (const Instruction* instruction = begin; instruction != end; ++instruction) {
+      if (instruction->kind == Instruction::kTotal) {
+        sums_.add_total(*instruction, views, tile, member);
+      } else {
+        instruction->run(views, instruction->operands.data(), tile, instruction->width);
+      }
+    }
+  }
+}
+
+}  // namespace funcrnn

@@ -1,0 +1,47 @@
+#include "interpreter.h"
+
+#include <deque>
+
+#include "group.h"
+
+namespace funcrnn {
+namespace {
+
+std::vector<Product> lay_out_products(const Plan& plan, Arena& arena) {
+  std::vector<Product> products(plan.instruction_count);
+  for (int phase = 0; phase < kPhases; ++phase) {
+    Size usual_rows = phase == kLoop ? plan.tuning.rows_at_once : plan.tuning.block_rows;
+    for (const Instruction& instruction : plan.phases[phase]) {
+      if (instruction.kind == Instruction::kProduct)
+        products[instruction.number] = Product(plan, instruction, usual_rows, arena);
+    }
+  }
+  return products;
+}
+
+}  // namespace
+
+void interpret(const Plan& plan, const Pool& pool) {
+  FlushSubnormals flush;
+  const Size group_count = plan.tuning.groups, members = plan.tuning.members;
+  const Size crew_size = group_count > 1 ? group_count : members;
+  Crew crew(pool, crew_size);  // First, so that its helpers wake up meanwhile.
+  std::deque<Crew> group_crews;
+  for (Size g = 0; group_count > 1 && g < group_count; ++g) group_crews.emplace_back(pool, members);
+
+  Arena arena;
+  std::vector<Product> products = lay_out_products(plan, arena);
+  std::deque<Group> groups;
+  std::vector<const Sums*> sums;
+  for (std::vector<Row>& rows : deal_rows(plan)) {
+    sums.push_back(&groups.emplace_back(plan, products, std::move(rows), sums.empty(), arena).sums());
+  }
+
+  crew.share(crew_size, [&](Size piece) {
+    for (const Product& product : products) product.pack({piece, crew_size});
+  });
+  crew.share(group_count, [&](Size g) { groups[g].run(group_count > 1 ? group_crews[g] : crew); });
+  crew.share(crew_size, [&](Size piece) { Sums::gather(plan, sums, {piece, crew_size}); });
+}
+
+}  // namespace funcrnn

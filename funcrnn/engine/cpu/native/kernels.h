@@ -1,0 +1,96 @@
+// What the interpreter asks of the processor. kernels/ is compiled once for each instruction set to provide it.
+#pragma once
+
+#include <cstdint>
+
+// Code that is shared with kernels/ is always inlined, so that the linker never picks a copy with wider instructions.
+#define FUNCRNN_INLINE inline __attribute__((always_inline))
+
+namespace funcrnn {
+
+using Size = int64_t;
+
+// kReal is whichever of float32 and float64 the program computes in.
+enum class Type { kReal, kBool, kBfloat16, kFloat16, kFloat32, kFloat64 };
+
+// Rows at any distance from each other: row i starts at base + index[i] * stride, in bytes.
+struct View {
+  char* base;
+  const Size* index;
+  Size stride;
+
+  FUNCRNN_INLINE char* row(Size i) const { return base + index[i] * stride; }
+  FUNCRNN_INLINE View shifted(Size bytes) const { return {base + bytes, index, stride}; }
+};
+
+struct Range {
+  Size begin, end;
+
+  FUNCRNN_INLINE Size size() const { return end - begin; }
+};
+
+// The columns of views[region] that start `offset` bytes into each row.
+struct Operand {
+  Size region, offset;
+
+  FUNCRNN_INLINE View in(const View* views) const { return views[region].shifted(offset); }
+};
+
+// Writes operands[0] from the others. The target may be the very columns of a source, but overlap it in no other way.
+using RowFunction = void (*)(const View* views, const Operand* operands, Range rows, Size width);
+
+struct RowOperation {
+  enum Shape { kMap, kRepeat, kReduce };  // kRepeat reads one column, and kReduce writes one.
+
+  const char* name;
+  RowFunction run;
+  int sources;
+  Shape shape = kMap;
+  Type source = Type::kReal, target = Type::kReal;
+};
+
+// A matrix is read in panels: strips of columns one cache line wide.
+constexpr Size kPanelBytes = 64;
+constexpr Size kMostTerms = 4, kMostProductRows = 192;
+
+// One term `left @ right`. Element (i, k) of the left is at left.row(i) + k * left_step, and row k of the right's
+// panel p at right + p * panel_step + k * right_step. Every panel can be read in full.
+struct Term {
+  View left;
+  Size left_step;
+  const char* right;
+  Size right_step, panel_step;
+  Size depth;
+};
+
+// target = addend + the sum of the terms. The addend has no base if there is none, and may be the target.
+struct Multiplication {
+  Term terms[kMostTerms];
+  Size term_count;
+  View target, addend;
+  Range rows;  // At most kMostProductRows.
+  Size width;
+  bool backwards;  // Last panel first. The result is the same.
+};
+
+// Copies `depth` rows of `width` columns into panels that lie `panel_step` bytes apart, and pads the last with zeros.
+using PackFunction = void (*)(View source, Size depth, Size width, char* panels, Size panel_step);
+
+struct Kernels {
+  const RowOperation* operations;
+  Size operation_count;
+  void (*multiply)(const Multiplication&);
+  PackFunction pack;
+  PackFunction pack_transposed;  // The source has `width` rows of `depth` columns.
+  void (*add_rows)(View source, Range rows, Size width, double* totals);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels float32, float64;
+};
+
+// The i-th widest set that this processor runs, or null past the last.
+const InstructionSet* instruction_set(Size i);
+
+}  // namespace funcrnn

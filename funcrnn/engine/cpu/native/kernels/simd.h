@@ -1,0 +1,126 @@
+// Vectors of FUNCRNN_VECTOR_BYTES bytes. This is the only file that names an instruction.
+#pragma once
+
+#include "../kernels.h"
+
+#if FUNCRNN_VECTOR_BYTES == 64 && defined(__AVX512F__)
+#ifndef __clang__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own header.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+#include <immintrin.h>
+#define FUNCRNN_X86(name) _mm512_##name
+#define FUNCRNN_AVX512
+#elif FUNCRNN_VECTOR_BYTES == 32 && defined(__AVX2__)
+#include <immintrin.h>
+#define FUNCRNN_X86(name) _mm256_##name
+#define FUNCRNN_AVX2
+#endif
+
+#define FUNCRNN_UNROLL _Pragma("GCC unroll 32")
+#define FUNCRNN_LAMBDA __attribute__((always_inline))
+
+namespace funcrnn {
+namespace {
+
+constexpr Size kVectorBytes = FUNCRNN_VECTOR_BYTES;
+
+template <class T>
+struct Lanes;
+template <>
+struct Lanes<float> {
+  typedef float Real __attribute__((vector_size(kVectorBytes)));
+  typedef uint32_t Bits __attribute__((vector_size(kVectorBytes)));
+};
+template <>
+struct Lanes<double> {
+  typedef double Real __attribute__((vector_size(kVectorBytes)));
+  typedef uint64_t Bits __attribute__((vector_size(kVectorBytes)));
+};
+
+template <class T>
+using Register = typename Lanes<T>::Real;
+template <class T>
+constexpr Size kLanes = kVectorBytes / sizeof(T);
+
+constexpr Size smaller(Size a, Size b) { return a < b ? a : b; }
+
+template <class T>
+FUNCRNN_INLINE Register<T> splat(T x) {
+  return x - Register<T>{};
+}
+
+template <class T>
+FUNCRNN_INLINE Register<T> load(const T* source) {
+  typedef Register<T> Unaligned __attribute__((aligned(sizeof(T))));
+  return *reinterpret_cast<const Unaligned*>(source);
+}
+
+template <class T>
+FUNCRNN_INLINE void store(T* target, Register<T> x) {
+  typedef Register<T> Unaligned __attribute__((aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned*>(target) = x;
+}
+
+// The first `count` lanes, for 0 <= count <= kLanes, and zeros. Touches no other memory.
+template <class T>
+FUNCRNN_INLINE Register<T> load_first(const T* source, Size count) {
+#if defined(FUNCRNN_AVX512)
+  return (Register<T>)_mm512_maskz_loadu_ps(__mmask16((1u << (count * sizeof(T) / 4)) - 1), source);
+#elif defined(FUNCRNN_AVX2)
+  __m256i mask =
+      _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T) / 4), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  return (Register<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(source), mask);
+#else
+  Register<T> x = {};
+  FUNCRNN_UNROLL
+  for (Size i = 0; i < kLanes<T>; ++i) x[i] = i < count ? source[i] : 0;
+  return x;
+#endif
+}
+
+// For 0 <= count < kLanes.
+template <class T>
+FUNCRNN_INLINE void store_first(T* target, Register<T> x, Size count) {
+#if defined(FUNCRNN_AVX512)
+  _mm512_mask_storeu_ps(target, __mmask16((1u << (count * sizeof(T) / 4)) - 1), (__m512)x);
+#else
+  // AVX2 has a masked store too, but AMD's processors take dozens of cycles over it.
+  T lanes[kLanes<T>];
+  store(lanes, x);
+  Size done = 0;
+  FUNCRNN_UNROLL
+  for (Size piece = kLanes<T> / 2; piece > 0; piece >>= 1) {
+    if (count & piece) __builtin_memcpy(target + done, lanes + done, piece * sizeof(T));
+    done += count & piece;
+  }
+#endif
+}
+
+// multiply_add is a * b + c. Where x is NaN, so are at_least(x, bound) and at_most(x, bound).
+#ifdef FUNCRNN_X86
+#define FUNCRNN_ARITHMETIC(R, suffix)                                                           \
+  FUNCRNN_INLINE R multiply_add(R a, R b, R c) { return FUNCRNN_X86(fmadd_##suffix)(a, b, c); } \
+  FUNCRNN_INLINE R at_least(R x, R bound) { return FUNCRNN_X86(max_##suffix)(bound, x); }       \
+  FUNCRNN_INLINE R at_most(R x, R bound) { return FUNCRNN_X86(min_##suffix)(bound, x); }        \
+  FUNCRNN_INLINE R square_root(R x) { return FUNCRNN_X86(sqrt_##suffix)(x); }
+#else
+#define FUNCRNN_ARITHMETIC(R, suffix)                                       \
+  FUNCRNN_INLINE R multiply_add(R a, R b, R c) { return a * b + c; }        \
+  FUNCRNN_INLINE R at_least(R x, R bound) { return x < bound ? bound : x; } \
+  FUNCRNN_INLINE R at_most(R x, R bound) { return x > bound ? bound : x; }  \
+  FUNCRNN_INLINE R square_root(R x) {                                       \
+    for (unsigned i = 0; i < sizeof(x) / sizeof(x[0]); ++i) {               \
+      x[i] = __builtin_sqrt(x[i]);                                          \
+    }                                                                       \
+    return x;                                                               \
+  }
+#endif
+FUNCRNN_ARITHMETIC(Register<float>, ps)
+FUNCRNN_ARITHMETIC(Register<double>, pd)
+
+}  // namespace
+}  // namespace funcrnn

@@ -1,0 +1,52 @@
+#include "memory.h"
+
+#include <algorithm>
+#include <new>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace funcrnn {
+namespace {
+
+constexpr Size kLine = 64, kPage = Size{4} << 10, kLargePage = Size{2} << 20;
+
+// AddressSanitizer can only guard separate allocations.
+#ifdef FUNCRNN_SANITIZE
+constexpr Size kSmallestChunk = 0, kLargestSharedChunk = 0;
+#else
+constexpr Size kSmallestChunk = Size{64} << 10, kLargestSharedChunk = Size{4} << 20;
+#endif
+
+char* aligned(char* address, Size alignment) {
+  return address + (-reinterpret_cast<uintptr_t>(address) & (alignment - 1));
+}
+
+}  // namespace
+
+void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes) {
+#ifdef MADV_HUGEPAGE
+  if (bytes < kLargePage) return;
+  char* first = aligned(data, kPage);
+  madvise(first, (bytes - (first - data)) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}
+
+char* Arena::take(Size bytes) {
+  bytes = round_up(bytes, kLine);
+  if (bytes > left_ || !next_) {
+    left_ = std::max(bytes, std::clamp(taken_, kSmallestChunk, kLargestSharedChunk));
+    chunks_.emplace_back();
+    chunks_.back().reset(static_cast<char*>(std::malloc(left_ + kLine)));
+    if (!chunks_.back()) throw std::bad_alloc();
+    next_ = aligned(chunks_.back().get(), kLine);
+    prefer_large_pages(next_, left_);
+  }
+  taken_ += bytes;
+  left_ -= bytes;
+  next_ += bytes;
+  return next_ - bytes;
+}
+
+}  // namespace funcrnn
