@@ -76,6 +76,7 @@ __all__ = [
     "graph",
     "gru",
     "ind_rnn",
+    "interop",
     "layer_norm",
     "learned_state",
     "light_gru",

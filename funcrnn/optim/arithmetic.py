@@ -41,17 +41,16 @@ def update(config: RMSPropConfig, rate: Any, grad: jax.Array, param: Any, slots:
         return jax.tree.map(jax.lax.complex, real, imaginary)
 
     v, a, m = slots
-    decay: Any = config.decay
-    # 1 − ρ comes before rounding to 32 bits, as in every other framework.
-    settings = (rate, decay, 1 - decay, config.momentum, config.epsilon, config.weight_decay)
-    eta, rho, rest, mu, epsilon, lam = (jnp.real(jnp.asarray(setting)).astype(v.dtype) for setting in settings)
+    # Rounding the settings first gives the same bits whether they are traced or not.
+    settings = (rate, config.decay, config.momentum, config.epsilon, config.weight_decay)
+    eta, rho, mu, epsilon, lam = (jnp.real(jnp.asarray(setting)).astype(v.dtype) for setting in settings)
     wide = jnp.promote_types(v.dtype, jnp.complex64) if jnp.iscomplexobj(grad) else v.dtype
     torch = config.dialect == "torch"
     pull = 0 if param is None or is_plain_zero(config.weight_decay) else lam * jnp.asarray(param, wide)
 
     g = _squarable(grad.astype(wide) + pull if torch else grad.astype(wide))
-    v = rho * v + rest * _abs_square(g)
-    a = None if a is None else rho * a + rest * g
+    v = rho * v + (1 - rho) * _abs_square(g)
+    a = None if a is None else rho * a + (1 - rho) * g
     variance = v if a is None else jnp.maximum(v - _abs_square(a), 0)
     d = _root(variance + epsilon) if config.epsilon_in_root else _root(variance) + epsilon
     step = _quotient(g if torch else eta * g, d)

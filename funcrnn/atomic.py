@@ -1,0 +1,35 @@
+"""Writes a file so that a reader, or a crash, finds either all of the old one or all of the new."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pathlib
+import shutil
+import uuid
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    check_writable(path)
+    target = pathlib.Path(path).resolve()
+    draft = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    target = pathlib.Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it exists, and is not an ordinary file.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise PermissionError(f"Cannot write {path}: the folder {target.parent} is not writable.")

@@ -1,0 +1,73 @@
+"""What the batching functions return: a sequence of batches, each built when it is asked for."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """NumPy arrays for one step of training. B is the batch axis, and T time.
+
+    Attributes:
+        data: The tree of one example, with each sequence (B, T, ...) and each scalar (B,). Padding is zero.
+        mask: (B, T) booleans, true at real steps. For frames, (B,).
+        lengths: (B,), where a row is one sequence.
+        resets: (B, T) booleans, true where a sequence starts, where a row is not one sequence.
+
+    >>> import funcrnn as fr
+    >>> data, mask, lengths, resets = fr.pad_sequences([[5, 6], [7]])
+    >>> mask.tolist(), resets
+    ([[True, True], [True, False]], None)
+    """
+
+    data: Any
+    mask: np.ndarray
+    lengths: np.ndarray | None = None
+    resets: np.ndarray | None = None
+
+
+class Batches:
+    """One epoch of batches. It has a length, can be indexed, and gives the same batches each time it is iterated.
+
+    `plan(rng)` lists what goes into each batch, and `build` turns one entry into arrays. With no seed, `rng` is None.
+    """
+
+    def __init__(
+        self, plan: Callable[[Any], Any], build: Callable[[Any], Batch], seed: int | None, epoch: int = 0
+    ) -> None:
+        if seed is not None:
+            check_count("seed", seed, least=0)
+        self._plan, self._build, self._seed = plan, build, seed
+        self._entries = plan(None if seed is None else np.random.default_rng([seed, epoch]))
+
+    def for_epoch(self, epoch: int) -> Batches:
+        """The same data, shuffled as in that epoch."""
+        return Batches(self._plan, self._build, self._seed, epoch)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Batch:
+        return self._build(self._entries[index])
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._build, self._entries)
+
+
+def shuffled(count: int, rng: np.random.Generator | None) -> np.ndarray:
+    return np.arange(count) if rng is None else rng.permutation(count)
+
+
+def in_groups(items: Any, size: int) -> list[Any]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number; got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}.")

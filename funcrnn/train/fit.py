@@ -1,0 +1,139 @@
+"""`fit`: checks its arguments, and joins the pieces of training."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from funcrnn.atomic import check_writable
+from funcrnn.cell import Params, PyTree, State
+from funcrnn.train.batch import check_count
+from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
+from funcrnn.train.epochs import check_batches, total_steps, walk
+from funcrnn.train.history import History
+from funcrnn.train.loop import Loop, Periods
+from funcrnn.train.progress import deferred_interrupt, progress_bar
+from funcrnn.train.run import START, Run, resumed
+from funcrnn.train.step import train_step, validation_step
+
+
+def fit(
+    loss: Callable[..., Any],
+    params: Params,
+    optimizer: Any,
+    batches: Iterable[PyTree] | Callable[[int], Iterable[PyTree]],
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    state: State = None,
+    key: jax.Array | None = None,
+    clip: float | None = None,
+    validation: Iterable[PyTree] | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    callback: Callable[[Params, History], Any] | None = None,
+    report_every: int = 10,
+    path: FilePath | None = None,
+    save_every: int = 500,
+    resume: bool = False,
+    metadata: Any = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> tuple[Params, History]:
+    """Minimises `loss` with any optax optimiser. Returns the parameters and a history, which has a `.plot()`.
+
+    Ctrl-C and a non-finite loss both end the run with a warning, and the last good parameters are saved and returned.
+    `history.stopped` says why it ended.
+
+    Args:
+        loss: `loss(params, batch)` gives the mean over the batch's rows. Or it gives a dict: "loss"; "weight", the
+            number of terms in that mean, such as `mask.sum()`; and any other means to record.
+        batches: Any iterable, gone through once an epoch, or a function from the epoch's number to one.
+        steps, epochs: The run ends at whichever comes first, counted from its very start. With neither, one epoch.
+        state: The first recurrent state. With it, `loss(params, batch, state)` returns `(loss, state)`, and the state
+            is carried from batch to batch, with no gradient. Validation starts from this one each time.
+        key: With it, the loss gets a fresh `key=` at each step. In validation it gets None.
+        clip: The largest global norm of the gradient.
+        validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
+        patience: Stop after this many validations in a row with no new lowest loss, and return the best parameters.
+        callback: `callback(params, history)`, called at each report. A result of True stops the run.
+        report_every: The steps between reports. Only a report, a validation or a save waits for the device.
+        path: A file to save to every `save_every` steps and at the end, with `metadata`.
+        resume: Go on from `path` if it exists, exactly as if the run had not been broken.
+        mesh: Split each batch by rows over all its devices. Every process passes the same, whole batches.
+        progress: Whether to show a progress bar.
+
+    >>> import funcrnn as fr, numpy as np
+    >>> loss = lambda w, x: ((w * x - 3 * x) ** 2).mean()
+    >>> w, history = fr.fit(loss, 0.0, fr.rmsprop(0.05), [np.ones(4)], steps=100, progress=False)
+    >>> round(float(w), 1), history.stopped
+    (3.0, 'finished')
+    """
+    epochs = 1 if steps is None and epochs is None else epochs
+    _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
+    _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
+    _check_file(path, resume, metadata)
+    step, score = train_step(loss, optimizer, clip=clip, mesh=mesh), validation_step(loss, mesh)
+    fresh = Checkpoint(params, optimizer.init(params), key, dict(START), state, metadata=metadata)
+    run = Run(resumed(path, fresh, mesh) if resume and path is not None else History(fresh), step)
+    held_out = list(validation) if isinstance(validation, Iterator) else validation
+    validate = None if held_out is None else lambda: run.validate(score, held_out, state, keep_best=bool(patience))
+    total = total_steps(batches, steps, epochs)
+    with progress_bar(progress, run.step, total) as bar, deferred_interrupt() as interrupt:
+        periods = Periods(report_every, validate_every, save_every)
+        loop = Loop(run, periods, validate, patience, callback, path, mesh, bar, interrupt)
+        loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
+    if message := _bad_news(run, steps if epochs is None else None, path):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return _result(run.history, patience), run.history
+
+
+def _result(history: History, patience: int | None) -> Params:
+    best = history.checkpoint.best_params
+    return history.checkpoint.params if patience is None or best is None else best
+
+
+def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> str | None:
+    kept = "kept" if path is None else f"saved in {path}"
+    if run.history.stopped == "non-finite":
+        cause = "the update is not finite" if math.isfinite(run.failed_loss) else f"the loss is {run.failed_loss}"
+        return (
+            f"Training stopped at step {run.step + 1}: {cause}. The parameters from before it are {kept}. "
+            "Look for NaN in the data, lower the learning rate, or clip the gradient."
+        )
+    if run.history.stopped == "interrupted":
+        return f"Training was interrupted after step {run.step}. The parameters are {kept}."
+    if run.history.stopped == "finished" and run.step < (1 if steps is None else steps):
+        return f"The batches ran out after {run.step} steps. A generator gives one epoch: pass a list, or a function."
+    return None
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count)
+
+
+def _check_data(batches: Any, epochs: int | None, validation: Any, **needing_validation: int | None) -> None:
+    if not callable(batches):
+        check_batches("batches", batches)
+    if isinstance(batches, Iterator) and isinstance(epochs, int) and epochs > 1:
+        raise ValueError(f"An iterator gives one epoch, not {epochs}. Pass a list, or a function `epoch -> iterator`.")
+    _check_counts(**needing_validation)
+    if validation is not None:
+        check_batches("validation", validation)
+    elif given := [name for name, value in needing_validation.items() if value is not None]:
+        raise ValueError(f"`{given[0]}` needs `validation`, the batches to validate on.")
+
+
+def _check_file(path: FilePath | None, resume: bool, metadata: Any) -> None:
+    if path is None and resume:
+        raise ValueError("`resume=True` needs `path`, the file that the run saves to.")
+    if path is not None and jax.process_index() == 0:
+        check_writable(path)
+    plain_values(metadata=metadata)

@@ -1,0 +1,143 @@
+"""The character language model behind the command line, written with funcrnn's public functions alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import funcrnn as fr
+from funcrnn.cell import Params, State
+from funcrnn.train.text import Text, encode
+
+CELLS = {"lstm": fr.lstm, "gru": fr.gru, "elman": fr.elman}
+_SAMPLED_AT_ONCE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything but the text that decides what a run ends with."""
+
+    steps: int = 3000
+    cell: str = "lstm"
+    hidden: int = 256
+    layers: int = 1
+    embedding: int = 64
+    dropout: float = 0.0
+    batch_size: int = 32
+    window: int = 100
+    learning_rate: float = 5e-3
+    weight_decay: float = 0.1
+    seed: int = 0
+    validate_every: int = 500
+    patience: int | None = None
+
+    def model(self, vocabulary: int) -> Any:
+        layer = [CELLS[self.cell](self.hidden), *([fr.dropout(self.dropout)] if self.dropout else [])]
+        return fr.stack(fr.embedding(vocabulary, self.embedding), *layer * self.layers, fr.affine(vocabulary))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        warmup = self.steps // 50
+        rise = optax.linear_schedule(self.learning_rate / 10, self.learning_rate, warmup)
+        fall = optax.linear_schedule(self.learning_rate, 0.0, self.steps - warmup)
+        schedule = optax.join_schedules([rise, fall], [warmup])
+        # A mean over thousands of characters has gradients so small that the usual ε inside the root would damp them.
+        return fr.rmsprop(schedule, decay=0.95, epsilon=1e-8, epsilon_in_root=False, weight_decay=self.weight_decay)
+
+
+def loss(model: Any, params: Params, batch: fr.Batch, state: State, key: Any = None) -> tuple[dict[str, Any], State]:
+    """Nats for each next character. Padding comes only at the streams' ends, so the loop itself needs no mask."""
+    inputs, targets = (tokens.astype(jnp.int32) for tokens in batch.data)
+    state = jax.tree.map(lambda carried: jnp.where(jnp.asarray(batch.resets)[:, :1], 0, carried), state)
+    logits, state = fr.unroll(model, params, inputs, state, key=key)
+    nats = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return {"loss": nats.mean(where=batch.mask), "weight": batch.mask.sum()}, state
+
+
+def split(text: Text, recipe: Recipe) -> tuple[Any, Any]:
+    """Streams of (character, next character) from the first 90% of the text, and from the last 10%."""
+    cut = len(text.tokens) * 9 // 10
+    needed = max(20, -(-10 * (recipe.batch_size * recipe.window + 1) // 9))
+    if len(text.tokens) < needed:
+        raise ValueError(
+            f"The text is too short: it has {len(text.tokens):,} characters, and one batch with a tenth held out needs "
+            f"{needed:,}. Use more text, or lower --batch-size or --window."
+        )
+    parts = text.tokens[:cut], text.tokens[cut:]
+    training, validation = (fr.stream_batches((t[:-1], t[1:]), recipe.batch_size, recipe.window) for t in parts)
+    return training, validation
+
+
+def start(model: Any, recipe: Recipe) -> tuple[Params, State]:
+    """The first parameters and the first state."""
+    tokens = np.zeros((recipe.batch_size, 1), np.int32)
+    params = model.init(jax.random.key(recipe.seed), tokens)
+    return params, model.initial_state(params, tokens[:, 0])
+
+
+def explain(text: Text, recipe: Recipe) -> Any:
+    model = recipe.model(len(text.alphabet))
+    params = jax.tree.map(lambda p: np.zeros(p.shape, p.dtype), jax.eval_shape(lambda: start(model, recipe)[0]))
+    return fr.explain(model, params, np.zeros((recipe.batch_size, recipe.window), np.int32))
+
+
+def train(text: Text, recipe: Recipe, **fit_options: Any) -> Any:
+    """Trains, and returns the history."""
+    model = recipe.model(len(text.alphabet))
+    training, validation = split(text, recipe)
+    params, state = jax.jit(lambda: start(model, recipe))()
+    return fr.fit(
+        functools.partial(loss, model),
+        params,
+        recipe.optimizer(),
+        training,
+        steps=recipe.steps,
+        state=state,
+        key=jax.random.fold_in(jax.random.key(recipe.seed), 1) if recipe.dropout else None,
+        clip=1.0,
+        validation=validation,
+        validate_every=recipe.validate_every,
+        patience=recipe.patience,
+        metadata={"recipe": dataclasses.asdict(recipe), "alphabet": text.alphabet, "text_crc32": text.checksum()},
+        **fit_options,
+    )[1]
+
+
+def load(path: str) -> tuple[fr.Checkpoint, Recipe]:
+    saved = fr.load(path)
+    try:
+        recipe = Recipe(**saved.metadata["recipe"])
+        recipe.model(len(saved.metadata["alphabet"]))
+    except (LookupError, TypeError):
+        raise ValueError(f"{path} does not hold a language model from `funcrnn train`.") from None
+    return saved, recipe
+
+
+def sample(path: str, prompt: str, length: int, temperature: float, seed: int) -> Iterator[str]:
+    """The prompt, and then `length` characters, in pieces. With no prompt, it starts as if after a line's end."""
+    saved, recipe = load(path)
+    alphabet, params = saved.metadata["alphabet"], saved.best_params or saved.params
+    model = recipe.model(len(alphabet))
+    tokens = encode(prompt or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
+    logits, state = fr.unroll(model, params, tokens[None])
+
+    @jax.jit
+    def write(params: Params, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            logits, state = carry
+            token = jnp.argmax(logits + temperature * jax.random.gumbel(key, logits.shape), axis=-1)
+            return model.step(params, token, state), token[0]
+
+        return jax.lax.scan(step, carry, jax.random.split(key, _SAMPLED_AT_ONCE))
+
+    yield prompt
+    carry = logits[:, -1], state
+    for done in range(0, length, _SAMPLED_AT_ONCE):
+        carry, written = write(params, carry, jax.random.fold_in(jax.random.key(seed), done))
+        yield "".join(alphabet[token] for token in written.tolist()[: length - done])

@@ -1,0 +1,97 @@
+"""The training loop: when to step, report, validate, save and stop."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.sharding import Mesh
+
+from funcrnn.cell import Params
+from funcrnn.train import devices
+from funcrnn.train.checkpoint import FilePath
+from funcrnn.train.epochs import END_OF_EPOCH
+from funcrnn.train.history import History, validations_since_best
+from funcrnn.train.progress import show
+from funcrnn.train.run import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Periods:
+    report: int
+    validate: int | None
+    save: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """When each thing is done. It depends on the step's number alone, so all processes and resumed runs agree."""
+
+    run: Run
+    every: Periods
+    validate: Callable[[], None] | None
+    patience: int | None
+    callback: Callable[[Params, History], Any] | None
+    path: FilePath | None
+    mesh: Mesh | None
+    bar: Any
+    interrupt: threading.Event
+
+    def train(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
+        run, history = self.run, self.run.history
+        try:
+            self._check_patience()
+            while not history.stopped and run.step < steps and (item := next(batches, None)):
+                self._take(*item)
+            run.settle()
+            if self.validate and not history.stopped:
+                self.validate()
+        except KeyboardInterrupt:
+            if devices.is_shared(self.mesh):
+                raise
+            history.stopped = "interrupted"
+            run.settle()
+        history.stopped = history.stopped or "finished"
+        show(self.bar, history)
+        if self.path is not None:
+            run.save(self.path)
+            devices.of_every_process(0, self.mesh)  # so that no process returns before the file is there
+
+    def _take(self, epoch: int, index: int, batch: Any) -> None:
+        run, every = self.run, self.every
+        if batch is END_OF_EPOCH:
+            if self.validate and every.validate is None:
+                self._pause(validate=True)
+            return
+        run.advance(batch, epoch, index)
+        report = run.step % every.report == 0
+        validate = every.validate is not None and run.step % every.validate == 0
+        save = self.path is not None and run.step % every.save == 0
+        if report or validate or save or (self.interrupt.is_set() and not devices.is_shared(self.mesh)):
+            self._pause(report=report, validate=validate, save=save)
+
+    def _pause(self, *, report: bool = False, validate: bool = False, save: bool = False) -> None:
+        run, history = self.run, self.run.history
+        run.settle()
+        if history.stopped:
+            return
+        if validate and self.validate:
+            self.validate()
+            self._check_patience()
+        if save and self.path is not None:
+            run.save(self.path)
+        show(self.bar, history)
+        enough = report and self.callback is not None and _is_true(self.callback(history.checkpoint.params, history))
+        votes = devices.of_every_process(2 if self.interrupt.is_set() else int(enough), self.mesh)
+        history.stopped = history.stopped or (None, "callback", "interrupted")[max(votes)]
+
+    def _check_patience(self) -> None:
+        if self.patience is not None and validations_since_best(self.run.history) >= self.patience:
+            self.run.history.stopped = "patience"
+
+
+def _is_true(result: Any) -> bool:
+    """True, or a true array. A callback that happens to end in `file.write(...)` does not ask to stop."""
+    return (result is True or getattr(result, "dtype", None) == "bool") and bool(result)

@@ -1,0 +1,104 @@
+"""A user's loss, called by one convention and averaged over the devices of a mesh."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.cell import Params, PyTree, State
+
+Metrics = dict[str, Any]
+_RESERVED = ("step", "applied")
+
+
+def takes_key(loss: Callable[..., Any]) -> bool:
+    return "key" in inspect.signature(loss).parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The loss on one batch. `axes` are those of the mesh that split the batch, inside `shard_map`."""
+
+    loss: Callable[..., Any]
+    batch: PyTree
+    state: State
+    key: jax.Array | None
+    axes: tuple[str, ...]
+
+    def evaluate(self, params: Params) -> tuple[Metrics, State]:
+        metrics, state = self._on_this_device(params)[1]
+        return self._pooled(metrics, ())[0], state
+
+    def differentiate(self, params: Params) -> tuple[Metrics, State, PyTree]:
+        """Also gives the gradient, as `jax.grad` would."""
+        grads, (metrics, state) = jax.grad(self._on_this_device, has_aux=True)(params)
+        metrics, grads = self._pooled(metrics, grads)
+        return metrics, state, grads
+
+    def as_function(self) -> Callable[[Params], jax.Array]:
+        """The whole batch's loss, for a line search. Differentiating the pooled value would give one device's part."""
+        value = jax.custom_jvp(lambda params: self.evaluate(params)[0]["loss"])
+
+        @value.defjvp
+        def _(primals: tuple[Params], tangents: tuple[Params]) -> tuple[Any, Any]:
+            metrics, _, grads = self.differentiate(*primals)
+            slopes = jax.tree.map(lambda grad, tangent: jnp.sum(grad * tangent).real, grads, *tangents)
+            return metrics["loss"], jnp.asarray(sum(jax.tree.leaves(slopes)), metrics["loss"].dtype)
+
+        return value
+
+    def _on_this_device(self, params: Params) -> tuple[jax.Array, tuple[Metrics, State]]:
+        if self.state is None:
+            result, state = self.loss(params, self.batch, **self._key_argument()), None
+        else:
+            result, state = _as_pair(self.loss(params, self.batch, self.state, **self._key_argument()), self.state)
+        metrics = _as_metrics(result, self.batch)
+        return metrics["loss"], (metrics, state)
+
+    def _key_argument(self) -> dict[str, Any]:
+        if not takes_key(self.loss):
+            if self.key is not None:
+                raise TypeError("A key was given, so the loss must have a parameter named `key`.")
+            return {}
+        own = self.key is not None and self.axes
+        return {"key": jax.random.fold_in(self.key, jax.lax.axis_index(self.axes)) if own else self.key}  # type: ignore
+
+    def _pooled(self, metrics: Metrics, grads: PyTree) -> tuple[Metrics, PyTree]:
+        """Means over the devices, each by its weight. One with only padding has a mean of 0/0, which is dropped."""
+        weight = metrics["weight"]
+        total = jax.lax.psum(weight, self.axes)
+        shares = jax.tree.map(
+            lambda x: jnp.where(weight == 0, 0, x * (weight / total)).astype(x.dtype), (metrics, grads)
+        )
+        metrics, grads = jax.lax.psum(shares, self.axes)
+        return metrics | {"weight": total}, grads
+
+
+def _as_pair(result: Any, state: State) -> tuple[Any, State]:
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"A state was given, so the loss must return `(loss, state)`; got {type(result).__name__}.")
+    before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, result[1]))
+    if jax.tree.structure(result[1]) != jax.tree.structure(state) or before != after:
+        raise ValueError(f"The loss must return a state shaped like the one it was given, {before}; got {after}.")
+    return result
+
+
+def _as_metrics(result: Any, batch: PyTree) -> Metrics:
+    if isinstance(result, tuple | list):
+        raise TypeError(
+            'The loss returned a tuple. Return a scalar, or a dict such as {"loss": ..., "accuracy": ...}. '
+            "To carry a state from batch to batch, pass the first one as `state=`."
+        )
+    rows = next((jnp.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)), 1)
+    metrics = {"weight": rows, **(result if isinstance(result, Mapping) else {"loss": result})}
+    if "loss" not in metrics or any(name in metrics for name in _RESERVED):
+        raise ValueError(f"The loss's dict must have a 'loss', and neither of {_RESERVED}; got {list(result)}.")
+    for name, value in metrics.items():
+        if jnp.ndim(value) or jnp.iscomplexobj(value):
+            raise ValueError(f"The loss's {name!r} must be a real scalar, such as a mean; got {jax.typeof(value)}.")
+    return {name: jnp.asarray(value, jnp.result_type(value, jnp.float32)) for name, value in metrics.items()}

@@ -1,0 +1,102 @@
+"""The state of one run of `fit`, and each thing that is done to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from funcrnn.cell import PyTree
+from funcrnn.train import checkpoint, devices, tree_codec
+from funcrnn.train.checkpoint import Checkpoint, FilePath
+from funcrnn.train.history import History, append, validations_since_best
+from funcrnn.train.objective import Metrics
+
+START = {"step": 0, "epoch": 0, "batch": 0}
+
+
+class Run:
+    """`now` runs ahead of the device. `history` lags behind it, and `settle` brings the two together."""
+
+    def __init__(self, history: History, step: Callable[..., Any]) -> None:
+        self.history, self.now, self._step = history, history.checkpoint, step
+        self.failed_loss = np.nan
+        self._enabled: Any = np.True_
+        self._unread: list[tuple[dict[str, int], Metrics]] = []
+
+    @property
+    def step(self) -> int:
+        return self.now.position["step"]
+
+    def advance(self, batch: PyTree, epoch: int, index: int) -> None:
+        now = self.now
+        key = None if now.key is None else jax.random.fold_in(now.key, self.step)
+        params, opt_state, state, metrics = self._step(now.params, now.opt_state, batch, now.state, key, self._enabled)
+        position = {"step": self.step + 1, "epoch": epoch, "batch": index + 1}
+        self.now = now._replace(params=params, opt_state=opt_state, state=state, position=position)
+        self._unread.append((now.position, metrics))
+        self._enabled = metrics["applied"]
+
+    def settle(self) -> None:
+        """Waits for the device, and records its steps up to the first that was not applied."""
+        unread, self._unread = jax.device_get(self._unread), []
+        for before, metrics in unread:
+            if not metrics["applied"]:
+                self.now, self.history.stopped = self.now._replace(position=before), "non-finite"
+                self.failed_loss = float(metrics["loss"])
+                break
+            append(self.history.training, before["step"] + 1, metrics)
+        self.history.checkpoint = devices.local(self.now)
+
+    def validate(self, step: Callable[..., Any], batches: Iterable[PyTree], state: Any, *, keep_best: bool) -> None:
+        if self.step in self.history.validation["step"][-1:]:
+            return
+        results = []
+        for batch in batches:
+            metrics, state = step(self.now.params, batch, state)
+            results.append(metrics)
+        append(self.history.validation, self.step, _weighted_means(jax.device_get(results)))
+        if keep_best and validations_since_best(self.history) == 0:
+            self.now = self.now._replace(best_params=self.now.params)
+            self.settle()
+
+    def save(self, path: FilePath) -> None:
+        tables = {"training": self.history.training, "validation": self.history.validation}
+        arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
+        checkpoint.write(path, self.history.checkpoint, arrays)
+
+
+def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None) -> History:
+    """The run in the file, held against `fresh`; or, if there is no file yet, the start of `fresh`."""
+    history = _history_in(path, fresh) if os.path.exists(path) else History(fresh)
+    if len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
+        raise ValueError(f"Every process must resume from the same {path}; they found it at steps {steps}.")
+    return history
+
+
+def _history_in(path: FilePath, fresh: Checkpoint) -> History:
+    saved, tables = checkpoint.read(path, params=fresh.params, opt_state=fresh.opt_state, state=fresh.state)
+    if tables is None:
+        raise ValueError(f"{path} was not written by `fit`, so there is no run to resume. Pass its `params` to `fit`.")
+    for name in ("key", "state"):
+        if (getattr(saved, name) is None) != (getattr(fresh, name) is None):
+            raise ValueError(f"To resume {path}, pass `{name}` if and only if the run that wrote it did.")
+    if saved.best_params is not None:
+        saved = saved._replace(best_params=tree_codec.shaped_like(fresh.params, saved.best_params, "best_params"))
+    training, validation = (
+        {name: np.asarray(column, int if name == "step" else float).tolist() for name, column in tables[part].items()}
+        for part in ("training", "validation")
+    )
+    metadata = saved.metadata if fresh.metadata is None else fresh.metadata
+    return History(saved._replace(metadata=metadata), training, validation)
+
+
+def _weighted_means(results: list[Metrics]) -> dict[str, float]:
+    weights = [float(metrics["weight"]) for metrics in results]
+    if not sum(weights):
+        raise ValueError("The validation data gave no batch with any weight. Is it empty?")
+    return {name: float(np.average([metrics[name] for metrics in results], weights=weights)) for name in results[0]}

@@ -1,0 +1,111 @@
+"""One compiled step of training or of validation, on one device or on a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, PartitionSpec
+
+from funcrnn.cell import Params, PyTree, State
+from funcrnn.train import devices
+from funcrnn.train.objective import Metrics, Objective
+
+
+def train_step(
+    loss: Callable[..., Any], optimizer: Any, *, clip: float | None = None, mesh: Mesh | None = None
+) -> Callable[..., tuple[Params, PyTree, State, Metrics]]:
+    """Makes the pure, compiled step that `fit` repeats:
+
+        params, opt_state, state, metrics = step(params, opt_state, batch, state=None, key=None, enabled=True)
+
+    `metrics` holds the loss's entries, and "applied". That is false, and the arguments come back unchanged, if the loss
+    or a new parameter is not finite, or if `enabled` is false. Passing it on as the next `enabled` halts a loop at the
+    first such step without waiting for the device. `loss`, `clip` and `mesh` are as in `fit`.
+
+    >>> import funcrnn as fr, optax
+    >>> optimizer = optax.sgd(0.25)
+    >>> step = fr.train_step(lambda w, x: (w - x) ** 2, optimizer)
+    >>> w, _, _, metrics = step(0.0, optimizer.init(0.0), 4.0)
+    >>> float(w), float(metrics["loss"])
+    (2.0, 16.0)
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an optax one, such as `fr.rmsprop(1e-3)`; got {type(optimizer).__name__}.")
+    if clip is not None and not clip > 0:
+        raise ValueError(f"clip must be a positive norm, or None for no clipping; got {clip}.")
+
+    def descend(objective: Objective, params: Params, opt_state: PyTree, enabled: Any) -> tuple[Any, State]:
+        metrics, state, grads = objective.differentiate(params)
+        grads = jax.tree.map(jnp.conj, grads if clip is None else _clipped(grads, clip))
+        updates, next_opt_state = optimizer.update(grads, opt_state, params, **extras(objective, metrics, grads))
+        next_params = optax.apply_updates(params, updates)
+        applied = enabled & jnp.isfinite(metrics["loss"]) & _still_finite(params, next_params)
+        params, opt_state, state = optax.tree.where(
+            applied, (next_params, next_opt_state, state), (params, opt_state, objective.state)
+        )
+        return (params, opt_state, metrics | {"applied": applied}), state
+
+    def extras(objective: Objective, metrics: Metrics, grads: PyTree) -> dict[str, Any]:
+        if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
+            return {}
+        return {"value": metrics["loss"], "grad": grads, "value_fn": objective.as_function()}
+
+    compiled = _compiled(descend, loss, mesh)
+
+    def step(
+        params: Params, opt_state: PyTree, batch: PyTree, state: State = None, key: Any = None, enabled: Any = np.True_
+    ) -> tuple[Params, PyTree, State, Metrics]:
+        (params, opt_state, metrics), state = compiled((params, opt_state, enabled), batch, state, key)
+        return params, opt_state, state, metrics
+
+    return step
+
+
+def validation_step(loss: Callable[..., Any], mesh: Mesh | None) -> Callable[..., tuple[Metrics, State]]:
+    """`metrics, state = step(params, batch, state)`, with no key."""
+    compiled = _compiled(Objective.evaluate, loss, mesh)
+    return lambda params, batch, state: compiled((params,), batch, state, None)
+
+
+def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], mesh: Mesh | None) -> Any:
+    """Compiles `body(objective, *shared) -> (shared results, state)`, with the batch and the state split by rows."""
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+        def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+            return body(Objective(loss, batch, state, key, axes), *shared)
+
+        if mesh is None:
+            return on_device(shared, batch, state, key)
+        whole, (rows, state_rows) = PartitionSpec(), devices.row_specs((batch, state), axes)
+        specs: Any = {"in_specs": (whole, rows, state_rows, whole), "out_specs": (whole, state_rows)}
+        # Unchecked, a loss that works on one device works here as it is, and its gradient stays on its device.
+        return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, batch, state, key)
+
+    def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+        batch = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
+        if mesh is None:
+            return run((), shared, batch, state, key)
+        axes = devices.dividing_axes((batch, state), mesh)
+        return run(axes, devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
+
+    return call
+
+
+def _clipped(grads: PyTree, limit: float) -> PyTree:
+    """Scaled to a global norm of at most `limit`. The norm is taken in 32 bits or more, as float16 overflows at 256."""
+    norm = optax.tree.norm(jax.tree.map(lambda g: g.astype(jnp.promote_types(g.dtype, jnp.float32)), grads))
+    return jax.tree.map(lambda g: (g * jnp.minimum(1, limit / norm)).astype(g.dtype), grads)
+
+
+def _still_finite(before: Params, after: Params) -> Any:
+    kept = jax.tree.map(lambda old, new: jnp.all(jnp.isfinite(new) | (new == old)), before, after)
+    return jnp.all(jnp.array(jax.tree.leaves(kept)))

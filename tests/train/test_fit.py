@@ -1,0 +1,205 @@
+import itertools
+import signal
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import funcrnn as fr
+from tests.support import assert_close
+
+START = np.zeros(2, np.float32)
+BATCHES = list(np.random.default_rng(0).normal(size=(4, 3, 2)).astype(np.float32))
+SGD = optax.sgd(0.1)
+
+
+def distance(w, x):
+    return jnp.mean((w - x) ** 2)
+
+
+def fit(loss=distance, optimizer=SGD, batches=BATCHES, params=START, **options):
+    return fr.fit(loss, params, optimizer, batches, **{"progress": False, **options})
+
+
+def by_hand(batches, clip=np.inf):
+    w, losses = START, []
+    for x in batches:
+        grad = (w - x).mean(axis=0)
+        losses.append(((w - x) ** 2).mean())
+        w = w - 0.1 * grad * min(1, clip / np.linalg.norm(grad))
+    return w, losses
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({}, 4), ({"epochs": 3}, 12), ({"steps": 6, "clip": 0.3}, 6), ({"steps": 9, "epochs": 2}, 8)],
+)
+def test_it_is_the_obvious_loop(options, count):
+    w, history = fit(**options)
+    expected, losses = by_hand((BATCHES * 3)[:count], options.get("clip", np.inf))
+    assert_close((w, history.training["loss"]), (expected, losses))
+    assert history.training["step"] == list(range(1, count + 1)) and history.stopped == "finished"
+
+
+def test_sources_of_batches():
+    endless = itertools.cycle(BATCHES)
+    assert_close(fit(batches=endless, steps=5)[0], by_hand([*BATCHES, BATCHES[0]])[0])
+    assert next(endless) is BATCHES[1]
+    assert_close(fit(batches=lambda epoch: iter(BATCHES[epoch:]), epochs=2)[0], by_hand(BATCHES + BATCHES[1:])[0])
+    with pytest.warns(RuntimeWarning, match="ran out after 4 steps"):
+        fit(batches=iter(BATCHES), steps=9)
+
+
+def test_a_pytorch_loader():
+    torch = pytest.importorskip("torch")
+    loader = torch.utils.data.DataLoader(torch.tensor(np.concatenate(BATCHES)), batch_size=3)
+    assert_close(fit(batches=loader, epochs=2)[0], by_hand(BATCHES * 2)[0])
+
+
+def test_it_compiles_once_and_reads_from_the_device_only_to_report(monkeypatch):
+    reads, device_get = [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda tree: reads.append(len(tree)) or device_get(tree))
+    chex.clear_trace_counter()
+    fit(chex.assert_max_traces(distance, n=1), fr.rmsprop(0.1, momentum=0.5), steps=50, report_every=20)
+    assert reads == [20, 20, 10]
+
+
+def test_state_is_carried_and_keys_are_fresh():
+    def loss(w, x, count, key):
+        noise = 0.0 if key is None else jax.random.uniform(key, minval=1, maxval=2)
+        return {"loss": distance(w, x), "count": count[0], "noise": noise}, count + 1
+
+    _, history = fit(loss, state=np.zeros(3), key=jax.random.key(0), validation=BATCHES[:3], epochs=2)
+    assert history.training["count"] == list(range(8)) and len(set(history.training["noise"])) == 8
+    assert (history.validation["step"], history.validation["count"]) == ([4, 8], [1, 1])
+    assert history.validation["noise"] == [0, 0]
+
+
+def test_validation_weighs_batches_by_their_size():
+    rows = np.concatenate(BATCHES)
+    w, history = fit(validation=iter([rows[:1], rows[1:]]), validate_every=3)
+    assert history.validation["step"] == [3, 4]
+    assert history.validation["loss"][-1] == pytest.approx(((np.asarray(w) - rows) ** 2).mean())
+
+
+def test_patience_returns_the_best_parameters():
+    # w = 1 − 0.9ⁿ passes 0.5 at step 7.
+    ones = np.ones((1, 2), np.float32)
+    w, history = fit(batches=[ones], validation=[ones / 2], steps=100, patience=3)
+    assert (history.stopped, history.step) == ("patience", 10)
+    np.testing.assert_allclose(w, 1 - 0.9**7, rtol=1e-6)
+
+
+def test_a_callback_sees_each_report_and_can_stop():
+    seen = []
+
+    def callback(w, history):
+        seen.append(w)
+        return history.step == 6 or "anything else goes on"
+
+    w, history = fit(steps=100, callback=callback, report_every=3)
+    assert (history.stopped, history.step) == ("callback", 6)
+    assert_close(seen, [by_hand(BATCHES[:3])[0], w])
+
+
+@pytest.mark.parametrize(
+    ("loss", "bad", "cause"),
+    [
+        (distance, np.nan, "the loss is nan"),
+        (lambda w, x: distance(w, x) + 0 * jnp.sqrt(jnp.abs(x - 7 + 0 * w)).sum(), 7, "the update is not finite"),
+    ],
+)
+def test_a_non_finite_step_stops_it_and_keeps_the_last_good_parameters(loss, bad, cause, tmp_path):
+    batches = [*BATCHES[:2], np.full((3, 2), bad, np.float32), *BATCHES * 9]
+    with pytest.warns(RuntimeWarning, match=f"step 3: {cause}"):
+        w, history = fit(loss, batches=batches, path=tmp_path / "run")
+    saved = fr.load(tmp_path / "run")
+    assert (history.stopped, history.step, saved.position) == ("non-finite", 2, {"step": 2, "epoch": 0, "batch": 2})
+    assert_close([w, saved.params], [by_hand(BATCHES[:2])[0]] * 2)
+
+
+def test_complex_parameters_descend():
+    z, _ = fit(lambda z, x: jnp.abs(z - x) ** 2, fr.rmsprop(0.02), [1 + 2j], np.complex64(0), steps=200)
+    assert abs(z - (1 + 2j)) < 0.05
+
+
+def test_float16_is_clipped_without_overflow():
+    w, _ = fit(lambda w, x: (w * x).sum(), SGD, [np.float16([300, 400])], np.float16(START), clip=1.0)
+    np.testing.assert_allclose(w, [-0.06, -0.08], rtol=2e-3)
+
+
+def noisy(w, batch, state, key):
+    noise = 0 if key is None else jax.random.normal(key)
+    total = batch.data.sum(axis=1)
+    return distance(w + 0.1 * noise, total + state), 0.5 * state + total
+
+
+@pytest.mark.parametrize("cut", [3, 6, 8])
+def test_ctrl_c_saves_and_resuming_ends_where_an_unbroken_run_does(tmp_path, cut):
+    batches = fr.bucket_batches(np.concatenate(BATCHES)[:, None], 4)
+    options = {"steps": 14, "state": np.zeros((4, 2), np.float32), "key": jax.random.key(0), "report_every": 1}
+    options |= {"validation": [batches[0]], "patience": 2, "resume": True}
+    run = (noisy, fr.rmsprop(optax.linear_schedule(0.3, 0.1, 9), momentum=0.5), batches)
+
+    def press(_, history):
+        if history.step == cut:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.warns(RuntimeWarning, match=f"interrupted after step {cut}"):
+        fit(*run, path=tmp_path / "broken", callback=press, **options)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resumed, unbroken = (fit(*run, path=tmp_path / name, **options) for name in ("broken", "unbroken"))
+    assert (tmp_path / "broken").read_bytes() == (tmp_path / "unbroken").read_bytes()
+    np.testing.assert_array_equal(resumed[0], unbroken[0])
+    assert resumed[1].training == unbroken[1].training and resumed[1].step > cut
+
+
+def test_an_interrupt_inside_a_loader_saves_and_a_plain_iterable_resumes(tmp_path):
+    def stuck():
+        yield from BATCHES[:3]
+        raise KeyboardInterrupt
+
+    with warnings.catch_warnings(action="ignore"):
+        assert fit(batches=stuck(), path=tmp_path / "run")[1].stopped == "interrupted"
+    assert_close(fit(epochs=2, path=tmp_path / "run", resume=True)[0], by_hand(BATCHES * 2)[0])
+    with pytest.raises(ValueError, match="does not fit: it has no opt_state/count"):
+        fit(optimizer=fr.rmsprop(0.1), path=tmp_path / "run", resume=True)
+
+
+def test_the_bar_and_the_plot(capsys):
+    figure = pytest.importorskip("matplotlib.figure")
+    _, history = fit(epochs=2, validation=BATCHES, progress=True)
+    out, err = capsys.readouterr()
+    assert not out and "8/8" in err and f"validation {history.validation['loss'][-1]:#.4g}" in err
+    training, validation = history.plot(figure.Figure().subplots()).lines
+    assert list(training.get_ydata()) == history.training["loss"] and list(validation.get_xdata()) == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": lambda w, x: (distance(w, x), 0.5)}, "returned a tuple"),
+        ({"loss": lambda w, x: w - x}, r"real scalar, such as a mean; got float32\[3,2\]"),
+        ({"loss": lambda w, x: {"cost": 1.0}}, "must have a 'loss'"),
+        ({"loss": lambda w, x, s: distance(w, x), "state": START}, r"must return `\(loss, state\)`"),
+        ({"loss": lambda w, x, s: (distance(w, x), x), "state": START}, "a state shaped like"),
+        ({"key": jax.random.key(0)}, "parameter named `key`"),
+        ({"optimizer": fr.RMSPropConfig(0.1)}, "fr.rmsprop"),
+        ({"batches": fr.pad_sequences([[1]])}, r"pass \[batch\]"),
+        ({"batches": iter(BATCHES), "epochs": 2}, "An iterator gives one epoch"),
+        ({"steps": 1e3}, "steps must be a whole number"),
+        ({"clip": 0}, "clip must be a positive norm"),
+        ({"patience": 2}, "`patience` needs `validation`"),
+        ({"validation": []}, "Is it empty"),
+        ({"resume": True}, "needs `path`"),
+        ({"path": "no/such/folder"}, "there is no folder"),
+        ({"mesh": 2}, "jax.make_mesh"),
+    ],
+)
+def test_errors(options, message):
+    with pytest.raises((ValueError, TypeError, OSError), match=message):
+        fit(**options)
