@@ -1,6 +1,6 @@
 """Recurrent networks for JAX: write a cell once, as a pure function, and run it over time on a fused loop."""
 
-from funcrnn import interop
+from funcrnn import interop, testing
 from funcrnn.cell import Cell, Layer
 from funcrnn.cells.conv_lstm import ConvLSTM as conv_lstm
 from funcrnn.cells.elman import Elman as elman
@@ -40,6 +40,10 @@ from funcrnn.layers.losses import SoftmaxCE as softmax_ce
 from funcrnn.layers.normalize import LayerNorm as layer_norm
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import rmsprop, rmsprop_init, rmsprop_step
+from funcrnn.sequence.bptt import Gradients, bptt
+from funcrnn.sequence.explain import explain
+from funcrnn.sequence.unroll import unroll
+from funcrnn.sequence.wrappers import with_states
 from funcrnn.train.batch import Batch
 from funcrnn.train.checkpoint import Checkpoint, load, save
 from funcrnn.train.fit import fit
@@ -53,6 +57,7 @@ __all__ = [
     "Batch",
     "Cell",
     "Checkpoint",
+    "Gradients",
     "LSTMState",
     "Layer",
     "RMSPropConfig",
@@ -61,6 +66,7 @@ __all__ = [
     "affine_recurrent",
     "bias",
     "bidirectional",
+    "bptt",
     "bucket_batches",
     "combiner",
     "conv_lstm",
@@ -69,6 +75,7 @@ __all__ = [
     "elem_mul",
     "elman",
     "embedding",
+    "explain",
     "find_params",
     "fit",
     "frame_batches",
@@ -106,7 +113,10 @@ __all__ = [
     "stream_batches",
     "summary",
     "tanh",
+    "testing",
     "train_step",
+    "unroll",
     "window",
+    "with_states",
     "zoneout",
 ]

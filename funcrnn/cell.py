@@ -54,7 +54,7 @@ class Timeline(Protocol):
         ...
 
     def without_padding(self, xs: PyTree) -> PyTree:
-        """`xs` with every masked step replaced by a gradient-free copy of a valid one, so that it is safe to compute on."""
+        """`xs` with every masked step replaced by a gradient-free copy of a valid one: safe to compute on."""
         ...
 
 
@@ -123,7 +123,7 @@ class Cell(Layer):
         return False
 
     def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
-        """Draws the noise that stays fixed for a sequence, and returns the cell and parameters to run in this one's place.
+        """Draws the noise that is fixed for a sequence; returns the cell and parameters to run in this one's place.
 
         `unroll` calls it once, before the loop, when it is given a key. Noise that is fresh at each step comes from
         `step`'s own key.

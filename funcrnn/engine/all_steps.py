@@ -26,7 +26,9 @@ class SumPlan:
         fixed: the values that `finish` reads which are the same at every step.
     """
 
-    def __init__(self, graph: Graph, sums: Sequence[Var], varying: Container[Var], is_term: Callable[[Var], bool]):
+    def __init__(
+        self, graph: Graph, sums: Sequence[Var], varying: Container[Var], is_term: Callable[[Var], bool]
+    ) -> None:
         self.terms: list[Var] = []
         nodes: list[Node] = []
         totals: dict[Var, Var] = {}

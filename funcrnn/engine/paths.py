@@ -19,7 +19,7 @@ PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
 
 
 class Path(NamedTuple):
-    """`name` is "fused", "hoisted", "scan", or "batched" for a step with no carry. `reason` says why it is not fused."""
+    """`name` is "fused", "hoisted", "scan", or "batched" (no carry); `reason` says why it is not fused."""
 
     name: str
     reason: str | None

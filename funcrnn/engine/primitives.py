@@ -1,8 +1,9 @@
 """The loop as a JAX primitive, arranged so that every transformation still works.
 
 `loop_p` runs a loop on the path that suits the platform. Its derivative is a loop that stores residuals, followed by
-`tangent_p`, which is linear in the tangents. That evaluates as the forward-mode derivative of the scan, and transposes to
-the backward loop. So reverse mode gets the hand-written, fused backward pass without `jax.custom_vjp` ruling out forward mode.
+`tangent_p`, which is linear in the tangents. That evaluates as the forward-mode derivative of the scan, and transposes
+to the backward loop. So reverse mode gets the hand-written, fused backward pass without `jax.custom_vjp` ruling out
+forward mode.
 """
 
 from __future__ import annotations

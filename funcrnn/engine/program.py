@@ -1,4 +1,4 @@
-"""The row program: one step of a loop, written for one row of the batch. Every native backend runs this and nothing else.
+"""The row program: one step of a loop, written for one row of the batch. It is all that a native backend sees.
 
 A program is a list of values in the order of their computation; each value is a row of numbers with a fixed width. It
 names neither the number of rows B nor the number of steps T. Rows never see each other, except in the sums.
@@ -28,7 +28,7 @@ REDUCTIONS = ("add", "max", "min")
 
 
 class Span(NamedTuple):
-    """`width` columns of `Program.values[value]`, from `start`. If `repeated`, the one column `start`, `width` times."""
+    """`width` columns of `Program.values[value]`, from `start`. If `repeated`, column `start`, `width` times."""
 
     value: int
     start: int
@@ -147,7 +147,8 @@ class Program:
         dtype: float32 or float64.
         values: each reads only earlier ones. None has width 0.
         streams: what `Input` reads.
-        next_states: what each state becomes, all at once at the end of the step. Any span may stand here, another state's too.
+        next_states: what each state becomes, all at once at the end of the step. Any span may stand here, another
+            state's too.
         outputs: the streams written, and what is written to each.
         sums: the parameter gradients.
         reverse: steps run from T - 1 to 0.

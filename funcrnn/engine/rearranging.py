@@ -17,8 +17,8 @@ MIXES_ROWS = "works across the rows of the batch"
 class Row(NamedTuple):
     """An array of the step, for one row of the batch.
 
-    `columns` has the array's shape, but for size 1 on `axis`, which holds the rows. In a batch of one row `axis` is None:
-    there the whole array belongs to that row, whatever its shape.
+    `columns` has the array's shape, but for size 1 on `axis`, which holds the rows. In a batch of one row `axis` is
+    None: there the whole array belongs to that row, whatever its shape.
     """
 
     columns: np.ndarray

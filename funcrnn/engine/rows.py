@@ -1,8 +1,8 @@
 """Follows the rows of the batch through a step, and emits row-program values for whatever keeps them apart.
 
-A value of the step is one of three things. It is a `Row`, which the program computes. Or it does not depend on the carry,
-so JAX can compute it before the loop, and the program reads it if it needs it. Or it is `late`: it depends on the carry
-through an operation that does not fit, and can only be computed after the loop.
+A value of the step is one of three things. It is a `Row`, which the program computes. Or it does not depend on the
+carry, so JAX can compute it before the loop, and the program reads it if it needs it. Or it is `late`: it depends on
+the carry through an operation that does not fit, and can only be computed after the loop.
 """
 
 from __future__ import annotations

@@ -40,8 +40,8 @@ class Inputs(NamedTuple):
 class Run:
     """A step with its operands.
 
-    `handwritten` is the same step with hand-written backward passes in it, or None. With `bare`, and the "scan" backend,
-    nothing but `lax.scan` is used.
+    `handwritten` is the same step with hand-written backward passes in it, or None. With `bare`, and the "scan"
+    backend, nothing but `lax.scan` is used.
     """
 
     step: Step
@@ -68,7 +68,7 @@ class Run:
         return results.unflatten(loop_p.bind(*operands, loop=loop))
 
     def describe(self, platform: str, obstacle: str | None) -> tuple[Taken, Taken, bool]:
-        """The path that runs forward and the one that runs backward, and whether that is hand-written."""
+        """The forward path, the backward path, and whether that one is hand-written."""
         traced = self._on_one_mesh()._trace()
         if isinstance(traced, str):
             return ("scan", traced), ("scan", traced), False
@@ -79,7 +79,7 @@ class Run:
         return taken[0], taken[1], loop.reverse_mode is not loop.body
 
     def _on_one_mesh(self) -> Run:
-        """Inside `shard_map`, makes every operand vary over the same axes; the transpose of that sums their gradients."""
+        """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
         trees = (self.constants, self.carry, self.inputs)
         axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if _is_array(a)))
         if not axes:

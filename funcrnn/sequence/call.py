@@ -58,7 +58,7 @@ def run(
 
 
 def _result_shardings(settings: Settings, params: Params, arrays: Arrays) -> tuple[Any, Any] | None:
-    """With explicit mesh axes, the shardings of the outputs and the state: their batch axis is split like the input's."""
+    """With explicit mesh axes, the shardings of the outputs and the state: rows are split like the input's."""
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves((arrays, params)) if isinstance(leaf, jax.Array)]
     mesh = next((aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes), None)
     if mesh is None:

@@ -87,7 +87,7 @@ class Explanation:
 def explain(
     layer: Layer | Callable[..., Any], params: Params, xs: PyTree, state: State = None, **options: Any
 ) -> Explanation:
-    """Says which path `unroll` takes with these arguments, forward and backward, and what keeps a cell off the fused one.
+    """Says which path `unroll` takes, forward and backward, and what keeps a cell off the fused one.
 
     It takes all of `unroll`'s arguments, and runs nothing.
 

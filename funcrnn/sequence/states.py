@@ -37,8 +37,9 @@ def check_rows(what: str, tree: PyTree, rows: int) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if jnp.shape(leaf)[:1] != (rows,):
             raise ValueError(
-                f"Every leaf of a step's {what} starts with the batch axis, of size {rows}; {what}{jax.tree_util.keystr(path)} "
-                f"has shape {jnp.shape(leaf)}. Give it one entry for each row, for example with jnp.broadcast_to."
+                f"Every leaf of a step's {what} starts with the batch axis, of size {rows}; "
+                f"{what}{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)}. "
+                "Give it one entry for each row, for example with jnp.broadcast_to."
             )
 
 
@@ -80,8 +81,8 @@ def _check_shapes(state: State, new: State) -> None:
     for (path, old), leaf in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True):
         if old.shape != leaf.shape:
             raise ValueError(
-                f"{_STATE_RULE}; state{jax.tree_util.keystr(path)} went in as {old.shape} and came out as {leaf.shape}. "
-                f"Start from a state of shape {leaf.shape}, or look for an unintended broadcast."
+                f"{_STATE_RULE}; state{jax.tree_util.keystr(path)} went in as {old.shape} and came out as "
+                f"{leaf.shape}. Start from a state of shape {leaf.shape}, or look for an unintended broadcast."
             )
 
 

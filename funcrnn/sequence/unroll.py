@@ -36,7 +36,8 @@ def unroll(
     Args:
         layer: a layer, or any pure function `(params, x, state) -> (y, state)` on a batch. A function with a `key`
             parameter gets a fresh key at each step, or None.
-        params: the layer's parameters. Context that is fixed for a sequence, such as an encoder's memory, goes here too.
+        params: the layer's parameters. Context that is fixed for a sequence, such as an encoder's memory, goes here
+            too.
         xs: (B, T, ...), or (T, ...) for one sequence; or a pytree of such arrays.
         state: the first state, with leaves (B, ...). None is the layer's initial state; a bare function has none.
         reverse: run from the last step to the first. Outputs stay in input order.
@@ -50,8 +51,10 @@ def unroll(
         batched: whether there is a batch axis. By default there is none if every floating leaf of `xs` has rank 2 or
             less and every other leaf rank 1. Then `state`, `lengths`, `mask` and `resets` have none either.
         steps: with `xs=None`, the number of steps to run with `x=None`. B is taken from `state`.
-        key: turns dropout and zoneout on. The same key gives the same draws on every backend, layout and checkpoint setting.
-        checkpoint: keep the state only every so many steps, and recompute the rest in the backward pass. True is about √T.
+        key: turns dropout and zoneout on. The same key gives the same draws on every backend, layout and checkpoint
+            setting.
+        checkpoint: keep the state only every so many steps, and recompute the rest in the backward pass. True is about
+            √T.
         backend: "fused" is the native loop, or an error that says why not. "scan" is `lax.scan`. "hoisted" is a scan
             with every product that it can spare moved out of it. "auto" chooses; `explain` says what and why.
         backward: "autodiff" ignores hand-written backward passes. With `backend="scan"` it is a bare `lax.scan`.

@@ -1,4 +1,4 @@
-"""Masks, resets and per-step states, each a wrapper from a step to a step, and so the same for every cell and backend."""
+"""Masks, resets and per-step states, each a wrapper from a step to a step, so alike for every cell and backend."""
 
 from __future__ import annotations
 
