@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Literal
 
-import jax
 from jax import Array
 
-from funcrnn.cell import Params, PyTree
-from funcrnn.cells.recurrent import FullyRecurrent, Shapes
+from funcrnn.cell import Params
+from funcrnn.cells.recurrent import FullyRecurrent, Layout
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_bounds, check_choice
@@ -64,13 +63,8 @@ class GRU(FullyRecurrent):
         """σ and φ."""
         return as_activation(self.gate_activation, self.clip), as_activation(self.activation, self.clip)
 
-    def shapes(self) -> Shapes:
-        return super().shapes() | ({"b_hn": (self.size,)} if self.bias and self.reset == "after" else {})
-
-    def init(self, key: Array, xs: PyTree) -> Params:
-        key, b_key = jax.random.split(key)
-        b_hn = {"b_hn": self.draw(self.b_init, b_key, self.size)} if "b_hn" in self.shapes() else {}
-        return super().init(key, xs) | b_hn
+    def extras(self, width: int) -> Layout:
+        return {"b_hn": (self.b_init, (self.size,))} if self.bias and self.reset == "after" else {}
 
     def forward(self, params: Params, x: Array, state: Array) -> tuple[tuple[Array, Array], Any]:
         h = self.checked_state(params, x, state)

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Params, PyTree
-from funcrnn.cells.recurrent import FullyRecurrent, Shapes
+from funcrnn.cell import Params
+from funcrnn.cells.recurrent import FullyRecurrent, Layout
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_bounds, check_choice, check_sizes, is_number
@@ -180,40 +180,29 @@ class LSTM(FullyRecurrent):
         return len(self._order)
 
     @property
-    def output_size(self) -> int:
+    def recurrent_rows(self) -> int:
         return self.projection or self.size
 
     def zero_state(self, zeros: Any) -> LSTMState:
-        return LSTMState(zeros(self.output_size), zeros(self.size))
+        return LSTMState(zeros(self.recurrent_rows), zeros(self.size))
 
-    def shapes(self) -> Shapes:
-        shapes, size, columns = super().shapes(), self.size, self.gates * self.size
+    def extras(self, width: int) -> Layout:
+        extras, size, columns = {}, self.size, self.gates * self.size
         if self.peephole:
-            shapes["p"] = (size, columns - size) if self.peephole == "full" else (columns - size,)
+            extras["p"] = zeros, (size, columns - size) if self.peephole == "full" else (columns - size,)
         if self.projection:
-            shapes["w_proj"] = (size, self.projection)
+            extras["w_proj"] = self.w_init, (size, self.projection)
         if self.layer_norm:
-            shapes |= {"gain_w": (columns,), "gain_u": (columns,), "gain_c": (size,)}
-            shapes |= {"b_c": (size,)} if self.bias else {}
-        return shapes
+            extras |= {"gain_w": (ones, (columns,)), "gain_u": (ones, (columns,)), "gain_c": (ones, (size,))}
+            extras |= {"b_c": (zeros, (size,))} if self.bias else {}
+        return extras
 
-    def init(self, key: Array, xs: PyTree) -> Params:
-        key, b_key, projection_key = jax.random.split(key, 3)
-        params = super().init(key, xs)
-        if self.bias:
-            params["b"] = params["b"] + self._remembering_bias(b_key).astype(params["b"].dtype)
-        initializers = {"p": zeros, "b_c": zeros, "w_proj": self.w_init, "gain_w": ones, "gain_u": ones, "gain_c": ones}
-        extras: dict[str, Any] = {name: shape for name, shape in self.shapes().items() if name not in params}
-        return params | {name: self.draw(initializers[name], projection_key, *shape) for name, shape in extras.items()}
-
-    def _remembering_bias(self, key: Array) -> Array:
-        nothing = jnp.zeros(self.size)
-        if self.chrono is None:
-            b_f = nothing + self.forget_bias
-        else:
+    def gate_offsets(self, key: Array) -> list[Any]:
+        b_f = self.forget_bias
+        if self.chrono is not None:
             b_f = jnp.log(jax.random.uniform(key, (self.size,), minval=1, maxval=self.chrono - 1))
-        blocks = {"f": b_f, "i": -b_f if self.coupled or self.chrono else nothing}
-        return join([blocks.get(gate, nothing) for gate in self._order])
+        offsets = {"f": b_f, "i": -b_f if self.coupled or self.chrono else 0}
+        return [offsets.get(gate, 0) for gate in self._order]
 
     def __post_init__(self) -> None:
         super().__post_init__()

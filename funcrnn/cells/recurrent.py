@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, Params, PyTree, State
+from funcrnn.cell import Cell, Params, PyTree, State, member_key
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_params, check_sizes, check_width, describe, features
 from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
 from funcrnn.layers.products import DroppedRows, output_type, sum_type
 
-Shapes = dict[str, tuple[int | None, ...]]
+# Parameters by name, each with its initialiser and its shape.
+Layout = dict[str, Any]
 
 
 @settings
@@ -38,15 +40,31 @@ class Recurrent(Parametric, Cell):
     def gates(self) -> int:
         return 1
 
-    def shapes(self) -> Shapes:
-        """Every parameter's shape, with None for the input's width."""
-        columns = self.gates * self.size
-        return {"w": (None, columns)} | ({"b": (columns,)} if self.bias else {})
+    def gate_blocks(self, width: int) -> Layout:
+        """The parameters that have a block for each gate, with the shape of one block, for inputs of this width."""
+        return {"w": (self.w_init, (width, self.size))} | ({"b": (self.b_init, (self.size,))} if self.bias else {})
+
+    def extras(self, width: int) -> Layout:
+        """The other parameters."""
+        return {}
+
+    def gate_offsets(self, key: Array) -> list[Any]:
+        """What is added to each gate's block of `b` at init."""
+        return []
 
     def init(self, key: Array, xs: PyTree) -> Params:
-        w_key, b_key = jax.random.split(key)
-        w = self.draw(self.w_init, w_key, features(self, xs), self.size, blocks=self.gates)
-        return {"w": w} | ({"b": self.draw(self.b_init, b_key, self.size, blocks=self.gates)} if self.bias else {})
+        params = {
+            name: self.draw(initializer, member_key(key, name), *shape, blocks=blocks)
+            for name, (initializer, shape, blocks) in self._layout(features(self, xs)).items()
+        }
+        if self.bias and (offsets := self.gate_offsets(key)):
+            params["b"] += jnp.concatenate([jnp.full(self.size, offset, params["b"].dtype) for offset in offsets])
+        return params
+
+    def _layout(self, width: int) -> dict[str, Any]:
+        """Each parameter's initialiser, the shape of a block, and the number of blocks."""
+        gated = {name: (*entry, self.gates) for name, entry in self.gate_blocks(width).items()}
+        return gated | {name: (*entry, 1) for name, entry in self.extras(width).items()}
 
     def initial_state(self, params: Params, x: PyTree) -> State:
         self.check_input(params, x)
@@ -58,23 +76,30 @@ class Recurrent(Parametric, Cell):
 
     def with_dropout(self, params: Params, keep: Array) -> Params:
         """The parameters under recurrent dropout. `keep` is shaped like the state's first leaf."""
-        return {**params, "keep": keep}
+        return {**params, "keep": keep * params["keep"] if "keep" in params else keep}
 
     def check_input(self, params: Params, x: PyTree) -> None:
-        check_params(self, params, self.shapes())
-        features(self, x)
+        width = features(self, x)
+        self.check_rank(x)
+        w_shape = getattr(params.get("w"), "shape", ()) if isinstance(params, Mapping) else ()
+        if len(w_shape) >= 2 and w_shape[-1] == self.gates * self.size:
+            check_width(self, x, w_shape[-2])
+        layout = self._layout(width).items()
+        check_params(self, params, {name: (*shape[:-1], blocks * shape[-1]) for name, (_, shape, blocks) in layout})
+
+    def check_rank(self, x: Array) -> None:
         if len(x.shape) != 2:
             raise ValueError(
                 f"{self!r} takes steps of shape (B, D), from sequences of (B, T, D) or (T, D); received a step of "
                 f"{describe(x)}. Add a missing axis with `x[None]` or `x[..., None]`, or flatten the features."
             )
-        check_width(self, x, params["w"].shape[0])
 
     def checked_state(self, params: Params, x: Array, state: State) -> Any:
-        """Checks a step's arguments, and returns the state in its own structure and in the type of the sums."""
+        """Checks a step's arguments. Returns the state, or the initial one for None, in the type of the sums."""
         self.check_input(params, x)
         like = self.zero_state(lambda size: jax.ShapeDtypeStruct((*x.shape[:-1], size), sum_type(x, params["w"])))
         expected, structure = jax.tree.flatten(like)
+        state = self.initial_state(params, x) if state is None else state
         leaves = list(state) if isinstance(state, tuple) and isinstance(like, tuple) else [state]
         if [getattr(leaf, "shape", None) for leaf in leaves] != [leaf.shape for leaf in expected]:
             raise ValueError(
@@ -96,22 +121,16 @@ class FullyRecurrent(Recurrent):
     u_init: Initializer = orthogonal
 
     @property
-    def output_size(self) -> int:
+    def recurrent_rows(self) -> int:
         return self.size
 
-    def shapes(self) -> Shapes:
-        return super().shapes() | {"u": (self.output_size, self.gates * self.size)}
-
-    def init(self, key: Array, xs: PyTree) -> Params:
-        key, u_key = jax.random.split(key)
-        return super().init(key, xs) | {
-            "u": self.draw(self.u_init, u_key, self.output_size, self.size, blocks=self.gates)
-        }
+    def gate_blocks(self, width: int) -> Layout:
+        return super().gate_blocks(width) | {"u": (self.u_init, (self.recurrent_rows, self.size))}
 
     def with_dropout(self, params: Params, keep: Array) -> Params:
         return {**params, "u": DroppedRows(params["u"], keep)}
 
 
-def dropped(params: Params, update: Array) -> Array:
-    """What a step adds to the state, under the recurrent dropout of a cell that has no recurrent matrix."""
-    return update * params["keep"].astype(update.dtype) if "keep" in params else update
+def dropped(params: Params, a: Array) -> Array:
+    """`a` under recurrent dropout, for a cell that has no plain recurrent matrix to take the mask."""
+    return a * params["keep"].astype(a.dtype) if "keep" in params else a

@@ -11,14 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, key_argument
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, key_argument, member_key
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.checks import describe
-from funcrnn.layers.function import LayerLike, as_layer
+from funcrnn.layers.function import as_layer
 
 
 class Composite(Builtin):
     """A layer made of layers."""
+
+    @property
+    def arity(self) -> tuple[int, int | None]:
+        return 1, None
 
     def map_layers(self, change: Callable[[Any], Layer]) -> Self:
         """A copy with `change` applied to each member."""
@@ -49,16 +53,6 @@ class Wrapper(Composite):
 
     def map_layers(self, change: Callable[[Any], Layer]) -> Self:
         return dataclasses.replace(self, layer=change(self.layer))
-
-
-def as_cell(layer: LayerLike, owner: str, *, bare_cells: bool = True) -> Cell:
-    layer = as_layer(layer, owner, bare_cells=bare_cells)
-    if not isinstance(layer, Cell):
-        raise TypeError(
-            f"{owner} needs a layer that runs one step at a time; received {layer!r}, which needs the whole sequence. "
-            f"Put the cells inside it in {owner} instead."
-        )
-    return layer
 
 
 def refuse_step(layer: Layer, cause: str) -> NoReturn:
@@ -112,3 +106,12 @@ def step_from(cell: Cell, params: Params, x: PyTree, state: State, key: Array | 
     """A member's step, for a `step` that may take neither a key nor a state of None."""
     state = cell.initial_state(params, x) if state is None else state
     return cell.step(params, x, state, **key_argument(cell.step, key))
+
+
+def member_stepper(key: Array | None) -> Callable[..., tuple[Any, Any]]:
+    """What `Timeline.member` is for a sequence, for one step."""
+    return lambda name, cell, params, x, state: step_from(cell, params, x, state, member_key(key, name))
+
+
+def member_noise(key: Array, name: str, cell: Any, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+    return cell.draw_noise(member_key(key, name), params, x, cell.initial_state(params, x) if state is None else state)

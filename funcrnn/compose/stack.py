@@ -9,7 +9,7 @@ from typing import Any, Self
 from jax import Array
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, member_key
-from funcrnn.compose.members import Composite, blaming, entries, present, refuse_step, step_from
+from funcrnn.compose.members import Composite, blaming, entries, member_noise, member_stepper, present, refuse_step
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.layers.base import settings
 from funcrnn.layers.function import LayerLike, as_layer
@@ -94,16 +94,12 @@ class Stack(Composite):
 
 class CellStack(Stack, Cell):
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        def step_member(name: str, cell: Cell, own: Params, x: PyTree, own_state: State) -> tuple[Any, Any]:
-            return step_from(cell, own, x, own_state, member_key(key, name))
-
-        return self._run(step_member, params, x, state)
+        return self._run(member_stepper(key), params, x, state)
 
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         cells, noisy = {}, {}
         for name, cell, own, own_x, own_state in self._with_inputs(params, x, state):
-            own_state = cell.initial_state(own, own_x) if own_state is None else own_state
-            cells[name], noisy[name] = cell.draw_noise(member_key(key, name), own, own_x, own_state)
+            cells[name], noisy[name] = member_noise(key, name, cell, own, own_x, own_state)
         return CellStack(tuple(cells.items())), present(noisy)
 
     def map_members(self, change: Callable[[Cell], Cell]) -> Cell:

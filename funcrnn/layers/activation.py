@@ -18,7 +18,7 @@ from funcrnn.layers.products import widened
 ActivationLike = str | Callable[[Array], Array]
 
 # Each name's function of (x, alpha, beta), and its defaults for as many of alpha and beta as it takes.
-_NAMED: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
+_NAMED: dict[str, tuple[Any, tuple[float, ...]]] = {
     "sigmoid": (jax.nn.sigmoid, ()),
     "tanh": (jnp.tanh, ()),
     "relu": (jax.nn.relu, ()),
@@ -98,7 +98,7 @@ class Activation(Stateless):
         if not isinstance(self.function, str):
             return self.function(a)
         function, defaults = _NAMED[self.function]
-        return function(a, *(self.alpha, self.beta)[: len(defaults)])
+        return function(a, *[self.alpha, self.beta][: len(defaults)])
 
     def pullback(self, a: Array, y: Array, dy: Array) -> Array:
         """da, for y = self(a). The common functions read only y, so that `a` need not be stored."""

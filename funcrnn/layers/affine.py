@@ -8,12 +8,13 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_params, check_sizes, check_width, describe, features
-from funcrnn.layers.initializers import Initializer, Parametric, glorot, zeros
+from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, describe, features, several
+from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, output_type, plus_bias, sum_type
 
 
@@ -39,6 +40,10 @@ class Affine(Parametric, Stateless):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sizes(self, size=self.size)
+
+    @property
+    def arity(self) -> tuple[int, int | None]:
+        return 1, None
 
     def init(self, key: Array, xs: PyTree) -> Params:
         inputs = self._by_weight(xs)
@@ -78,3 +83,81 @@ class Affine(Parametric, Stateless):
         if len(leaves) == 1:
             return {"w": leaves[0][1]}
         return {f"w_{jax.tree_util.keystr(path, simple=True, separator='_')}": leaf for path, leaf in leaves}
+
+
+@settings
+class Gate(Affine):
+    """y = σ(xW + b), or σ(Σ xₖWₖ + b) for several inputs. The parameters are those of `fr.affine`.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> layer, x = fr.gate(2), (jnp.zeros((1, 3)), jnp.zeros((1, 5)))
+    >>> layer.step(layer.init(jax.random.key(0), x), x)[0].tolist()
+    [[0.5, 0.5]]
+    """
+
+    def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
+        a, dtype = self._sum(params, x)
+        y = jax.nn.sigmoid(a)
+        return (y.astype(dtype), None), (x, y)
+
+    def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, None]) -> tuple[Params, PyTree, None]:
+        x, y = residuals
+        return super().backward(params, x, (cotangents[0].astype(y.dtype) * y * (1 - y), None))
+
+
+@settings
+class AffineRecurrent(Parametric, Stateless):
+    """y = a + hU + b, for the inputs (a, h), where `a` is already projected.
+
+    a is (..., N) and h is (..., H); `u` is (H, N) and `b` is (N). `clamp` bounds each element of the gradient that goes
+    back to h. The gradient is then no longer the true one, and there is no forward-mode derivative.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> x = (jnp.ones((2, 6)), jnp.ones((2, 3)))
+    >>> jax.tree.map(jnp.shape, fr.affine_recurrent(clamp=10.0).init(jax.random.key(0), x))
+    {'b': (6,), 'u': (3, 6)}
+    """
+
+    _: dataclasses.KW_ONLY
+    clamp: float | None = None
+    bias: bool = True
+    u_init: Initializer = orthogonal
+    b_init: Initializer = zeros
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_bounds(self, clamp=self.clamp)
+
+    @property
+    def arity(self) -> tuple[int, int | None]:
+        return 2, 2
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        size, width = (features(self, x) for x in several(self, xs))
+        u_key, b_key = jax.random.split(key)
+        b = {"b": self.draw(self.b_init, b_key, size)} if self.bias else {}
+        return {"u": self.draw(self.u_init, u_key, width, size)} | b
+
+    def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
+        a, h = several(self, x)
+        size, width = features(self, a), features(self, h)
+        check_params(self, params, {"u": (width, size)} | ({"b": (size,)} if self.bias else {}))
+        dtype = sum_type(a, h, params["u"])
+        hu = dot(h if self.clamp is None else _gradient_clamped(h, self.clamp), params["u"])
+        y = plus_bias(jnp.asarray(a).astype(dtype) + hu.astype(dtype), params)
+        return (y.astype(output_type(a, h, params["u"])), None), x
+
+    def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, None]) -> tuple[Params, PyTree, None]:
+        x, (dy, _) = residuals, cotangents
+        dh, du = dot_backward(x[1], params["u"], dy)
+        dh = dh if self.clamp is None else jnp.clip(dh, -self.clamp, self.clamp)
+        return {"u": du, **bias_gradient(dy, params)}, jax.tree.structure(x).unflatten([dy, dh]), None
+
+
+# The clamp is also in the forward pass, so that `jax.grad` of a bare step agrees with the hand-written pass.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _gradient_clamped(h: Array, bound: float) -> Array:
+    return h
+
+
+_gradient_clamped.defvjp(lambda h, bound: (h, None), lambda bound, _, dh: (jnp.clip(dh, -bound, bound),))

@@ -29,6 +29,11 @@ class Builtin(Layer):
     def kind(self) -> str:
         return self.constructor
 
+    @property
+    def arity(self) -> tuple[int, int | None]:
+        """The fewest and the most inputs that a graph may wire to this layer."""
+        return 1, 1
+
     def __repr__(self) -> str:
         given = [(field, getattr(self, field.name)) for field in dataclasses.fields(self) if field.repr]
         required = [shown(value) for field, value in given if field.default is dataclasses.MISSING]

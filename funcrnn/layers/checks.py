@@ -68,6 +68,26 @@ def features(layer: Builtin, x: PyTree) -> int:
     return x.shape[-1]
 
 
+def several(layer: Builtin, x: PyTree) -> tuple[Any, ...]:
+    """The inputs of a layer that takes a tuple of arrays."""
+    least, most = layer.arity
+    inputs = tuple(x) if isinstance(x, tuple | list) else (x,)
+    if not least <= len(inputs) <= (most or len(inputs)) or not all(hasattr(x_k, "shape") for x_k in inputs):
+        count = f"{least} or more" if most is None else str(least) if least == most else f"{least} or {most}"
+        raise TypeError(f"{layer!r} takes a tuple of {count} arrays; received {describe(x)}.")
+    return inputs
+
+
+def check_same_shapes(layer: Builtin, inputs: tuple[Any, ...]) -> None:
+    for port, x in enumerate(inputs):
+        features(layer, x)
+        if x.shape != inputs[0].shape:
+            raise ValueError(
+                f"{layer!r} needs inputs of one shape and width; input {port} is {describe(x)}, and input 0 is "
+                f"{describe(inputs[0])}. Bring them to one width, for example with `fr.affine`."
+            )
+
+
 def check_width(layer: Builtin, x: PyTree, expected: int) -> None:
     if features(layer, x) != expected:
         raise ValueError(

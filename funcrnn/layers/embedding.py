@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.layers.base import Stateless, settings
@@ -58,9 +59,9 @@ class Embedding(Parametric, Stateless):
         check_ids(f"{self!r} takes token ids", xs, mask, self.vocabulary, "Raise `vocabulary`")
 
 
-def check_ids(subject: str, ids: Array, mask: Any, count: int, fix: str) -> None:
+def check_ids(subject: str, ids: Any, mask: Any, count: int, fix: str) -> None:
     """Refuses concrete ids outside [0, count), at the steps that `mask` keeps."""
-    if not isinstance(ids, np.ndarray | jax.Array) or isinstance(ids, jax.core.Tracer):
+    if not isinstance(ids, np.ndarray | jax.Array) or isinstance(ids, Tracer) or isinstance(mask, Tracer):
         return
     if isinstance(ids, jax.Array) and not ids.is_fully_addressable:
         return

@@ -13,6 +13,8 @@ from funcrnn.layers.base import Stateless, settings, shown
 
 LayerLike = Layer | Callable[..., Any]
 
+_CONSTRUCTOR_MODULES = ("funcrnn.layers.", "funcrnn.compose.")
+
 
 @settings
 class Function(Stateless):
@@ -23,6 +25,11 @@ class Function(Stateless):
     @property
     def kind(self) -> str:
         return FunctionCell(self.function).kind
+
+    @property
+    def arity(self) -> tuple[int, int | None]:
+        count = argument_count(self.function)
+        return (1, None) if count in (None, 1) else (count, count)
 
     def __repr__(self) -> str:
         return shown(self.function)
@@ -48,7 +55,7 @@ def as_layer(layer: LayerLike, owner: str, *, bare_cells: bool = True) -> Layer:
     """A function of (params, x, state) is a cell, if `bare_cells`; any other function is a stateless layer."""
     if isinstance(layer, Layer):
         return layer
-    if isinstance(layer, type) or str(getattr(layer, "__module__", "")).startswith("funcrnn."):
+    if isinstance(layer, type) or str(getattr(layer, "__module__", "")).startswith(_CONSTRUCTOR_MODULES):
         raise TypeError(f"{owner} takes layers, and received the constructor {shown(layer)}. Call it to make a layer.")
     if not callable(layer):
         fix = " To pass several, unpack them: `*layers`." if isinstance(layer, list | tuple) else ""

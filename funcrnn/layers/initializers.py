@@ -33,7 +33,7 @@ class Parametric(Builtin):
             raise TypeError(f"{self.constructor}: `dtype` must be a floating-point type; received {self.dtype!r}.")
         self._settle(dtype=None if self.dtype is None else jnp.dtype(self.dtype).name)
 
-    def draw(self, initializer: Initializer, key: Array, *shape: int, blocks: int = 1) -> Array:
+    def draw(self, initializer: Initializer, key: Any, *shape: int, blocks: int = 1) -> Array:
         """`blocks` draws of `shape`, side by side. They are made in float32 at least, as QR has no 16-bit form."""
         dtype = jnp.dtype(self.dtype or jnp.result_type(float))
         wide = dtype if dtype.itemsize >= 4 else jnp.float32

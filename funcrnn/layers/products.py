@@ -29,8 +29,6 @@ def widened(x: Array) -> Array:
 
 def along_rows(vector: Any, like: Array) -> Array:
     """A vector of features, repeated for every row of `like` and in its type."""
-    if isinstance(vector, DroppedRows):
-        return along_rows(vector.weights, like) * vector.keep.astype(like.dtype)
     return jnp.broadcast_to(jnp.asarray(vector).astype(like.dtype), like.shape)
 
 
@@ -75,7 +73,7 @@ def split(a: Array, count: int) -> list[Array]:
     return jnp.split(a, count, -1)
 
 
-def operand_type(weights: Any, *operands: Any) -> Any:
+def _operand_type(weights: Any, *operands: Any) -> Any:
     """Products are taken in the weights' type, unless that would round a float64 operand."""
     return jnp.float64 if sum_type(*operands) == jnp.float64 else jax.dtypes.canonicalize_dtype(weights.dtype)
 
@@ -113,14 +111,9 @@ class DroppedRows:
     def __rmatmul__(self, h: Array) -> Array:
         return self.drop(h) @ self.weights
 
-    def __mul__(self, h: Array) -> Array:
-        return self.drop(h) * self.weights
-
-    __rmul__ = __mul__
-
 
 def _contract(a: Array, a_axes: tuple[int, ...], b: Array, b_axes: tuple[int, ...], *, weights: Array) -> Array:
-    dtype = operand_type(weights, a, b)
+    dtype = _operand_type(weights, a, b)
     return lax.dot_general(
         jnp.asarray(a).astype(dtype),
         jnp.asarray(b).astype(dtype),

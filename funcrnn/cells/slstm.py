@@ -1,0 +1,100 @@
+"""The scalar LSTM, with exponential gates."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from funcrnn.cell import Params, State
+from funcrnn.cells.recurrent import FullyRecurrent, Recurrent, dropped
+from funcrnn.layers.base import settings
+from funcrnn.layers.checks import check_choice, check_sizes
+from funcrnn.layers.products import dot, plus_bias, split
+
+
+class SLSTMState(NamedTuple):
+    h: Array
+    c: Array
+    n: Array
+    m: Array
+
+
+@settings
+class SLSTM(FullyRecurrent):
+    """The sLSTM (Beck et al., 2024, arXiv:2405.04517): exponential gates, a normaliser n and a stabiliser m.
+
+        log i = a_i                  log f = log σ(a_f), or a_f          where a = xW + hU + b
+        m' = max(log f + m, log i)
+        i' = exp(log i − m')         f' = exp(log f + m − m')
+        c' = f' ⊙ c + i' ⊙ tanh(a_g)
+        n' = f' ⊙ n + i'
+        h' = σ(a_o) ⊙ c' / n'
+
+    x is (B, D), the output is h', and the state is the named tuple (h, c, n, m), each (B, H). Where n is 0 there is no
+    past, and m' is log i. The parameters are `w` (D, 4H), `u` (H / heads, 4H) and `b` (4H), in the order i, f, g, o.
+
+    Args:
+        size: H.
+        heads: The units fall into this many groups, and U joins only the units of one group.
+        forget: "sigmoid" or "exp".
+        forget_bias: Added to b_f at init. Other settings are as for `fr.elman`.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> cell, x = fr.slstm(8, heads=2), jnp.full((2, 3), 1e4)
+    >>> y, state = cell.step(cell.init(jax.random.key(0), x), x)
+    >>> bool(jnp.isfinite(y).all())
+    True
+    """
+
+    _: dataclasses.KW_ONLY
+    heads: int = 1
+    forget: Literal["sigmoid", "exp"] = "sigmoid"
+    forget_bias: float = 1.0
+
+    def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:
+        h, c, n, m = self.checked_state(params, x, state)
+
+        a = plus_bias(dot(x, params["w"]) + dot(dropped(params, h), self._block_diagonal(params["u"])), params)
+        log_i, a_f, a_g, a_o = split(a, 4)
+        log_f = jax.nn.log_sigmoid(a_f) if self.forget == "sigmoid" else a_f
+        past = jnp.where(n == 0, -jnp.inf, log_f + m)
+        m = jnp.maximum(past, log_i)
+        i, f = jnp.exp(log_i - m), jnp.exp(past - m)
+        c = f * c + i * jnp.tanh(a_g)
+        n = f * n + i
+        h = jax.nn.sigmoid(a_o) * c / n
+        return self.output(params, x, h), SLSTMState(h, c, n, m)
+
+    def _block_diagonal(self, u: Array) -> Array:
+        if self.heads == 1:
+            return u
+        head = np.arange(self.size) // self.recurrent_rows
+        return jnp.where(head[:, None] == np.tile(head, 4), jnp.tile(u, (self.heads, 1)), 0)
+
+    @property
+    def gates(self) -> int:
+        return 4
+
+    @property
+    def recurrent_rows(self) -> int:
+        return self.size // self.heads
+
+    def zero_state(self, zeros: Any) -> SLSTMState:
+        return SLSTMState(*(zeros(self.size) for _ in SLSTMState._fields))
+
+    def gate_offsets(self, key: Array) -> list[Any]:
+        return [0, self.forget_bias, 0, 0]
+
+    with_dropout = Recurrent.with_dropout
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, heads=self.heads)
+        check_choice(self, "forget", self.forget, ("sigmoid", "exp"))
+        if self.size % self.heads:
+            raise ValueError(f"slstm: `heads` must divide `size`; received {self.heads} heads for {self.size} units.")

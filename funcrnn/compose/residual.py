@@ -1,0 +1,59 @@
+"""A connection that skips a layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
+from funcrnn.compose.members import Wrapper, masked, refuse_step
+from funcrnn.compose.wrappers import CellWrapper
+from funcrnn.layers.checks import describe
+from funcrnn.layers.function import LayerLike, as_layer
+from funcrnn.layers.products import output_type
+
+
+def residual(layer: LayerLike) -> Layer:
+    """y = x + layer(x), for a layer whose output has its input's shape. Names, parameters and state are the layer's.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> model = fr.stack(fr.gru(8), fr.residual(fr.gru(8)), fr.residual(fr.bidirectional(fr.gru(4))))
+    >>> list(model.init(jax.random.key(0), jnp.ones((2, 5, 3))))
+    ['gru_0', 'gru_1', 'bidirectional_0']
+    """
+    layer = as_layer(layer, "residual")
+    return (CellResidual if isinstance(layer, Cell) else Residual)(layer)
+
+
+class Residual(Wrapper):
+    @property
+    def constructor(self) -> str:
+        return "residual"
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        ys, state = timeline.member(None, self.layer, params, xs, state)
+        return masked(timeline, self._sum(xs, ys)), state
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        refuse_step(self, f"{self.layer!r} needs the whole sequence")
+
+    def _sum(self, x: PyTree, y: PyTree) -> PyTree:
+        if jax.tree.map(jnp.shape, x) != jax.tree.map(jnp.shape, y):
+            raise ValueError(
+                f"residual adds a layer's input to its output, so they must match; {self.layer!r} made {describe(y)} "
+                f"from {describe(x)}. Give the layer its input's width, or put `fr.affine` before it."
+            )
+        return jax.tree.map(lambda a, b: a.astype(output_type(a, b)) + b.astype(output_type(a, b)), x, y)
+
+
+class CellResidual(Residual, CellWrapper):
+    @property
+    def outputs_state(self) -> bool:
+        return False
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        y, state = CellWrapper.step(self, params, x, state, key=key)
+        return self._sum(x, y), state
