@@ -1,0 +1,37 @@
+"""Errors of one line, in which text from a file stays text."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+
+class Refusal(ValueError):
+    """An error whose message already names its cause."""
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """`text` with control characters escaped, so that it cannot act on a terminal."""
+    shortened = text if len(text) <= limit else text[:limit] + "..."
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shortened)
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Says which file or layer a refusal is about."""
+    try:
+        yield
+    except Refusal as error:
+        raise Refusal(printable(f"{subject}: {error}", limit=1000)) from error.__cause__
+
+
+@contextlib.contextmanager
+def as_damage(form: str) -> Iterator[None]:
+    """Format libraries meet a damaged file with exceptions of every type. Here they become one."""
+    try:
+        yield
+    except (Refusal, ImportError, MemoryError, PermissionError, Warning):
+        raise
+    except Exception as error:
+        cause = printable(f"{type(error).__name__}: {error}")
+        raise Refusal(f"this {form} file is truncated or damaged; save or download it again ({cause})") from error

@@ -1,0 +1,150 @@
+"""`.keras` and `.weights.h5` files. Weights sit under `layers/<class and counter>/cell/vars`, by number."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections import defaultdict
+from typing import Any
+
+from funcrnn.interop import hdf5, keras_layout, keras_model
+from funcrnn.interop.choices import Choices
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.files import Contents, LazyArray, Source, parse_json, read_json, unused_name
+from funcrnn.interop.keras_layout import Dialect, Layer
+from funcrnn.interop.keras_model import Matched, StoredCell
+from funcrnn.interop.recurrence import Network
+
+WEIGHTS = "model.weights.h5"
+
+_VARIABLE = re.compile(r"(.*/)?vars/(\d{1,6})", re.DOTALL)
+_CELL_NAME = re.compile(r"cell|\w*(lstm|gru|rnn)_cell(_\d+)?")
+_INSIDE_LAYER = re.compile(r"(?<![^/])((forward|backward)_layer/)?(cell/(cells/[^/]+/)?)?$")
+_VARIABLE_NAMES = {
+    r"dense|conv\dd(_transpose)?": ["kernel", "bias"],
+    "embedding": ["embeddings"],
+    "((lstm|gru|simple_rnn)_)?cell": ["kernel", "recurrent_kernel", "bias"],
+}
+
+Directions = dict[str | None, dict[str, StoredCell]]
+
+
+def read_zip(source: Source) -> Contents:
+    archive = source.archive()
+    members = archive.namelist()
+    folder = min((name for name in members if _last(name) == WEIGHTS), key=len).removesuffix(WEIGHTS)
+    model, metadata = (
+        parse_json(source.unzip(archive, name)) if name in members else {}
+        for name in (folder + "config.json", folder + "metadata.json")
+    )
+    tree = hdf5.read(source, io.BytesIO(source.unzip(archive, folder + WEIGHTS)))
+    return contents(tree, model, metadata.get("keras_version", "3"))
+
+
+def read_folder(source: Source) -> Contents:
+    """A model saved with `zipped=False`, from its `config.json`."""
+    version = read_json(source.beside("metadata.json")).get("keras_version", "3")
+    tree = hdf5.read(source, source.enter_context(source.beside(WEIGHTS).open("rb")))
+    return contents(tree, read_json(source.path), version)
+
+
+def contents(tree: hdf5.Tree, model: Layer | None, version: str) -> Contents:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(tree.arrays, key=_in_natural_order):
+        if (match := _VARIABLE.fullmatch(name)) and not name.startswith(("optimizer/", "metrics/")):
+            groups[_modern(match[1] or "")].append(name)
+
+    def networks(choices: Choices) -> dict[str, Network]:
+        declared = keras_model.declared_layers(model) if model else []
+        return keras_model.networks(_match(tree, groups, declared), Dialect.of(version), choices)
+
+    return Contents(_tensors(tree, groups, model) if groups else tree.arrays, networks)
+
+
+def _modern(group: str) -> str:
+    return group.replace("_layer_checkpoint_dependencies/", "layers/")  # Keras 2.12 and 2.13
+
+
+def _in_natural_order(name: str) -> list[Any]:
+    """`lstm_2` before `lstm_10`, and the forward direction before the backward one."""
+    parts = re.split(r"(\d{1,9})", name.replace("forward_layer/", "a_layer/"))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _name(tree: hdf5.Tree, group: str) -> str:
+    """The layers' own names along a path, where the file has them (from Keras 3.6), or else their groups' names."""
+    steps = group.split("/")[:-1]
+    names = (tree.text("/".join([*steps[: end + 1], "vars"]), "name") or step for end, step in enumerate(steps))
+    return "/".join(name for name, step in zip(names, steps, strict=True) if step != "layers")
+
+
+def _tensors(tree: hdf5.Tree, groups: dict[str, list[str]], model: Layer | None) -> dict[str, LazyArray]:
+    named = keras_model.layer_names(model) if model else {}
+    tensors: dict[str, LazyArray] = {}
+    for group, variables in groups.items():
+        layer = named.get(group) or _name(tree, group)
+        for variable, name in zip(variables, _variable_names(tree, group, variables), strict=True):
+            tensors[unused_name(f"{layer}/{name}".lstrip("/"), tensors)] = tree.arrays[variable]
+    return tensors
+
+
+def _variable_names(tree: hdf5.Tree, group: str, variables: list[str]) -> list[str]:
+    """The file only numbers a layer's variables. Those of the commonest classes get their names back."""
+    plain = all(tree.datasets[variable].dtype.kind in "fV" for variable in variables)
+    for pattern, names in _VARIABLE_NAMES.items():
+        if plain and len(variables) <= len(names) and re.fullmatch(rf"({pattern})(_\d+)?", _last(group)):
+            return names[: len(variables)]
+    return [_last(variable) for variable in variables]
+
+
+def _last(path: str) -> str:
+    return path.removesuffix("/").rpartition("/")[2]
+
+
+def _stored_layers(tree: hdf5.Tree, groups: dict[str, list[str]]) -> dict[str, Directions]:
+    """Each recurrent layer by its group, in the order that they were written."""
+    layers: dict[str, Directions] = defaultdict(lambda: defaultdict(dict))
+    positions = {}
+    for group, variables in groups.items():
+        names = _last(group), tree.text(group + "vars", "name") or ""
+        if any(map(_CELL_NAME.fullmatch, names)) and any(tree.datasets[name].ndim > 1 for name in variables[1:]):
+            inside: Any = _INSIDE_LAYER.search(group)
+            layer = group[: inside.start()]
+            layers[layer][inside[2]][_last(group)] = StoredCell((), [tree.arrays[name] for name in variables])
+            positions.setdefault(layer, tree.position(variables[1]))
+    return {layer: layers[layer] for layer in sorted(layers, key=positions.__getitem__)}
+
+
+def _match(tree: hdf5.Tree, groups: dict[str, list[str]], declared: list[keras_model.Declared]) -> Matched:
+    stored = _stored_layers(tree, groups)
+    # A subclassed model keeps a layer under an attribute, whose name its config does not give.
+    by_name = {tree.text(group + "vars", "name"): group for group in stored}
+    matched: Matched = []
+    used, seen = set(), set()
+    for entry in declared:
+        name, group = "/".join(entry.names), entry.group if entry.group in stored else by_name.get(entry.names[-1])
+        if group is None and entry.names[-1] not in seen:
+            raise Refusal(f"layer {name!r} has no weights in the file; was the model built?")
+        if group is not None and group not in used:  # a shared layer is stored once
+            matched.append((name, entry.layer, _cells_in_order(name, entry.layer, stored[group])))
+        used.add(group)
+        seen.add(entry.names[-1])
+    for group, directions in stored.items():
+        if group not in used:
+            name, layer = _name(tree, group), keras_layout.bare_layer([len(cells) for cells in directions.values()])
+            matched.append((name, layer, _cells_in_order(name, layer, directions)))
+    return matched
+
+
+def _cells_in_order(name: str, layer: Layer, directions: Directions) -> list[StoredCell]:
+    """Stacked cells are numbered within each class, so only a config can order cells of different classes."""
+    ordered = []
+    for direction, stored in zip(keras_layout.directions_of(layer), directions.values(), strict=False):
+        cells = keras_layout.cells_of(direction)
+        if len({key.rstrip("_0123456789") for key in stored}) == 1:
+            ordered += stored.values()
+        elif "class_name" in cells[0]:
+            ordered += [stored[key] for key in keras_model.group_names(cells)]
+        else:
+            raise Refusal(f"the order of the stacked cells in {name!r} is not recorded; save the whole model as .keras")
+    return ordered

@@ -1,0 +1,149 @@
+"""The values in an ONNX graph that do not depend on its inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.files import MAX_DEPTH, LazyArray, Source, check_count, check_depth, require
+
+MAX_CHAIN = 100
+
+# Each costs about as much as its inputs and its result, whose sizes are counted before it runs.
+_OPERATORS = {
+    *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape"),
+    *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Slice", "Split", "Gather", "Expand"),
+    *("Tile", "Pad", "Range", "Where", "Equal", "Clip", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt"),
+    *("Reciprocal", "Exp", "Tanh", "Sigmoid", "ReduceL2", "ReduceSum", "MatMul"),
+}
+
+
+def import_onnx() -> Any:
+    return require("onnx", "Reading or writing ONNX", "'funcrnn[onnx]'")
+
+
+class NotConstant(Refusal):
+    pass
+
+
+@dataclasses.dataclass
+class Scope:
+    """One graph, which also sees the values of the graphs around it."""
+
+    source: Source
+    opset: int
+    graph: Any
+    outer: Scope | None = None
+
+    def __post_init__(self) -> None:
+        self._inputs = {value.name for value in self.graph.input}
+        self._makers = {output: node for node in self.graph.node for output in node.output}
+        self._values: dict[str, np.ndarray] = {}
+        tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        for name, node in self._makers.items():
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                tensors[name] = node.attribute[0].t
+        self.stored: dict[str, LazyArray] = {
+            name: functools.partial(_array, self.source, name, tensor)
+            for name, tensor in tensors.items()
+            if tensor.data_type != tensor.STRING
+        }
+        check_count(len(self.stored), "tensors")
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[Scope, Any]]:
+        """Every node in order, with those of a subgraph after the node that holds it. None announces a scope."""
+        check_depth(depth)
+        yield self, None
+        for node in self.graph.node:
+            yield self, node
+            for graph in subgraphs(node):
+                yield from Scope(self.source, self.opset, graph, self).walk(depth + 1)
+
+    def value(self, name: str, depth: int = 0) -> np.ndarray:
+        if name in self._values:
+            return self._values[name]
+        if depth > MAX_CHAIN:
+            raise NotConstant(f"{name!r} comes from a cycle, or from more than the limit of {MAX_CHAIN} nodes in a row")
+        if name in self.stored:
+            self._values[name] = self.stored[name]()
+        elif name in self._makers:
+            node = self._makers[name]
+            self._values |= self._run(node, {each: self.value(each, depth + 1) for each in node.input if each})
+        elif self.outer is not None and name not in self._inputs:
+            return self.outer.value(name, depth + 1)
+        else:
+            raise NotConstant(f"{name!r} is an input of the graph, not a constant; export with the weights included")
+        return self._values[name]
+
+    def before_broadcast(self, name: str, depth: int = 0) -> np.ndarray | None:
+        """The constant that a state is, or that exporters repeat for each row of a batch. None if there is none."""
+        node: Any = self._makers.get(name)
+        operator = node.op_type if node is not None and depth <= MAX_DEPTH else None
+        try:
+            if operator in ("Expand", "Identity"):
+                return self.before_broadcast(node.input[0], depth + 1)
+            if operator == "ConstantOfShape":
+                return _array(self.source, name, node.attribute[0].t) if node.attribute else None
+            if operator == "Slice" and (whole := self.before_broadcast(node.input[0], depth + 1)) is not None:
+                bounds = {each: self.value(each) for each in node.input[1:] if each}
+                same_everywhere = whole.ndim < 3 or len(whole) == 1
+                return whole if same_everywhere else self._run(node, {node.input[0]: whole} | bounds)[name]
+            return self.value(node.input[0] if operator == "Tile" else name)
+        except NotConstant:
+            return None
+
+    def _run(self, node: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if node.op_type not in _OPERATORS or node.domain not in ("", "ai.onnx"):
+            raise NotConstant(f"{node.output[0]!r} comes from a {node.op_type} node; fold the model's constants first")
+        from onnx.reference import ReferenceEvaluator
+
+        self._reserve(node, inputs)
+        plain = import_onnx().helper.make_node(node.op_type, node.input, node.output)
+        plain.attribute.extend(node.attribute)
+        results: Any = ReferenceEvaluator(plain, opsets={"": self.opset}).run(None, inputs)
+        return dict(zip(node.output, map(np.asarray, results), strict=True))
+
+    def _reserve(self, node: Any, inputs: dict[str, np.ndarray]) -> None:
+        onnx = import_onnx()
+        for attribute in node.attribute:
+            if attribute.HasField("sparse_tensor") or attribute.t.data_location == attribute.t.EXTERNAL:
+                raise Refusal(f"{node.output[0]!r} is sparse or kept in another file; fold the model's constants first")
+        types = {
+            name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in inputs.items()
+        }
+        small = {name: onnx.numpy_helper.from_array(array) for name, array in inputs.items() if array.size <= 1024}
+        schema, opsets = onnx.defs.get_schema(node.op_type, self.opset), [onnx.helper.make_opsetid("", self.opset)]
+        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, small, opset_imports=opsets)
+        for name in node.output:
+            tensor = inferred[name].tensor_type
+            if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+                raise Refusal(f"the size of {name!r} cannot be told in advance; fold the model's constants first")
+            itemsize = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
+            self.source.reserve(name, [dim.dim_value for dim in tensor.shape.dim], itemsize)
+        for name, array in inputs.items():
+            self.source.reserve(name, [array.nbytes])
+
+
+def subgraphs(node: Any) -> list[Any]:
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def _array(source: Source, name: str, tensor: Any) -> np.ndarray:
+    onnx = import_onnx()
+    size = source.reserve(name, list(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+    if tensor.data_location == tensor.EXTERNAL:
+        where = {entry.key: entry.value for entry in tensor.external_data}
+        length = min(size, int(where.get("length", size)))
+        with source.beside(where["location"]).open("rb") as file:
+            file.seek(int(where.get("offset", 0)))
+            data = file.read(max(length, 0))
+        if len(data) != length:
+            raise Refusal(f"its file {where['location']!r} ends before {name!r} does; it is truncated")
+        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+    return np.array(onnx.numpy_helper.to_array(tensor))

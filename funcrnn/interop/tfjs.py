@@ -1,0 +1,76 @@
+"""TensorFlow.js's `model.json`: a Keras config, and weights in shards that are joined in the manifest's order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from funcrnn.interop import keras_model
+from funcrnn.interop.activations import KERAS_2
+from funcrnn.interop.choices import Choices
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.files import Contents, LazyArray, Source, check_count, read_json
+from funcrnn.interop.keras_layout import Dialect
+from funcrnn.interop.recurrence import Network
+
+_DIALECT = Dialect(KERAS_2, gate_activation="hard_sigmoid", reset="before")
+_DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8"}
+_QUANTISED = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
+
+
+def read(source: Source) -> Contents:
+    model = read_json(source.path)
+    if not isinstance(model, dict) or "weightsManifest" not in model:
+        raise Refusal("this JSON has no `weightsManifest`, so it holds no weights; pass the model's weights file")
+    tensors: dict[str, LazyArray] = {}
+    for group in model["weightsManifest"]:
+        tensors |= _group(source, group)
+        check_count(len(tensors), "tensors")
+    return Contents(tensors, functools.partial(_networks, model.get("modelTopology") or {}, tensors))
+
+
+def _networks(topology: dict[str, Any], tensors: dict[str, LazyArray], choices: Choices) -> dict[str, Network]:
+    if "node" in topology:
+        raise Refusal("it is a TensorFlow.js graph model, which has no layers; convert with tfjs_layers_model")
+    declared = keras_model.declared_layers(topology.get("model_config", topology))
+    cells = keras_model.cells_by_name(tensors)
+    matched = keras_model.match_by_name(declared, cells) if declared else keras_model.without_config(cells)
+    if matched is None:
+        names = ["/".join(entry.names) for entry in declared]
+        raise Refusal(f"its manifest does not hold one set of weights for each of the layers {names}")
+    return keras_model.networks(matched, _DIALECT, choices)
+
+
+def _group(source: Source, group: dict[str, Any]) -> dict[str, LazyArray]:
+    check_count(len(group["paths"]), "shards")
+    shards = [source.beside(name) for name in group["paths"]]
+    data = functools.cache(lambda: b"".join(shard.read_bytes() for shard in shards))
+    tensors, offset = {}, 0
+    for weight in group["weights"]:
+        tensors[str(weight["name"])] = functools.partial(_array, data, offset, weight)
+        offset += source.reserve(weight["name"], weight["shape"], _stored_dtype(weight).itemsize)
+    if (size := sum(shard.stat().st_size for shard in shards)) != offset:
+        raise Refusal(
+            f"its shards {group['paths']} hold {size:,} bytes, but the manifest declares {offset:,}; "
+            "one is truncated, changed, or from another model"
+        )
+    return tensors
+
+
+def _stored_dtype(weight: dict[str, Any]) -> np.dtype:
+    known, described = (_QUANTISED, weight["quantization"]) if weight.get("quantization") else (_DTYPES, weight)
+    if described["dtype"] not in known:
+        raise Refusal(f"{weight['name']!r} has the type {described['dtype']!r}, not one of {list(known)}")
+    return np.dtype(known[described["dtype"]])
+
+
+def _array(data: Callable[[], bytes], offset: int, weight: dict[str, Any]) -> np.ndarray:
+    stored = np.ndarray(weight["shape"], _stored_dtype(weight), data(), offset)
+    if not (quantisation := weight.get("quantization")):
+        return stored.copy()
+    if stored.dtype.kind == "u":
+        stored = stored * float(quantisation["scale"]) + float(quantisation["min"])
+    return np.asarray(stored.round() if weight["dtype"] == "int32" else stored, _DTYPES[weight["dtype"]])

@@ -1,0 +1,155 @@
+"""PyTorch's state dicts, in and out: matrices are (GH, D), gates are in our order, and there are two biases."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from funcrnn.interop import recurrence as form
+from funcrnn.interop.activations import RELU, chosen, name_of
+from funcrnn.interop.choices import Choices
+from funcrnn.interop.errors import Refusal, about
+from funcrnn.interop.files import Contents, LazyArray
+from funcrnn.interop.recurrence import Backwards, Chain, Network, Pair, Recurrence, Stateless
+
+# The short names, as in `enc_w_ih`, are the ones in PyTorch's equations.
+_WEIGHT = re.compile(r"(?:(.*)[._/])?(w|b)(?:eight|ias)?_(ih|hh|hr)(?:_l(\d{1,4}))?(_reverse)?", re.DOTALL)
+_OTHER_WEIGHT = re.compile(r"(?:(.*?)\.)??(?:parametrizations\.(\w+)\.original\d?|((?:weight|bias)\w*))", re.DOTALL)
+
+Direction = dict[str, LazyArray]
+Module = dict[tuple[int, bool], Direction]
+
+
+def contents(tensors: dict[str, LazyArray], activations: Mapping[str, str] | None = None) -> Contents:
+    """`activations` has the nonlinearity of each RNN module for which it is known."""
+    return Contents(tensors, functools.partial(_networks, tensors, activations or {}))
+
+
+def _networks(tensors: dict[str, LazyArray], activations: Mapping[str, str], choices: Choices) -> dict[str, Network]:
+    networks = {}
+    for name, module in _modules(tensors).items():
+        with about(f"layer {name!r}"):
+            networks[name] = _network(module, name, activations.get(name), choices)
+    return networks
+
+
+def _modules(tensors: dict[str, LazyArray]) -> dict[str, Module]:
+    modules: dict[str, Module] = defaultdict(lambda: defaultdict(dict))
+    others = []
+    for name, tensor in tensors.items():
+        if match := _WEIGHT.fullmatch(name):
+            prefix, what, side, layer, reverse = match.groups()
+            direction = modules[prefix or ""][int(layer or 0), bool(reverse)]
+            if direction.setdefault(f"{'weight' if what == 'w' else 'bias'}_{side}", tensor) is not tensor:
+                raise Refusal(f"{name!r} is there twice, under two spellings; use `from_arrays` with the right one")
+        elif (match := _OTHER_WEIGHT.fullmatch(name)) and not name.endswith("_raw"):  # AWD-LSTM keeps a raw copy
+            others.append((name, match[1] or "", match[2] or match[3]))
+    for name, prefix, own_name in others:
+        if prefix in modules or own_name.startswith(("weight_ih", "weight_hh")):
+            raise Refusal(
+                f"{name!r} is no weight of a plain PyTorch RNN, GRU or LSTM; remove pruning and weight normalisation "
+                "before saving, or build the layer with `tensors` and `from_arrays`"
+            )
+    return modules
+
+
+def _network(module: Module, name: str, activation: str | None, choices: Choices) -> Network:
+    directions = (False, True) if any(reverse for _, reverse in module) else (False,)
+    members: list[Network] = []
+    width: int | str = "D"
+    for layer in range(max(module)[0] + 1):
+        cells = []
+        for reverse in directions:
+            arrays = {key: read() for key, read in module.get((layer, reverse), {}).items()}
+            cell = from_weights(arrays, f"_l{layer}{'_reverse' * reverse}" if len(module) > 1 else "", width)
+            width = cell.w.shape[0]
+            cells.append(with_activation(cell, name, choices, activation))
+        members.append(Pair(*cells) if len(cells) == 2 else cells[0])
+        width = sum(cell.u.shape[0] for cell in cells)
+    return form.chain(members)
+
+
+def with_activation(cell: Recurrence, name: str, choices: Choices, known: str | None = None) -> Recurrence:
+    if cell.kind != "elman":
+        return cell
+    return dataclasses.replace(cell, activations=(chosen(known or choices.take(name, "activation", "tanh")),))
+
+
+def from_weights(arrays: Mapping[str, np.ndarray], suffix: str = "", width: int | str = "D") -> Recurrence:
+    """One direction of one layer. `suffix` completes the arrays' names in messages."""
+    has_bias = "bias_ih" in arrays or "bias_hh" in arrays
+    for key in ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * has_bias]:
+        if key not in arrays:
+            raise Refusal(f"{key}{suffix} is missing; save the module's whole state dict")
+    w, u, projection = arrays["weight_ih"], arrays["weight_hh"], arrays.get("weight_hr")
+    if projection is None:
+        kind = form.kind_from_shape(f"weight_hh{suffix}", u.shape, gates_axis=0)
+    else:
+        form.expect_shape(f"weight_hr{suffix}", projection, "P", "H")
+        form.expect_shape(f"weight_hh{suffix}", u, 4 * projection.shape[1], projection.shape[0])
+        kind, projection = "lstm", form.floats(projection).T
+    form.expect_shape(f"weight_ih{suffix}", w, len(u), width)
+    for key in ["bias_ih", "bias_hh"] * has_bias:
+        form.expect_shape(key + suffix, arrays[key], len(u))
+    biases = arrays.get("bias_ih"), arrays.get("bias_hh")
+    return form.recurrence(form.GATES[kind], w.T, u.T, *biases, projection=projection)
+
+
+def state_dict(network: Network) -> dict[str, np.ndarray]:
+    """A stack that one module can hold becomes that module. Any other has a module for each member, by name."""
+    if isinstance(network, Backwards):
+        raise Refusal("PyTorch cannot express a layer that runs backwards only; export the layer inside `reverse`")
+    if isinstance(network, Stateless):
+        names = {"w": "weight", "b": "bias"}
+        return {names[key]: array.T if network.kind == "affine" else array for key, array in network.arrays.items()}
+    members = network.members if isinstance(network, Chain) else {"": network}
+    layers = [member for member in members.values() if not isinstance(member, Stateless) or member.kind != "dropout"]
+    if isinstance(network, Chain) and not _fit_one_module(layers):
+        return {
+            f"{name}.{key}": array for name, member in members.items() for key, array in _member(name, member).items()
+        }
+    return {
+        f"{key}_l{index}{suffix}": array
+        for index, layer in enumerate(layers)
+        for suffix, cell in zip(("", "_reverse"), _directions(layer), strict=False)
+        for key, array in _weights(cell).items()
+    }
+
+
+def _member(name: str, member: Network) -> dict[str, np.ndarray]:
+    with about(f"member {name!r}"):
+        return state_dict(member)
+
+
+def _fit_one_module(layers: list[Any]) -> bool:
+    cells = [layer.forward for layer in layers] if all(isinstance(layer, Pair) for layer in layers) else layers
+    return all(isinstance(cell, Recurrence) and cell.like(cells[0]) for cell in cells)
+
+
+def _directions(layer: Any) -> list[Any]:
+    if not isinstance(layer, Pair):
+        return [layer]
+    if layer.merge != "concat":
+        raise Refusal(f'PyTorch cannot express merge={layer.merge!r}: it joins two directions by "concat" alone')
+    if not layer.is_symmetric:
+        raise Refusal("PyTorch cannot express a bidirectional layer unless it is two cells with the same settings")
+    return [layer.forward, layer.backward]
+
+
+def _weights(cell: Recurrence) -> dict[str, np.ndarray]:
+    form.refuse_features(cell, "PyTorch", supported={"a projection"})
+    if cell.activations not in (form.DEFAULT_ACTIVATIONS[cell.kind], (RELU,)):
+        names = ", ".join(map(name_of, cell.activations))
+        raise Refusal(f"PyTorch cannot express the activations ({names}) in its {cell.kind} layer")
+    weights = {"weight_ih": cell.w.T, "weight_hh": cell.u.T}
+    if cell.b is not None:
+        weights["bias_ih"], weights["bias_hh"] = form.two_biases(cell)
+    if cell.projection is not None:
+        weights["weight_hr"] = cell.projection.T
+    return weights
