@@ -85,8 +85,9 @@ def _values_and_gradients(
         results = [
             (path, a) for path, a in jax.tree.leaves_with_path({"outputs": ys, "final state": last}) if _is_real(a)
         ]
+        flat = [a for a in jax.tree.leaves((ys, last)) if _is_real(a)]
         by_name = {_name(path): result for path, result in results}
-        return sum((jnp.vdot(a, weight) for a, weight in zip(by_name.values(), weights, strict=True)), 0.0), by_name
+        return sum((jnp.vdot(a, weight) for a, weight in zip(flat, weights, strict=True)), 0.0), by_name
 
     gradients, values = jax.jit(jax.grad(loss, has_aux=True))({_name(p): leaf for p, leaf in leaves if _is_real(leaf)})
     named = {**{f"the gradient of {name}": leaf for name, leaf in gradients.items()}, **values}

@@ -8,6 +8,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
+# Compiling takes nearly all of the suite's time.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)

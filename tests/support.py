@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import funcrnn as fr
+
 
 def normal(seed, *shape, dtype=None):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
@@ -40,3 +42,17 @@ def assert_close(actual, expected, tolerance=2e-5):
         assert got.shape == want.shape, where
         bound = tolerance * max(1.0, np.abs(want).max(initial=0))
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False, err_msg=where)
+
+
+def value_and_gradients(layer, params, xs, state=None, **options):
+    """What `unroll` returns, and the gradients of a weighted sum of it for the parameters, inputs and first state."""
+
+    def loss(params, xs, state):
+        results = fr.unroll(layer, params, xs, state, **options)
+        return weighted_sum(results), results
+
+    gradients, results = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True))(params, xs, state)
+    return results, jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, gradients)
+
+
+ORACLE = {"backend": "scan", "backward": "autodiff"}

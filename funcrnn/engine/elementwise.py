@@ -54,7 +54,7 @@ def _select(columns: Columns, node: Node, which: np.ndarray, *cases: np.ndarray)
     return columns.map("select", which, *cases)
 
 
-IDENTITIES = frozenset({"copy", "copy_p", "stop_gradient", "pvary", "name"})
+IDENTITIES = frozenset({"copy", "copy_p", "stop_gradient", "pvary", "reshard", "name"})
 TRANSCENDENTAL = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos", "tan", "pow"}
 )

@@ -15,6 +15,8 @@ import numpy as np
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
 # These carry derivative rules, so they are opened only once no more derivatives can be taken.
 ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "remat"}
+# Their only effect is to name an axis of `shard_map`.
+_MESH_CASTS = frozenset({"pvary", "psum_invariant"})
 _LARGEST_EMBEDDED_INDEX = 1 << 14
 
 
@@ -139,7 +141,7 @@ def shaped_like(value: Any) -> jax.ShapeDtypeStruct:
     aval = value if isinstance(value, jax.core.ShapedArray | jax.ShapeDtypeStruct) else jax.typeof(value)
     if isinstance(aval, jax.ShapeDtypeStruct):
         return aval
-    if not varying_axes(aval):
+    if not aval.sharding.mesh.manual_axes:
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
     sharding = jax.NamedSharding(aval.sharding.mesh, jax.P())
     return jax.ShapeDtypeStruct(
@@ -169,11 +171,11 @@ def zeros(aval: Any) -> jax.Array:
 
 
 def _is_index(value: Any) -> bool:
-    """Small integer constants stay in the graph, where the lowering can see which columns they pick."""
+    """Small discrete constants stay in the graph, where the lowering can see which columns they pick."""
     if isinstance(value, jax.core.Tracer):
         return False
     aval = jax.typeof(value)
-    return jnp.issubdtype(aval.dtype, jnp.integer) and aval.size <= _LARGEST_EMBEDDED_INDEX
+    return (aval.dtype == jnp.bool_ or jnp.issubdtype(aval.dtype, jnp.integer)) and aval.size <= _LARGEST_EMBEDDED_INDEX
 
 
 def _constant(value: Any) -> Var:
@@ -195,7 +197,8 @@ def _inline(nodes: list[Node], jaxpr: Any, arguments: Sequence[Var], calls: Cont
 
     for eqn in jaxpr.eqns:
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
-        results = _append(nodes, eqn.primitive, eqn.params, inputs, outputs, frozenset(eqn.effects), calls)
+        effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
+        results = _append(nodes, eqn.primitive, eqn.params, inputs, outputs, effects, calls)
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

@@ -143,9 +143,10 @@ class Run:
         inputs = structure.unflatten(
             jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, self._time_axes(), strict=True)
         )
+        length = None if leaves else self.steps  # scan takes a symbolic length only from its inputs
         with jax.disable_jit(jax.config.jax_disable_jit and self.steps != 0):  # pyright: ignore[reportAttributeAccessIssue]
             carry, ys = jax.lax.scan(
-                lambda carry, x: self.step(self.constants, carry, x), self.carry, inputs, self.steps, self.reverse
+                lambda carry, x: self.step(self.constants, carry, x), self.carry, inputs, length, self.reverse
             )
         return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys)
 

@@ -24,7 +24,12 @@ def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, 
     check_rows("state", state, rows)
     loose = jax.tree.map(lambda leaf: not given or jax.typeof(leaf).weak_type, state)
     for _ in range(3):  # a promoted leaf can promote another
-        y, new = _step_types(cell, params, x, state, key)
+        try:
+            y, new = _step_types(cell, params, x, state, key)
+        except jax.errors.JAXTypeError:
+            if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+                return state  # a step that is being debugged may look at its values
+            raise
         _check_shapes(state, new)
         if all(a.dtype == b.dtype for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True)):
             break
@@ -65,12 +70,12 @@ def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Ar
     try:
         return jax.eval_shape(lambda: call_step(cell, params, x, state, key))
     except (TypeError, ValueError, AttributeError) as error:
-        if state is None and isinstance(cell, FunctionCell):
+        if state is None and isinstance(cell, FunctionCell) and not isinstance(error, jax.errors.JAXTypeError):
             raise TypeError(
                 f"A bare function needs its first state passed; {cell.kind} failed with state=None ({error}). "
                 "Call unroll(function, params, xs, state), with state of shape (B, ...)."
             ) from error
-        error.add_note(f"Raised by the step of {cell.kind}, with input {_shapes(x)} and state {_shapes(state)}.")
+        error.add_note(f"Raised in the cell {cell.kind!r}, with input {_shapes(x)} and state {_shapes(state)}.")
         raise
 
 

@@ -89,6 +89,7 @@ def unroll(
     try:
         return call.compiled_once(call.run, layer, settings, params, arrays)
     except (TypeError, ValueError) as error:
-        if batched is None and not settings.batched and xs is not None and type(error) in (TypeError, ValueError):
+        guessed = batched is None and not settings.batched and xs is not None
+        if guessed and type(error) in (TypeError, ValueError):
             error.args = (f"{error} {GUESSED_UNBATCHED}",)
         raise

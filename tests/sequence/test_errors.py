@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcrnn as fr
+from funcrnn.engine import cpu, paths
+from tests.support import ORACLE, assert_close, random_params
+
+CELL, XS, H = fr.gru(4), np.ones((2, 5, 3), np.float32), np.zeros((2, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"xs": np.ones((2, 5, 7), np.float32)}, "3.*7|7.*3"),
+        ({"xs": np.float32(1)}, r"must be \(T, \.\.\.\)"),
+        ({"xs": (XS, XS[:, :2])}, "with the same sizes"),
+        ({"xs": [[1.0, 2.0]]}, "must hold arrays"),
+        ({"xs": None}, "needs steps="),
+        ({"steps": 3}, "steps is for xs=None"),
+        ({"xs": None, "state": H, "steps": -1}, "0 or more"),
+        ({"state": (H, H)}, r"state of gru is float32\[2, 4\]; received \("),
+        ({"state": H[0]}, "starts with the batch axis|must have shape"),
+        ({"state": H[:, :3]}, r"must have shape \(2, 4\).*received \(2, 3\)"),
+        ({"state": H.astype("float16")}, "went in as float16 and came out as float32"),
+        ({"mask": np.ones((5, 2), bool)}, r"\(2, 5\); received \(5, 2\)\. Transpose"),
+        ({"resets": np.ones((2, 5, 1), bool)}, "resets must have the leading shape"),
+        ({"mask": np.full((2, 5), 0.5)}, "must hold booleans"),
+        ({"lengths": [1, -1]}, "between 0 and T = 5; received -1"),
+        ({"lengths": [6, 1]}, "between 0 and T = 5; received 6"),
+        ({"lengths": [1.0, 2.0]}, "must be integers"),
+        ({"lengths": 3}, r"must have shape \(2,\)"),
+        ({"xs": XS[..., 0], "lengths": [1, 2]}, r"x\[\.\.\., None\] or batched=True"),
+        ({"xs": XS[:, :3, 0], "state": H}, r"x\[\.\.\., None\] or batched=True"),
+        ({"key": 0}, "jax.random.key"),
+        ({"checkpoint": 0}, "1 or more"),
+        ({"backend": "cudnn"}, "must be one of 'auto'"),
+        ({"backward": "manual"}, "must be one of 'auto', 'autodiff'"),
+        ({"layer": fr.gru}, "calling its constructor"),
+        ({"layer": lambda p, x, h: (h, h + 1)}, "needs its first state passed"),
+        ({"layer": lambda p, x, h: h, "state": H}, r"must return the pair"),
+        ({"layer": lambda p, x, h: (h, x), "state": H}, r"went in as \(2, 4\) and came out as \(2, 3\)"),
+        ({"layer": lambda p, x, h: (h, [h]), "state": (H,)}, "starts with|structure"),
+        ({"layer": lambda p, x, h: (h.sum(), h), "state": H}, "output starts with the batch axis"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        fr.unroll(**{"layer": CELL, "params": random_params(CELL, XS), "xs": XS, **arguments})
+    assert str(caught.value).count("x[..., None]") <= 1
+
+
+def test_traced_lengths_act_as_if_clipped():
+    params = random_params(CELL, XS)
+    actual = jax.jit(lambda lengths: fr.unroll(CELL, params, XS, lengths=lengths))(jnp.array([-3, 99]))
+    assert_close(actual, fr.unroll(CELL, params, XS, lengths=[0, 5]))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU's library")
+def test_without_the_native_library_it_runs_on_scan_and_says_so_once(monkeypatch):
+    monkeypatch.setattr(cpu, "unavailable", lambda: "no compiler was found")
+    paths._warn_once.cache_clear()
+    cells = [fr.gru(11), fr.lstm(11)]
+    with pytest.warns(UserWarning, match="runs on lax.scan.*no compiler was found") as caught:
+        results = [fr.unroll(cell, random_params(cell, XS), XS) for cell in cells]
+    assert len(caught) == 1
+    assert_close(results, [fr.unroll(cell, random_params(cell, XS), XS, **ORACLE) for cell in cells])
+    with pytest.raises(ValueError, match="no compiler was found"):
+        fr.unroll(cells[0], random_params(cells[0], XS), XS, backend="fused")
+
+
+def test_explain_lists_every_loop_and_escapes_names():
+    model = fr.stack(fr.affine(2), **{"<b>\x1b": fr.bidirectional(fr.gru(2))})
+    report = fr.explain(model, random_params(model, XS), XS, backend="fused")
+    assert (report.forward, report.backward, report.reasons) == ("fused", "fused", ())
+    assert [loop.name for loop in report.loops] == ["affine_0", "<b>\x1b/forward", "<b>\x1b/backward"]
+    assert "fused loop, hand-written" in str(report)
+    assert "\x1b" not in str(report)
+    assert "<b>" not in report._repr_html_()
