@@ -133,7 +133,8 @@ def _loop_batch(operands: Sequence[Any], axes: Sequence[int | None], *, loop: Lo
 batching.primitive_batchers[loop_p] = _loop_batch
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = next(item for item in rest if isinstance(item, jex.JaxprEqn))  # later versions of JAX pass more than this
     loop: Loop = eqn.params["loop"]
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None

@@ -1,4 +1,4 @@
-"""Cells as different people write them. Each maker returns (step, params, first state) for B rows, D inputs, H units."""
+"""Cells in many styles. Each maker returns (step, params, first state) for B rows, D inputs, H units."""
 
 import jax
 import jax.numpy as jnp
