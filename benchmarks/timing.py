@@ -1,0 +1,111 @@
+"""How every CPU benchmark takes its times and prints them."""
+
+from __future__ import annotations
+
+import pathlib
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tabulate import tabulate
+
+from funcrnn.engine.cpu import library, tuning
+
+Call = Callable[[], Any]
+
+
+class Shape(NamedTuple):
+    """B, T, D and H."""
+
+    rows: int
+    steps: int
+    features: int
+    size: int
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> Shape:
+        return cls(*map(int, text.split(",")))
+
+
+SHAPES = (Shape(1, 1000, 40, 64), Shape(16, 200, 32, 64), Shape(32, 100, 128, 256), Shape(64, 50, 512, 512))
+
+
+def race(calls: Mapping[str, Call], seconds: float = 0.3, rounds: int = 3) -> dict[str, float]:
+    """The median milliseconds of each call, in the best of some rounds in which the contenders take turns.
+
+    One that is over twice as slow as two others sits out the later rounds.
+    """
+    for call in calls.values():
+        call()
+    times = {name: _median(call, seconds / rounds) for name, call in calls.items()}
+    for _ in range(rounds - 1):
+        bar = 2 * max(sorted(times.values())[:2])
+        times |= {name: min(ms, _median(calls[name], seconds / rounds)) for name, ms in times.items() if ms <= bar}
+    return times
+
+
+def _median(call: Call, seconds: float) -> float:
+    time.sleep(0.05)  # The threads of the contender before spin for a while after its last call.
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+        if times[0] > 0.3:
+            break
+    return 1e3 * statistics.median(times)
+
+
+def jitted(function: Callable[..., Any], *arguments: Any) -> Call:
+    compiled, arguments = jax.jit(function), jax.device_put(arguments)
+    return lambda: jax.block_until_ready(compiled(*arguments))
+
+
+def jax_call(function: Callable[[Any, Any], Any], params: Any, xs: Any, training: bool) -> Call:
+    """`function(params, xs)`, and in training the gradients of both from a random gradient of its result."""
+    if not training:
+        return jitted(function, params, xs)
+    return jitted(with_gradients(function), params, xs, normal(*jax.eval_shape(function, params, xs).shape))
+
+
+def with_gradients(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def both(params: Any, xs: Any, d_outputs: Any) -> Any:
+        outputs, pull_back = jax.vjp(function, params, xs)
+        return outputs, pull_back(d_outputs)
+
+    return both
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def random_params(init: Callable[..., Any], *arguments: Any) -> Any:
+    """Parameters of the usual scale, without the time that it takes to compile initialisers."""
+    shapes = jax.eval_shape(init, jax.random.key(0), *arguments)
+    return jax.tree.map(lambda leaf: normal(*leaf.shape) / max(leaf.shape) ** 0.5, shapes)
+
+
+def machine() -> str:
+    described = pathlib.Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    names = [line.partition(":")[2].strip() for line in described.splitlines() if line.startswith("model name")]
+    vectors = library.loaded().instruction_sets[library.chosen_instruction_set()]
+    return f"{names[0] if names else platform.machine()}, {tuning.cores()} cores, {vectors}, JAX {jax.__version__}"
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    cells = [
+        [f"{cell:.3g}" if isinstance(cell, float) and cell < 1000 else _plain(cell) for cell in row] for row in rows
+    ]
+    print(f"\n{title}\n\n{tabulate(cells, headers, 'github', disable_numparse=True)}", flush=True)
+
+
+def _plain(cell: Any) -> str:
+    return "" if cell is None else f"{cell:.0f}" if isinstance(cell, float) else str(cell)
