@@ -101,14 +101,14 @@ class Graph:
         return [values.get(var, var.constant) for var in self.outputs]
 
     def opened(self) -> Graph:
-        """The same function with every call inlined, and so without its custom derivative rules."""
+        """The same function with every call inlined (so without its custom derivative rules) and nothing done twice."""
         nodes: list[Node] = []
         renamed: dict[Var, Var] = {}
         for node in self.nodes:
             inputs = tuple(renamed.get(var, var) for var in node.inputs)
             outputs = _append(nodes, node.primitive, node.params, inputs, node.outputs, node.effects, ALL_CALLS)
             renamed.update(zip(node.outputs, outputs, strict=True))
-        outputs = [renamed.get(var, var) for var in self.outputs]
+        nodes, outputs = _without_repeats(nodes, [renamed.get(var, var) for var in self.outputs])
         return Graph(self.inputs, tuple(nodes), ()).between(self.inputs, outputs, effects=True)
 
     def fingerprint(self) -> Hashable:
@@ -217,6 +217,18 @@ def _append(
         nodes.append(Node(primitive, params, inputs, outputs, effects))
         return outputs
     return _inline(nodes, getattr(body, "jaxpr", body), [*_constants_of(body), *inputs], calls)
+
+
+def _without_repeats(nodes: Sequence[Node], outputs: Sequence[Var]) -> tuple[list[Node], list[Var]]:
+    first: dict[Hashable, Node] = {}
+    same: dict[Var, Var] = {}
+    for node in nodes:
+        inputs = tuple(same.get(var, var) for var in node.inputs)
+        names = tuple(var if var.constant is None else (var.aval, _frozen(var.constant)) for var in inputs)
+        key = node if node.effects else (node.primitive, _frozen(dict(node.params)), names)
+        kept = first.setdefault(key, Node(node.primitive, node.params, inputs, node.outputs, node.effects))
+        same.update(zip(node.outputs, kept.outputs, strict=True))
+    return list(first.values()), [same.get(var, var) for var in outputs]
 
 
 def _constants_of(jaxpr: Any) -> list[Var]:

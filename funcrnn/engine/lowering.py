@@ -34,7 +34,7 @@ class Lowering:
     """A loop as a row program. Raises `Unfit` if its recurrence cannot be one.
 
     Args:
-        recurrence_only: leave every other product, and the sums, to JAX.
+        recurrence_only: leave every other product, and sums over rows, to JAX.
         skip: make use of `loop.active`.
 
     Attributes:
@@ -59,7 +59,12 @@ class Lowering:
         self.dtype = np.dtype("float64" if any(var.dtype == jnp.float64 for var in rows.of) else "float32")
         next_states = [self._next_state(var) for var in next_carry]
 
-        self.sums = SumPlan(graph, sums, rows.varying, lambda var: var in rows.of or self._reduces_rows(var))
+        def is_term(var: Var) -> bool:
+            # With no sums in the program, a bias gradient is totalled for each row in a state, and over rows
+            # afterwards.
+            return var in rows.of or (self._reduces_rows(var) and not recurrence_only)
+
+        self.sums = SumPlan(graph, sums, rows.varying, is_term)
         self.accumulated = [term for term in self.sums.terms if term in rows.of]
         next_states += [self._accumulate(term, loop.carries + i) for i, term in enumerate(self.accumulated)]
         self.totals: dict[Var, ProgramTotal] = {}
