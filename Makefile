@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
-DEMO_STEPS ?= 400
+DEMO_STEPS ?= 800
 
-.PHONY: demo test lint docs clean
+.PHONY: gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
-	$(BIN)/funcrnn sample demo.safetensors
+	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 400
 
 test: $(VENV)/.group-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -19,6 +19,24 @@ lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff format --check
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(shell find tests -name '*.cc' -o -name '*.h')
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build --strict
+
+package-check:
+	tests/package_check.sh $(PYTHON)
+
+# `make gpu-check GPU_PYTHON=python3` uses an environment that already has JAX, PyTorch, Flax, pytest-xdist and CMake.
+gpu-check: $(if $(GPU_PYTHON),in-place,$(VENV)/.group-gpu)
+	export PYTHONPATH=. XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu; \
+	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -q -n auto --maxprocesses 12 --dist worksteal \
+		tests/cuda tests/sequence tests/engine tests/cells/test_contract.py && \
+	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu.py
+
+in-place:
+	cmake -S . -B build/native -DPython_EXECUTABLE="$$(command -v $(GPU_PYTHON))"
+	cmake --build build/native --parallel
+	cmake --install build/native --prefix .
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

@@ -1,4 +1,4 @@
-"""The native library refuses a plan that does not fit its arrays. `make sanitize` shows that it reads nothing outside."""
+"""The native library refuses a plan that does not fit its arrays. `make sanitize` watches what it reads."""
 
 import contextlib
 

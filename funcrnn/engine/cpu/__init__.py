@@ -1,7 +1,7 @@
 """Runs row programs on the CPU, in one prebuilt C++ interpreter.
 
-The modules here turn a program into a plan: `translate`, `fuse`, `schedule`, `storage` and `encode`, in that order, with
-the sizes that `tuning` picks. The interpreter in native/ checks the plan against its arrays, and runs it.
+The modules here turn a program into a plan: `translate`, `fuse`, `schedule`, `storage` and `encode`, in that order,
+with the sizes that `tuning` picks. The interpreter in native/ checks the plan against its arrays, and runs it.
 """
 
 from __future__ import annotations

@@ -67,23 +67,27 @@ struct alignas(128) Crew::Desk {
   }
 };
 
-Crew::Crew(const Pool& pool, Size size) : size_(std::clamp<Size>(pool.threads, 1, size)), desks_(new Desk[size_]) {
+Crew::Crew(const Pool& pool, Size size) : size_(std::clamp<Size>(pool.threads, 1, size)), desks_(new Desk[size_ + 1]) {
   for (Size member = 1; member < size_; ++member) {
     pool.schedule([desks = desks_, member, members = size_] { desks[member].serve(member, members); });
   }
 }
 
-Crew::~Crew() {
-  for (Size member = 0; member < size_; ++member) desks_[member].state.store(Desk::kClosed, std::memory_order_relaxed);
+void Crew::dismiss() {
+  for (Size member = 0; member <= size_; ++member) desks_[member].state.store(Desk::kClosed, std::memory_order_relaxed);
+}
+
+void Crew::join_as_guest() {
+  if (size_ == 1 && !has_guest_.exchange(true)) desks_[1].serve(1, 2);
 }
 
 void Crew::run(const Job& job) {
-  Size busy = std::min(size_, job.pieces);
+  Size members = size_ + has_guest(), busy = std::min(members, job.pieces);
   for (Size member = busy - 1; member >= 0; --member) {
     desks_[member].job = job;
     desks_[member].state.store(Desk::kOffered, std::memory_order_release);
   }
-  for (Size member = 0; member < busy; ++member) desks_[member].work_if_offered(member, size_);
+  for (Size member = 0; member < busy; ++member) desks_[member].work_if_offered(member, members);
   for (Size member = 1; member < busy; ++member) {
     wait_until([&] { return desks_[member].state.load(std::memory_order_acquire) == Desk::kEmpty; });
   }

@@ -1,6 +1,7 @@
 // Shares work with threads borrowed from XLA's pool.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 
@@ -19,8 +20,14 @@ struct Pool {
 class Crew {
  public:
   Crew(const Pool& pool, Size size);
-  ~Crew();
+  ~Crew() { dismiss(); }
   Crew(const Crew&) = delete;
+
+  void dismiss();
+
+  // A thread with nothing left to do may become the second member of a crew of one. It returns when that is dismissed.
+  void join_as_guest();
+  bool has_guest() const { return has_guest_.load(std::memory_order_relaxed); }
 
   // Calls work(piece) for each piece below `pieces`, and waits. A piece goes to the same thread every time if it can.
   template <class F>
@@ -41,6 +48,7 @@ class Crew {
 
   Size size_;
   std::shared_ptr<Desk[]> desks_;
+  std::atomic<bool> has_guest_{false};
 };
 
 // While it lives, this thread treats subnormal numbers as zero, as XLA does. They are many times slower otherwise.

@@ -7,12 +7,19 @@ namespace {
 
 // A pipeline has three blocks in hand: one being prepared, one in the loop and one being finished.
 constexpr Size kPipelineDepth = 3;
-// The fewest row operations on single numbers that are worth handing to other threads.
-constexpr Size kWorthSharing = 16 << 10;
+// Less work than this takes less time than handing it to another thread, and its results back.
+constexpr Size kColumnsWorthSharing = 16 << 10, kProductWorthSharing = 160 << 10;
 
 bool is_rowwise(const Instruction& instruction) { return instruction.kind <= Instruction::kTotal; }
 
-// Whole cache lines, and an odd number of them, so that the rows of a tile fall in different sets of the cache.
+// Reading the matrix costs about as much as four rows do.
+Size multiply_adds(const Instruction& product, Range rows) {
+  Size depth = 0;
+  for (const Matrix& matrix : product.matrices) depth += matrix.depth();
+  return (rows.size() + 4) * depth * product.width;
+}
+
+// Whole cache lines, and never a large power of two, which would put every row in the same set of the cache.
 Size scratch_stride(const Plan& plan, const Region& region) {
   Size lines = divide_up(plan.bytes(region.width), kPanelBytes);
   return (lines % 16 ? lines : lines + 1) * kPanelBytes;
@@ -61,7 +68,7 @@ void Group::run(Crew& crew) {
 void Group::run_in_sequence(Crew& crew) {
   Frame& frame = frames_[0];
   for (timetable_.fill_next(frame.block); frame.block.turns; timetable_.fill_next(frame.block)) {
-    for (Phase phase : {kBefore, kLoop, kAfter}) run_phase(phase, frame, plan_.tuning.members > 1 ? &crew : nullptr);
+    for (Phase phase : {kBefore, kLoop, kAfter}) run_phase(phase, frame, &crew);
   }
 }
 
@@ -91,26 +98,31 @@ void Group::run_phase(Phase phase, const Frame& frame, Crew* crew, Size member) 
     run_instructions(phase, frame, block.turn(k), (block.first_turn + k) % 2, crew, member);
 }
 
-// With a crew, its members share the columns of each product and the rows of everything else.
+// A crew's members share the columns of each product and the rows of everything else. A guest comes at no fixed time,
+// so it shares only the products, whose results are the same to the bit however their columns are dealt.
 void Group::run_instructions(Phase phase, const Frame& frame, Range rows, bool backwards, Crew* crew, Size member) {
-  auto share = [&](bool worthwhile, const auto& work) {
-    Size members = plan_.tuning.members;
-    crew&& worthwhile ? crew->share(members, [&](Size piece) { work(Share{piece, members}, piece); })
-                      : work(Share{0, 1}, member);
+  const Size members = crew ? plan_.tuning.members : 1;
+  auto share = [&](Size pieces, const auto& work) {
+    pieces > 1 ? crew->share(pieces, [&](Size piece) { work(Share{piece, pieces}); }) : work(Share{0, 1});
   };
   const std::vector<Instruction>& instructions = plan_.phases[phase];
   for (const Instruction *next = instructions.data(), *end = next + instructions.size(); next != end;) {
     const Instruction* first = next++;
-    if (first->kind == Instruction::kProduct) {
-      share(true, [&](Share part, Size by) { products_[first->number].run(frame.views[by], rows, part, backwards); });
-    } else if (first->kind == Instruction::kOuterProducts) {
-      share(true, [&](Share part, Size by) { sums_.add_outer_products(*first, frame.views[by], rows, part); });
-      sums_.mark_begun(*first);
-    } else {
+    if (is_rowwise(*first)) {
       Size columns = first->width;
       for (; next != end && is_rowwise(*next); ++next) columns += next->width;
-      share(rows.size() > 1 && rows.size() * columns >= kWorthSharing,
-            [&](Share part, Size by) { run_rowwise(first, next, frame.views[by], part.of(rows), by); });
+      share(rows.size() > 1 && rows.size() * columns >= kColumnsWorthSharing ? members : 1, [&](Share part) {
+        run_rowwise(first, next, frame.views[member + part.piece], part.of(rows), member + part.piece);
+      });
+      continue;
+    }
+    Size pieces = members + (crew && crew->has_guest() && members == 1);
+    if (pieces > 1 && multiply_adds(*first, rows) < kProductWorthSharing) pieces = 1;
+    if (first->kind == Instruction::kProduct) {
+      share(pieces, [&](Share part) { products_[first->number].run(frame.views[member], rows, part, backwards); });
+    } else {
+      share(pieces, [&](Share part) { sums_.add_outer_products(*first, frame.views[member], rows, part); });
+      sums_.mark_begun(*first);
     }
   }
 }

@@ -15,7 +15,7 @@ class Group {
   // `products` has an entry for each instruction. All memory is taken here, so that `run` cannot fail.
   Group(const Plan& plan, const std::vector<Product>& products, std::vector<Row> rows, bool first, Arena& arena);
 
-  // The crew is this group's alone, and is used only if the plan has several members.
+  // The crew is this group's alone.
   void run(Crew& crew);
   const Sums& sums() const { return sums_; }
 

@@ -40,7 +40,17 @@ void interpret(const Plan& plan, const Pool& pool) {
   crew.share(crew_size, [&](Size piece) {
     for (const Product& product : products) product.pack({piece, crew_size});
   });
-  crew.share(group_count, [&](Size g) { groups[g].run(group_count > 1 ? group_crews[g] : crew); });
+  std::vector<std::atomic<bool>> running(group_count);
+  crew.share(group_count, [&](Size g) {
+    if (group_count == 1) return groups[g].run(crew);
+    running[g] = true;
+    groups[g].run(group_crews[g]);
+    group_crews[g].dismiss();
+    // Cores differ in speed, most of all when they are shared, and ragged rows differ in length.
+    for (Size i = 1; members == 1 && group_count <= pool.threads && i < group_count; ++i) {
+      if (running[(g + i) % group_count]) group_crews[(g + i) % group_count].join_as_guest();
+    }
+  });
   crew.share(crew_size, [&](Size piece) { Sums::gather(plan, sums, {piece, crew_size}); });
 }
 

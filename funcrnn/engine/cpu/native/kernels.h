@@ -80,6 +80,8 @@ struct Kernels {
   const RowOperation* operations;
   Size operation_count;
   void (*multiply)(const Multiplication&);
+  // Of one term, whose right factor has a row of `depth` columns for each column of the target, `right_step` apart.
+  void (*multiply_transposed)(const Multiplication&);
   PackFunction pack;
   PackFunction pack_transposed;  // The source has `width` rows of `depth` columns.
   void (*add_rows)(View source, Range rows, Size width, double* totals);

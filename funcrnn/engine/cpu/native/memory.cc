@@ -28,8 +28,8 @@ char* aligned(char* address, Size alignment) {
 void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < kLargePage) return;
-  char* first = aligned(data, kPage);
-  madvise(first, (bytes - (first - data)) / kPage * kPage, MADV_HUGEPAGE);
+  char* first = aligned(data - kPage + 1, kPage);  // Outwards, or a gap between neighbours would spoil a large page.
+  madvise(first, data + bytes - first, MADV_HUGEPAGE);
 #endif
 }
 

@@ -10,6 +10,7 @@ namespace {
 constexpr Size kStripBytes = 4 * kPanelBytes, kLeftFactorBytes = 128 << 10;
 // With many rows, a panel should stay in the first cache. A matrix that is not packed is read a few rows at a time.
 constexpr Size kPassForManyRows = 256, kPassInPlace = 16;
+constexpr Size kMostRowsForDots = 8;
 
 }  // namespace
 
@@ -42,27 +43,35 @@ Product::Product(const Plan& plan, const Instruction& instruction, Size usual_ro
   const Size row_bytes = plan.bytes(instruction.width), padded_bytes = round_up(row_bytes, kPanelBytes);
   for (Size m = 0; m < Size(instruction.matrices.size()); ++m) {
     const Matrix& matrix = instruction.matrices[m];
+    if (matrix.transposed && !plan.tuning.packs && plan.rows * plan.steps <= kMostRowsForDots) {
+      passes_.push_back({{{m, {0, matrix.depth()}, nullptr, 0}}, 1, matrix.depth(), kInPlaceTransposed});
+      continue;
+    }
     // The last panel of a row runs on into the rows below. So the last rows, which have none below, are always packed.
     Size in_place = std::max<Size>(0, matrix.depth() - divide_up(padded_bytes - row_bytes, row_bytes));
     if (plan.tuning.packs || matrix.transposed) in_place = 0;
-    append(m, {0, in_place}, false, kPassInPlace);
-    append(m, {in_place, matrix.depth()}, true, usual_rows > 6 ? kPassForManyRows : kDeepestPass);
+    append(m, {0, in_place}, kInPlace, kPassInPlace);
+    append(m, {in_place, matrix.depth()}, kPacked, usual_rows > 6 ? kPassForManyRows : kDeepestPass);
   }
+  Size packed_rows = 0;
+  for (const Pass& pass : passes_) packed_rows += pass.reading == kPacked ? pass.depth : 0;
+  char* panels = arena.take(packed_rows * padded_bytes);
   for (Pass& pass : passes_) {
-    char* panels = pass.packed ? arena.take(pass.depth * padded_bytes) : nullptr;
-    for (Size s = 0; panels && s < pass.count; panels += pass.slices[s++].rows.size() * kPanelBytes) {
-      pass.slices[s].panels = panels;
+    if (pass.reading != kPacked) continue;
+    for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size()) {
+      pass.slices[s].panels = panels + row * kPanelBytes;
       pass.slices[s].panel_step = pass.depth * kPanelBytes;
     }
+    panels += pass.depth * padded_bytes;
   }
 }
 
-void Product::append(Size matrix, Range rows, bool packed, Size deepest) {
+void Product::append(Size matrix, Range rows, Reading reading, Size deepest) {
   for (Size i = 0, count = divide_up(rows.size(), deepest); i < count; ++i) {
     Range part = Share{i, count}.of(rows);
-    bool joins = !passes_.empty() && passes_.back().packed == packed && passes_.back().count < kMostTerms &&
+    bool joins = !passes_.empty() && passes_.back().reading == reading && passes_.back().count < kMostTerms &&
                  passes_.back().depth + part.size() <= deepest * 3 / 2;
-    if (!joins) passes_.push_back({{}, 0, 0, packed});
+    if (!joins) passes_.push_back({{}, 0, 0, reading});
     Pass& pass = passes_.back();
     pass.slices[pass.count++] = {matrix, part, nullptr, kPanelBytes};
     pass.depth += part.size();
@@ -72,7 +81,7 @@ void Product::append(Size matrix, Range rows, bool packed, Size deepest) {
 void Product::pack(Share share) const {
   for (const Pass& pass : passes_) {
     Range columns = share.of_columns(*plan_, instruction_->width);
-    for (Size s = 0; pass.packed && s < pass.count; ++s) {
+    for (Size s = 0; pass.reading == kPacked && s < pass.count; ++s) {
       const Slice& slice = pass.slices[s];
       const Matrix& matrix = instruction_->matrices[slice.matrix];
       Size stride = plan_->bytes(matrix.array->shape[1]);
@@ -90,9 +99,14 @@ void Product::pack(Share share) const {
 
 Term Product::term(const Slice& slice, const View* views, Size column) const {
   View left = instruction_->operands[1 + slice.matrix].in(views).shifted(plan_->bytes(slice.rows.begin));
+  const Matrix& matrix = instruction_->matrices[slice.matrix];
+  if (matrix.transposed && !slice.panels) {
+    return {
+        left,          0, matrix.array->data + column * plan_->bytes(matrix.depth()), plan_->bytes(matrix.depth()), 0,
+        matrix.depth()};
+  }
   Size right_step = slice.panels ? kPanelBytes : plan_->bytes(instruction_->width);
-  const char* right =
-      slice.panels ? slice.panels : instruction_->matrices[slice.matrix].array->data + slice.rows.begin * right_step;
+  const char* right = slice.panels ? slice.panels : matrix.array->data + slice.rows.begin * right_step;
   right += plan_->bytes(column) / kPanelBytes * slice.panel_step;
   return {left, plan_->bytes(1), right, right_step, slice.panel_step, slice.rows.size()};
 }
@@ -112,7 +126,7 @@ void Product::run(const View* views, Range rows, Share share, bool backwards) co
     for (Size s = 0; s < pass.count; ++s) product.terms[s] = term(pass.slices[s], views, columns.begin);
     for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
       product.rows = {row, std::min(rows.end, row + step)};
-      plan_->kernels->multiply(product);
+      (pass.reading == kInPlaceTransposed ? plan_->kernels->multiply_transposed : plan_->kernels->multiply)(product);
     }
     product.addend = product.target;
   }

@@ -40,14 +40,15 @@ class Product {
     char* panels;  // Null if it is read where it lies.
     Size panel_step;
   };
+  enum Reading { kPacked, kInPlace, kInPlaceTransposed };
   // Slices that the kernel adds up in registers.
   struct Pass {
     Slice slices[kMostTerms];
     Size count, depth;
-    bool packed;
+    Reading reading;
   };
 
-  void append(Size matrix, Range rows, bool packed, Size deepest);
+  void append(Size matrix, Range rows, Reading reading, Size deepest);
   Term term(const Slice& slice, const View* views, Size column) const;
 
   const Plan* plan_ = nullptr;

@@ -20,28 +20,29 @@ Size panel_step_for(Size rows) { return (rows | 1) * kPanelBytes; }
 }  // namespace
 
 Sums::Sums(const Plan& plan, bool first, Arena& arena) : plan_(plan), kept_(plan.instruction_count) {
-  const Size members = plan.tuning.members, column_pieces = plan.tuning.pipelined ? 1 : members;
   Size widest = 0;
   for (const std::vector<Instruction>& phase : plan.phases) {
     for (const Instruction& instruction : phase) {
       Kept& kept = kept_[instruction.number];
-      for (Size member = 0; instruction.kind == Instruction::kTotal && member < members; ++member) {
+      for (Size member = 0; instruction.kind == Instruction::kTotal && member < plan.tuning.members; ++member) {
         kept.totals.push_back(arena.take_array<double>(instruction.width));
         std::fill_n(kept.totals.back(), instruction.width, 0.0);
       }
       if (instruction.kind != Instruction::kOuterProducts) continue;
-      widest = std::max(widest, Share{0, column_pieces}.of_columns(plan, instruction.width).size());
+      widest = std::max(widest, instruction.width);
       for (const Matrix& matrix : instruction.matrices) {
         kept.matrices.push_back(first ? matrix.array->data
                                       : arena.take(matrix.depth() * plan.bytes(instruction.width)));
       }
     }
   }
+  if (!widest) return;
   auto panels = [&](Size width) {
     return arena.take(divide_up(plan.bytes(width), kPanelBytes) * panel_step_for(plan.tuning.block_rows));
   };
-  for (Size member = 0; widest && member < column_pieces; ++member)
-    panels_.push_back({panels(kLeftColumns), panels(widest)});
+  right_panels_ = panels(widest);
+  while (Size(left_panels_.size()) < std::max<Size>(plan.tuning.members, 2))
+    left_panels_.push_back(panels(kLeftColumns));
 }
 
 void Sums::add_total(const Instruction& instruction, const View* views, Range rows, Size member) {
@@ -54,26 +55,27 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
   Range columns = share.of_columns(plan_, instruction.width);
   if (columns.size() == 0) return;
   const Kept& kept = kept_[instruction.number];
-  const Panels& panels = panels_[share.piece];
+
   const Size step = panel_step_for(rows.size()), row_bytes = plan_.bytes(instruction.width);
+  char *left = left_panels_[share.piece], *right = right_panels_ + plan_.bytes(columns.begin) / kPanelBytes * step;
   auto pack = [&](const Operand& operand, Range part, char* target) {
     View source = operand.in(views).shifted(plan_.bytes(part.begin));
     plan_.kernels->pack({source.base, source.index + rows.begin, source.stride}, rows.size(), part.size(), target,
                         step);
   };
-  pack(instruction.operands[0], columns, panels.right);
+  pack(instruction.operands[0], columns, right);
 
   Size left_index[kLeftColumns];
   for (Size i = 0; i < kLeftColumns; ++i)
     left_index[i] = plan_.bytes(i) / kPanelBytes * step + plan_.bytes(i) % kPanelBytes;
   Multiplication product = {};
-  product.terms[0] = {{panels.left, left_index, 1}, kPanelBytes, panels.right, kPanelBytes, step, rows.size()};
+  product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, kPanelBytes, step, rows.size()};
   product.term_count = 1;
   product.width = columns.size();
   for (size_t m = 0; m < kept.matrices.size(); ++m) {
     for (Size first = 0, depth = instruction.matrices[m].depth(); first < depth; first += kLeftColumns) {
       product.rows = {0, std::min(kLeftColumns, depth - first)};
-      pack(instruction.operands[1 + m], {first, first + product.rows.end}, panels.left);
+      pack(instruction.operands[1 + m], {first, first + product.rows.end}, left);
       product.target = {kept.matrices[m] + first * row_bytes + plan_.bytes(columns.begin), counting(), row_bytes};
       product.addend = kept.begun ? product.target : View{};
       plan_.kernels->multiply(product);

@@ -28,17 +28,15 @@ class Sums {
     std::vector<char*> matrices;
     bool begun = false;  // Until then the matrices are uninitialised.
   };
-  struct Panels {
-    char *left, *right;
-  };
 
   static void gather_total(const Plan&, const Instruction&, const std::vector<const Sums*>& groups, Share share);
   static void gather_matrix(const Plan&, const Instruction&, Size m, const std::vector<const Sums*>& groups,
                             Share share);
 
   const Plan& plan_;
-  std::vector<Kept> kept_;      // For each instruction.
-  std::vector<Panels> panels_;  // For each member.
+  std::vector<Kept> kept_;          // For each instruction.
+  std::vector<char*> left_panels_;  // For each member, or guest.
+  char* right_panels_ = nullptr;
 };
 
 }  // namespace funcrnn

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which FUNCRNN_SET names.
+#include "dots.h"
 #include "multiply.h"
 #include "operations.h"
 
@@ -9,9 +10,10 @@ namespace funcrnn {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels = {kOperations<T>,     sizeof(kOperations<T>) / sizeof(RowOperation),
-                              multiply<T>,        pack<T>,
-                              pack_transposed<T>, add_rows<T>};
+constexpr Kernels kKernels = {kOperations<T>, sizeof(kOperations<T>) / sizeof(RowOperation),
+                              multiply<T>,    multiply_transposed<T>,
+                              pack<T>,        pack_transposed<T>,
+                              add_rows<T>};
 
 }  // namespace
 
