@@ -62,7 +62,12 @@ class Layer:
     """Anything that `unroll` takes: a pure description of a map from a sequence to a sequence of the same length.
 
     A layer holds settings and no arrays. Write it as a frozen dataclass, so that equal settings give equal layers and
-    share compiled code.
+    share compiled code. Most layers are a `Cell`; one that needs the whole sequence defines `over_time` instead.
+
+    >>> import funcrnn as fr
+    >>> layer = fr.bidirectional(fr.gru(8))
+    >>> isinstance(layer, fr.Layer), isinstance(layer, fr.Cell)
+    (True, False)
     """
 
     @property
@@ -97,6 +102,17 @@ class Cell(Layer):
 
     `backward` is the true derivative, with `dparams` summed over the batch and None for an integer input. A `forward`
     that draws noise takes a keyword `key`.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> class Total(fr.Cell):
+    ...     def initial_state(self, params, x):
+    ...         return jnp.zeros_like(x)
+    ...
+    ...     def step(self, params, x, state=None, *, key=None):
+    ...         total = x if state is None else state + x
+    ...         return total, total
+    >>> fr.unroll(Total(), {}, jnp.ones((3, 1)))[0].tolist()
+    [[1.0], [2.0], [3.0]]
     """
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:

@@ -1,0 +1,43 @@
+site_name: funcrnn
+strict: true
+theme:
+  name: material
+  font: false
+nav:
+  - index.md
+  - Guides:
+      - sequences.md
+      - cells.md
+      - graphs.md
+      - rmsprop.md
+      - training.md
+      - interop.md
+      - plots.md
+      - examples.md
+      - coming-from.md
+  - Speed:
+      - performance.md
+      - accelerators.md
+  - Reference:
+      - api.md
+      - file-format.md
+      - compatibility.md
+      - architecture.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false

@@ -1,0 +1,53 @@
+import ast
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+PACKAGE = pathlib.Path(__file__).resolve().parents[1] / "funcrnn"
+MAY_IMPORT = {
+    "cell": set(),
+    "atomic": set(),
+    "handwritten": {"cell"},
+    "layers": {"cell"},
+    "cells": {"cell", "layers"},
+    "compose": {"cell", "layers"},
+    "engine": {"atomic"},
+    "sequence": {"cell", "handwritten", "engine"},
+    "optim": {"cell"},
+    "interop": {"cell", "layers", "cells", "compose", "atomic"},
+}
+ON_TOP = {"train", "testing", "plot", "cli", "__init__", "__main__"}
+ROOMS = sorted({source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in PACKAGE.rglob("*.py")})
+
+
+def imports_of(room):
+    for source in [*PACKAGE.glob(f"{room}.py"), *PACKAGE.glob(f"{room}/**/*.py")]:
+        for node in ast.walk(ast.parse(source.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{source} has a relative import"
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_imports_only_what_it_may(room):
+    imported = set(imports_of(room))
+    rooms = {[*name.split("."), "__init__"][1] for name in imported if name.split(".")[0] == "funcrnn"} - {room}
+    assert "engine" not in rooms if room in ON_TOP else rooms <= MAY_IMPORT[room]
+    assert not [name for name in imported if name.startswith("jax._src")]
+
+
+def test_importing_loads_no_extra_and_changes_no_setting():
+    script = """
+import sys, jax, optax
+settings, modules = dict(jax.config.values), set(sys.modules)
+import funcrnn
+assert dict(jax.config.values) == settings
+extras = {"matplotlib", "onnx", "h5py", "torch", "keras", "flax", "equinox", "haiku", "funcrnn.engine.cuda"}
+assert not extras & (set(sys.modules) - modules)
+jax.config.update("jax_num_cpu_devices", 3)  # refused if the import has started a backend
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)

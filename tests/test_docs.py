@@ -1,0 +1,37 @@
+"""Runs every example: the Python blocks of each page in order, and the docstrings."""
+
+import doctest
+import importlib
+import pathlib
+import re
+
+import pytest
+
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.S | re.M)
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf-8"))
+]
+SOURCES = [source for source in sorted(ROOT.glob("funcrnn/**/*.py")) if ">>>" in source.read_text("utf-8")]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page):
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        at_its_own_lines = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(at_its_own_lines, str(page), "exec", dont_inherit=True), namespace)
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
+def test_the_examples_in_docstrings_give_what_they_show(source):
+    module = importlib.import_module(".".join(source.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
+    failed, attempted = doctest.testmod(module)
+    assert attempted
+    assert not failed
