@@ -5,7 +5,7 @@ NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -n
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 800
 
-.PHONY: gpu-check in-place demo test lint docs package-check clean
+.PHONY: bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
@@ -37,6 +37,17 @@ in-place:
 	cmake -S . -B build/native -DPython_EXECUTABLE="$$(command -v $(GPU_PYTHON))"
 	cmake --build build/native --parallel
 	cmake --install build/native --prefix .
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python benchmarks/cpu.py --chart docs/performance.svg
+
+# Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC and CMake.
+sanitize: $(VENV)/.group-test
+	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
+	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/cpu/libfuncrnn_cpu.so $(BIN)/python -m pytest -q -s tests/cpu
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

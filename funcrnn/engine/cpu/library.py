@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import itertools
 import os
-import pathlib
 from typing import Any, NamedTuple
 
 import jax
 
+from funcrnn.engine.installed import library_path
+
 TARGET = "funcrnn_cpu_loop"
-_FILE = "libfuncrnn_cpu.so"
 
 
 class Library(NamedTuple):
@@ -27,7 +26,7 @@ class Library(NamedTuple):
 @functools.cache
 def load() -> Library | str:
     """The library, with its FFI target registered, or the reason why there is none."""
-    path = os.environ.get("FUNCRNN_CPU_LIBRARY") or _installed_path()
+    path = os.environ.get("FUNCRNN_CPU_LIBRARY") or library_path("cpu")
     if path is None:
         return "the native library was not built: install a C++ compiler, then install funcrnn again"
     try:
@@ -53,15 +52,6 @@ def chosen_instruction_set() -> int:
     if name not in offered:
         raise ValueError(f"FUNCRNN_CPU_VECTORS must be one of {', '.join(offered)} on this processor; it is {name!r}.")
     return offered.index(name)
-
-
-def _installed_path() -> str | None:
-    # An editable install keeps the library apart from the sources, in another folder of one of these packages.
-    for package, below in (("funcrnn.engine.cpu", "."), ("funcrnn", "engine/cpu")):
-        for folder in importlib.import_module(package).__path__:
-            if (path := pathlib.Path(folder, below, _FILE)).is_file():
-                return str(path)
-    return None
 
 
 def _names(function: Any) -> tuple[str, ...]:
