@@ -8,7 +8,7 @@ from typing import Any
 
 from funcrnn.interop.errors import Refusal
 
-MAX_OPERATIONS = 5_000_000
+MAX_OPERATIONS = 2_000_000
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),

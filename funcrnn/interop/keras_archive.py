@@ -104,7 +104,7 @@ def _last(path: str) -> str:
 def _stored_layers(tree: hdf5.Tree, groups: dict[str, list[str]]) -> dict[str, Directions]:
     """Each recurrent layer by its group, in the order that they were written."""
     layers: dict[str, Directions] = defaultdict(lambda: defaultdict(dict))
-    positions = {}
+    positions, cells = {}, set()
     for group, variables in groups.items():
         names = _last(group), tree.text(group + "vars", "name") or ""
         if any(map(_CELL_NAME.fullmatch, names)) and any(tree.datasets[name].ndim > 1 for name in variables[1:]):
@@ -112,6 +112,9 @@ def _stored_layers(tree: hdf5.Tree, groups: dict[str, list[str]]) -> dict[str, D
             layer = group[: inside.start()]
             layers[layer][inside[2]][_last(group)] = StoredCell((), [tree.arrays[name] for name in variables])
             positions.setdefault(layer, tree.position(variables[1]))
+            cells.add(group.removesuffix("/"))
+    for group in groups:
+        keras_model.refuse_if_inside(group.removesuffix("/"), cells)
     return {layer: layers[layer] for layer in sorted(layers, key=positions.__getitem__)}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from funcrnn.interop import keras_layout
@@ -16,6 +16,7 @@ from funcrnn.interop.keras_layout import Dialect, Layer, Reader
 from funcrnn.interop.recurrence import Network
 
 _RECURRENT_KERNEL = re.compile(r"(.*/)?recurrent_kernel(_\d+)?(:\d+)?", re.DOTALL)
+_CELL_WEIGHT = re.compile(r"(.*/)?(kernel|recurrent_kernel|bias)(_\d+)?(:\d+)?", re.DOTALL)
 _CELL_SCOPE = re.compile(r"((lstm|gru|simple_rnn)_cell|stacked_rnn_cells)(_\d+)*")
 
 
@@ -64,7 +65,12 @@ def _walk(parent: Declared, depth: int) -> Iterator[Declared]:
     for group, layer in _members(parent.layer.get("config") or {}):
         config = layer["config"] if isinstance(layer["config"], dict) else {}
         frozen = parent.frozen or config.get("trainable") is False
-        member = Declared((*parent.names, str(config.get("name", group))), parent.group + group + "/", layer, frozen)
+        member = Declared(
+            (*parent.names, str(config.get("name") or layer.get("name", group))),
+            parent.group + group + "/",
+            layer,
+            frozen,
+        )
         yield member
         if not _is_recurrent(layer):
             yield from _walk(member, depth + 1)
@@ -109,7 +115,19 @@ def cells_by_name(tensors: dict[str, LazyArray]) -> list[StoredCell]:
         if names[0] not in tensors:
             raise Refusal(f"{names[0]!r} is missing; the file is incomplete")
         cells.append(StoredCell(tuple(scope.split("/")[:-1]), [tensors[name] for name in names if name in tensors]))
+    scopes = {"/".join(cell.scope) for cell in cells}
+    for name in tensors:
+        if not (_CELL_WEIGHT.fullmatch(name) and name.rpartition("/")[0] in scopes):
+            refuse_if_inside(name, scopes)
     return cells
+
+
+def refuse_if_inside(path: str, cells: Container[str]) -> None:
+    """A cell with further weights, such as peepholes or layer norm, is not one of Keras's own."""
+    steps = path.split("/")
+    check_depth(len(steps))
+    if any("/".join(steps[:end]) in cells for end in range(1, len(steps))):
+        raise Refusal(f"{path!r} is no weight of Keras's own SimpleRNN, GRU or LSTM; custom cells cannot be read")
 
 
 def match_by_name(declared: list[Declared], cells: list[StoredCell]) -> Matched | None:

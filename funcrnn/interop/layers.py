@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -121,7 +122,7 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
 
 
 def _member(name: str, layer: Layer, params: Params, target: str) -> Network:
-    if not hasattr(params, "get"):
+    if not isinstance(params, Mapping):
         raise Refusal(f"the parameters must be a dict by member, as from `init`; got a {type(params).__name__}")
     with about(f"member {name!r}"):
         return to_network(layer, params.get(name, {}), target)
@@ -138,7 +139,9 @@ def _recurrence(cell: Any, params: Params, target: str) -> Recurrence:
         if field.name not in _CARRIED_SETTINGS | _INIT_SETTINGS and value != field.default:
             raise Refusal(f"{target} cannot express {field.name}={value!r} in its {cell.kind} layer")
     coupled = getattr(cell, "coupled", False)
-    arrays = _arrays(cell, params, cell.shapes())
+    width = np.shape(params["w"])[:1] if isinstance(params, Mapping) and "w" in params else (1,)
+    cell.initial_state(params, np.zeros((1, *width), np.float32))  # refuses another layer's parameters
+    arrays = {name: form.floats(array) for name, array in params.items()}
     arrays = _regated(arrays, "igo", "ifgo") if coupled else arrays
     return Recurrence(
         cell.kind,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ class Scope:
 
     def __post_init__(self) -> None:
         self._inputs = {value.name for value in self.graph.input}
-        self._makers = {output: node for node in self.graph.node for output in node.output}
+        self._makers: Any = {output: node for node in self.graph.node for output in node.output}
         self._values: dict[str, np.ndarray] = {}
         tensors = {tensor.name: tensor for tensor in self.graph.initializer}
         for name, node in self._makers.items():
@@ -82,20 +83,20 @@ class Scope:
 
     def before_broadcast(self, name: str, depth: int = 0) -> np.ndarray | None:
         """The constant that a state is, or that exporters repeat for each row of a batch. None if there is none."""
-        node: Any = self._makers.get(name)
-        operator = node.op_type if node is not None and depth <= MAX_DEPTH else None
-        try:
-            if operator in ("Expand", "Identity"):
-                return self.before_broadcast(node.input[0], depth + 1)
-            if operator == "ConstantOfShape":
-                return _array(self.source, name, node.attribute[0].t) if node.attribute else None
-            if operator == "Slice" and (whole := self.before_broadcast(node.input[0], depth + 1)) is not None:
-                bounds = {each: self.value(each) for each in node.input[1:] if each}
-                same_everywhere = whole.ndim < 3 or len(whole) == 1
-                return whole if same_everywhere else self._run(node, {node.input[0]: whole} | bounds)[name]
-            return self.value(node.input[0] if operator == "Tile" else name)
-        except NotConstant:
+        with contextlib.suppress(NotConstant):
+            return self.value(name)
+        node = self._makers.get(name)
+        operator = getattr(node, "op_type", None) if depth <= MAX_DEPTH else None
+        if operator == "ConstantOfShape" and node.attribute:
+            return _array(self.source, name, node.attribute[0].t)
+        if operator not in ("Expand", "Tile", "Identity", "Slice"):
             return None
+        whole = self.before_broadcast(node.input[0], depth + 1)
+        if operator != "Slice" or whole is None or whole.ndim < 3 or len(whole) == 1:
+            return whole
+        with contextlib.suppress(NotConstant):
+            bounds = {each: self.value(each) for each in node.input[1:] if each}
+            return self._run(node, {node.input[0]: whole} | bounds)[name]
 
     def _run(self, node: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if node.op_type not in _OPERATORS or node.domain not in ("", "ai.onnx"):
@@ -123,7 +124,7 @@ class Scope:
         for name in node.output:
             tensor = inferred[name].tensor_type
             if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
-                raise Refusal(f"the size of {name!r} cannot be told in advance; fold the model's constants first")
+                raise NotConstant(f"the size of {name!r} cannot be told in advance; fold the model's constants first")
             itemsize = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
             self.source.reserve(name, [dim.dim_value for dim in tensor.shape.dim], itemsize)
         for name, array in inputs.items():

@@ -86,13 +86,15 @@ def _first_state(scope: Scope, node: Any, shape: Any, layout: int, notes: list[s
     state = {}
     for part, name in zip("hc", node.input[5:7], strict=False):
         value = scope.before_broadcast(name) if name else None
-        if value is None or not value.any():
+        if value is None or (value.size and not value.any()):
             continue
         rows = np.moveaxis(np.array(value, ndmin=3), 0 if layout else 1, 0)
-        if (rows == rows[0]).all():
+        if rows.size and (rows == rows[0]).all():
             state[part] = np.broadcast_to(rows[0], shape)
         else:
-            notes.append(f"its first state {name!r} differs from row to row, so it is left out; pass it as `state`")
+            notes.append(
+                f"its first state {name!r} is not one state for all rows, so it is left out; pass it as `state`"
+            )
     return state
 
 

@@ -119,7 +119,7 @@ class _Graph:
                 f"ONNX cannot express the function {pair.merge!r} as a merge; use concat, sum, mean or product"
             )
         members: dict[Path, Any] = {(*path, "forward"): pair.forward, (*path, "backward"): pair.backward}
-        if not backwards and pair.is_symmetric:
+        if not backwards and onnx_layout.fit_one_node(pair):
             ys = self._recurrent(members, x, path, backwards)
             widths = [self.width or 0] * 2
         else:
@@ -184,7 +184,7 @@ class _Graph:
             raise Refusal(f"ONNX cannot express the activation {name_of(activation)} outside a recurrent node")
         (operator,) = onnx_layout.activation_attributes([activation])["activations"]
         constants = {"alpha": activation.alpha, "beta": activation.beta}
-        return self.node(operator, [x], **{name: value for name, value in constants.items() if value is not None})
+        return self.node(operator, [x], None, **{name: value for name, value in constants.items() if value is not None})
 
 
 def _leaves(network: Network) -> list[Recurrence | Stateless]:

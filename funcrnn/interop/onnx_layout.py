@@ -61,11 +61,11 @@ def from_node(kind: str, attributes: Mapping[str, Any], weights: Mapping[str, np
     return Pair(*cells) if count == 2 else Backwards(cells[0]) if direction == "reverse" else cells[0]
 
 
-def _check_shapes(weights: Mapping[str, np.ndarray], directions: int, gates: int, size: int | None) -> None:
+def _check_shapes(weights: Mapping[str, np.ndarray], directions: int, gates: int, declared: Any) -> None:
     form.expect_shape("R", weights["R"], directions, "GH", "H")
     if "P" in weights and gates != 4:
         raise Refusal("only an LSTM has peepholes, P")
-    size = weights["R"].shape[2] if size is None else int(size)
+    size = weights["R"].shape[2] if declared is None else int(declared)
     shapes = {"R": (gates * size, size), "W": (gates * size, "D"), "B": (2 * gates * size,), "P": (3 * size,)}
     for name, array in weights.items():
         form.expect_shape(name, array, directions, *shapes.get(name, (size,)))
@@ -113,13 +113,21 @@ class Node:
     weights: dict[str, np.ndarray]
 
 
+def fit_one_node(pair: Pair) -> bool:
+    """A node's two directions share every setting but their activations."""
+    forward, backward = pair.forward, pair.backward
+    if not isinstance(forward, Recurrence) or not isinstance(backward, Recurrence):
+        return False
+    return forward.like(dataclasses.replace(backward, activations=forward.activations))
+
+
 def to_node(cells: Sequence[Recurrence], *, backwards: bool) -> Node:
     """From one cell, or from two that fit one node."""
     first = cells[0]
     form.refuse_features(first, "ONNX", supported=_FEATURES)
     direction = "bidirectional" if len(cells) == 2 else "reverse" if backwards else "forward"
     attributes: dict[str, Any] = {"hidden_size": first.size, "direction": direction}
-    if first.activations != form.DEFAULT_ACTIVATIONS[first.kind]:
+    if any(cell.activations != form.DEFAULT_ACTIVATIONS[cell.kind] for cell in cells):
         attributes |= activation_attributes([activation for cell in cells for activation in cell.activations])
     if first.clip is not None:
         attributes["clip"] = float(first.clip)

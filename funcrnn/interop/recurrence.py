@@ -67,12 +67,6 @@ class Pair:
     backward: Network
     merge: Any = "concat"
 
-    @property
-    def is_symmetric(self) -> bool:
-        """Whether it is two cells that differ only in their weights."""
-        forward, backward = self.forward, self.backward
-        return isinstance(forward, Recurrence) and isinstance(backward, Recurrence) and forward.like(backward)
-
 
 def both(forward: Any, backward: Any) -> tuple[Any, Any]:
     """The merge that keeps the two directions' outputs apart."""

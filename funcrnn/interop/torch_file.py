@@ -92,6 +92,8 @@ class _Search:
     def visit(self, value: Any, name: str, ancestors: tuple[int, ...]) -> None:
         if isinstance(value, Record) and value.name in _PARAMETERS:
             value = value.arguments[0]
+        if isinstance(value, Record) and value.name == "torch._tensor._rebuild_from_type_v2":  # it had attributes
+            value = Record(value.arguments[0].name, value.arguments[2])
         if isinstance(value, Record) and value.name in _TENSORS:
             self.tensors[unused_name(name, self.tensors)] = value
             return check_count(len(self.tensors), "tensors")
@@ -132,6 +134,8 @@ def _join(prefix: str, key: Any) -> str:
 def _array(source: Source, read_storage: Callable[[str], bytes], name: str, tensor: Record) -> np.ndarray:
     reference, offset, shape, strides = tensor.arguments[:4]
     storage, dtype = reference.arguments, _dtype(reference.arguments)
+    if any(tensor.arguments[6:]):
+        raise Refusal(f"{name!r} is a lazily negated or conjugated view; save a `.clone()` of it")
     if len(storage) > 5 and storage[5] is not None:  # a view of a storage, before PyTorch 0.4
         offset += storage[5][1]
     if not source.reserve(name, shape, dtype.itemsize):

@@ -128,7 +128,10 @@ def _member(name: str, member: Network) -> dict[str, np.ndarray]:
 
 
 def _fit_one_module(layers: list[Any]) -> bool:
-    cells = [layer.forward for layer in layers] if all(isinstance(layer, Pair) for layer in layers) else layers
+    return _alike([layer.forward for layer in layers] if all(isinstance(layer, Pair) for layer in layers) else layers)
+
+
+def _alike(cells: list[Any]) -> bool:
     return all(isinstance(cell, Recurrence) and cell.like(cells[0]) for cell in cells)
 
 
@@ -137,9 +140,10 @@ def _directions(layer: Any) -> list[Any]:
         return [layer]
     if layer.merge != "concat":
         raise Refusal(f'PyTorch cannot express merge={layer.merge!r}: it joins two directions by "concat" alone')
-    if not layer.is_symmetric:
+    cells = [layer.forward, layer.backward]
+    if not _alike(cells):
         raise Refusal("PyTorch cannot express a bidirectional layer unless it is two cells with the same settings")
-    return [layer.forward, layer.backward]
+    return cells
 
 
 def _weights(cell: Recurrence) -> dict[str, np.ndarray]:

@@ -1,0 +1,149 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import funcrnn as fr
+from tests.interop.helpers import XS, assert_same, in_onnxruntime, run
+from tests.support import assert_close, random_params, randomized
+
+TOKENS = np.random.default_rng(0).integers(0, 7, (3, 5))
+LAYERS = {
+    "lstm": fr.lstm(4, peephole="diagonal", coupled=True, clip=1.0),
+    "language model": fr.stack(
+        fr.embedding(7, 3), fr.zoneout(fr.lstm(4), 0.1), fr.dropout(0.5), fr.gru(3), fr.affine(7), fr.softmax()
+    ),
+    "tagger": fr.stack(
+        fr.affine(2, bias=False),
+        fr.activation("leaky_relu", 0.3),
+        fr.bidirectional(fr.lstm(3, bias=False)),
+        fr.bidirectional(fr.gru(2, reset="before"), fr.elman(2, activation="identity"), merge="product"),
+        fr.affine(2),
+    ),
+    "nested": fr.stack(
+        fr.reverse(fr.bidirectional(fr.stack(fr.gru(2), fr.elman(3, activation=jax.nn.relu)), merge="mean")),
+        fr.reverse(fr.gru(2, gate_activation="hard_sigmoid"), running_order=True),
+    ),
+}
+
+
+def by_name(state, prefix="state"):
+    leaves = jax.tree.leaves_with_path(state)
+    return {
+        f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip("."): np.asarray(leaf)
+        for path, leaf in leaves
+    }
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_onnxruntime_runs_an_export_as_we_do(name, ragged):
+    layer = LAYERS[name]
+    xs = TOKENS.copy() if name == "language model" else np.concatenate([XS, XS[:1]])
+    params = random_params(layer, xs)
+    state = randomized(jax.eval_shape(layer.initial_state, params, xs[:, 0]))
+    lengths = {"lengths": np.int32([5, 2, 0])} if ragged else {}
+    if ragged:
+        xs[1, 2:] = 99 if name == "language model" else np.nan
+    model = fr.interop.to_onnx(layer, params, lengths=ragged)
+    onnx.checker.check_model(model, full_check=True)
+
+    ys, final = run(layer, params, xs, state, **lengths)
+    assert_close(in_onnxruntime(model, x=xs, **by_name(state), **lengths), {"y": ys} | by_name(final, "next_state"))
+
+
+def test_an_export_is_made_of_real_nodes_and_streams_at_any_size(tmp_path):
+    layer = LAYERS["language model"]
+    fr.interop.to_onnx(layer, random_params(layer, TOKENS), tmp_path / "m.onnx")
+    model = onnx.load(tmp_path / "m.onnx")
+    assert [node.op_type for node in model.graph.node if node.name] == ["LSTM", "GRU"]
+
+    def zeros(batch):
+        return {
+            v.name: np.zeros((batch, v.type.tensor_type.shape.dim[1].dim_value), "f") for v in model.graph.input[1:]
+        }
+
+    state, ys = zeros(1), []
+    for chunk in np.split(TOKENS[:1], [1, 2], axis=1):
+        results = in_onnxruntime(model, x=chunk, **state)
+        state = {name: results[f"next_{name}"] for name in state}
+        ys.append(results["y"])
+    assert_close(np.concatenate(ys, 1), in_onnxruntime(model, x=TOKENS, **zeros(3))["y"][:1])
+
+
+@pytest.mark.parametrize("cell", [fr.elman(4), fr.gru(4), fr.gru(4, bias=False), fr.lstm(4)], ids=repr)
+def test_round_trips_are_exact(cell, tmp_path):
+    params = random_params(cell, XS)
+    assert_same(fr.interop.from_module(fr.interop.to_torch(cell, params)), (cell, params))
+    assert_same(fr.interop.from_arrays("keras", *fr.interop.to_keras(cell, params)), (cell, params))
+    fr.interop.to_onnx(cell, params, tmp_path / "m")
+    assert_same(fr.interop.load(tmp_path / "m"), {cell.kind: (cell, params)})
+
+
+def test_a_whole_model_loads_into_pytorch():
+    rnn = fr.stack(fr.bidirectional(fr.gru(4)), fr.dropout(0.1), fr.bidirectional(fr.gru(4)))
+    layer = fr.stack(embed=fr.embedding(7, 3), rnn=rnn, head=fr.affine(2))
+    params, nn = random_params(layer, TOKENS), torch.nn
+    gru = nn.GRU(3, 4, 2, batch_first=True, bidirectional=True)
+    model = nn.ModuleDict({"embed": nn.Embedding(7, 3), "rnn": gru, "head": nn.Linear(8, 2)})
+    model.load_state_dict(fr.interop.to_torch(layer, params))
+    theirs = model.head(model.rnn(model.embed(torch.tensor(TOKENS)))[0])
+    assert_close(run(layer, params, TOKENS)[0], theirs.detach().numpy())
+
+
+def test_unequal_cells_become_modules_of_their_own():
+    layer = fr.stack(fr.lstm(4), fr.lstm(2))
+    params = random_params(layer, XS)
+    loaded = fr.interop.load(fr.interop.to_torch(layer, params, numpy=True))
+    assert_same(loaded, {name: (member, params[name]) for name, member in layer.members})
+
+
+@dataclasses.dataclass(frozen=True)
+class MyGRU(fr.gru):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("layer", "targets", "named"),
+    [
+        (fr.lstm(4, projection=2), "onnx keras", "a projection"),
+        (fr.lstm(4, peephole="full"), "onnx keras torch", "full peepholes"),
+        (fr.lstm(4, peephole="diagonal"), "keras torch", "diagonal peepholes"),
+        (fr.lstm(4, coupled=True), "keras torch", "coupled gates"),
+        (fr.lstm(4, cell_clip=3.0), "onnx keras torch", "cell_clip=3.0"),
+        (fr.lstm(4, layer_norm=True), "onnx keras torch", "layer_norm=True"),
+        (fr.lstm(4, output_activation="relu"), "keras torch", "activations"),
+        (fr.gru(4, clip=1.0), "keras torch", "clipped gates"),
+        (fr.stack(fr.affine(2), rnn=fr.gru(4, reset="before")), "torch", "member 'rnn'.*reset=\"before\""),
+        (fr.elman(4, activation=jnp.sin), "onnx torch", "sin"),
+        (fr.reverse(fr.gru(4)), "keras torch", "reverse"),
+        (fr.bidirectional(fr.gru(4), merge="sum"), "torch", "merge='sum'"),
+        (fr.bidirectional(fr.gru(4), merge=jnp.maximum), "onnx keras torch", "maximum"),
+        (fr.bidirectional(fr.gru(4), fr.lstm(4)), "torch", "same settings"),
+        (fr.stack(fr.gru(4), fr.layer_norm()), "onnx keras torch", "layer_norm"),
+        (fr.learned_state(fr.gru(4)), "onnx keras torch", "learned_state"),
+        (MyGRU(4), "onnx keras torch", "MyGRU"),
+    ],
+)
+def test_what_a_target_cannot_express_is_named(layer, targets, named):
+    params = random_params(layer, XS)
+    for target in ("onnx", "keras", "torch"):
+        export = getattr(fr.interop, f"to_{target}")
+        if target not in targets:
+            assert export(layer, params)
+            continue
+        with pytest.raises(ValueError, match="cannot express") as caught:
+            export(layer, params)
+        assert caught.match(named)
+
+
+def test_another_layers_parameters_are_refused():
+    with pytest.raises(ValueError, match=r"lstm\(4\)"):
+        fr.interop.to_keras(fr.lstm(4), random_params(fr.gru(4), XS))
+    params = {name: random_params(fr.gru(4), XS) for name in "ab"}
+    with pytest.raises(ValueError, match="take 3 features, but it is given 4"):
+        fr.interop.to_onnx(fr.stack(a=fr.gru(4), b=fr.gru(4)), params)

@@ -1,0 +1,216 @@
+import functools
+import importlib
+import io
+
+import jax
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+from onnx.helper import make_node
+
+import funcrnn as fr
+from tests.interop.helpers import (
+    XS,
+    assert_same,
+    in_onnxruntime,
+    in_turn,
+    onnx_graph,
+    onnx_model,
+    onnx_weights,
+    run,
+    torch_module,
+    written,
+)
+from tests.support import assert_close
+
+CONSTANTS = {"Tanh": 0, "Sigmoid": 0, "Relu": 0, "Softsign": 0, "Softplus": 0, "Elu": 1, "LeakyRelu": 1}
+CONSTANTS |= {"ThresholdedRelu": 1, "Affine": 2, "ScaledTanh": 2, "HardSigmoid": 2}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("onnx") / "model"
+    return lambda model: fr.interop.load(written(path, model))
+
+
+@functools.cache
+def node_tests():
+    for operator in ("rnn", "gru", "lstm"):
+        importlib.import_module(f"onnx.backend.test.case.node.{operator}")
+    cases = onnx.backend.test.case.node._NodeTestCases
+    return [case for case in cases if case.model.graph.node[0].op_type in ("RNN", "GRU", "LSTM")]
+
+
+def as_the_node(entry, xs, initial=(), lengths=None, layout=0):
+    """Y, Y_h and, for an LSTM, Y_c, from arguments in the node's own shapes."""
+    layer, params = entry
+    both = "forward" in params
+    rows = [tuple(np.swapaxes(part, 0, layout)[direction] for part in initial) for direction in range(1 + both)]
+    states = [fr.LSTMState(*row) if len(row) == 2 else next(iter(row), None) for row in rows]
+    state = dict(zip(["forward", "backward"], states, strict=True)) if both else states[0]
+    ys, state = run(layer, params, np.swapaxes(xs, 0, 1 - layout), state if initial else None, lengths=lengths)
+    ys = np.reshape(ys, (*ys.shape[:2], 1 + both, -1))
+    final = [jax.tree.leaves(own) for own in ([state["forward"], state["backward"]] if both else [state])]
+    return [ys if layout else ys.transpose(1, 2, 0, 3), *(np.stack(part, layout) for part in zip(*final, strict=True))]
+
+
+def test_there_are_node_tests_for_every_operator():
+    assert {case.model.graph.node[0].op_type for case in node_tests()} == {"RNN", "GRU", "LSTM"}
+
+
+@pytest.mark.parametrize("case", node_tests(), ids=lambda case: case.name)
+def test_onnxs_own_node_tests(case, load):
+    ((inputs, expected),), (node,) = case.data_sets, case.model.graph.node
+    given = dict(zip((value.name for value in case.model.graph.input), inputs, strict=True))
+    (entry,) = load(onnx_model([node], {name: given[name] for name in "WRBP" if name in given})).values()
+    layout = next((attribute.i for attribute in node.attribute if attribute.name == "layout"), 0)
+    initial = [given[name] for name in ("initial_h", "initial_c") if name in given]
+    results = as_the_node(entry, given["X"], initial, given.get("sequence_lens"), layout)
+    assert_close([result for result, name in zip(results, node.output, strict=False) if name], list(expected))
+
+
+@st.composite
+def nodes(draw):
+    operator = draw(st.sampled_from(["LSTM", "GRU", "RNN"]))
+    attributes = {"hidden_size": 4, "direction": draw(st.sampled_from(["bidirectional", "reverse", "forward"]))}
+    count = {"RNN": 1, "GRU": 2, "LSTM": 3}[operator] * (1 + (attributes["direction"] == "bidirectional"))
+    names = draw(st.lists(st.sampled_from(list(CONSTANTS)), min_size=count, max_size=count))
+    optional = {
+        "activations": names,
+        "clip": 0.75,
+        **{"LSTM": {"input_forget": 1}, "GRU": {"linear_before_reset": 1}, "RNN": {}}[operator],
+    }
+    attributes |= {name: value for name, value in optional.items() if draw(st.sampled_from([True, True, False]))}
+    for position, name in enumerate(["activation_alpha", "activation_beta"] * ("activations" in attributes)):
+        if values := [0.3 + 0.1 * index for index, each in enumerate(names) if CONSTANTS[each] > position]:
+            attributes[name] = values
+    return operator, attributes, draw(st.sets(st.sampled_from("BP")))
+
+
+@settings(max_examples=20)
+@given(nodes())
+def test_random_attribute_mixes_match_onnxruntime(load, drawn):
+    operator, attributes, left_out = drawn
+    directions, parts = 1 + (attributes["direction"] == "bidirectional"), "hc"[: 1 + (operator == "LSTM")]
+    weights = {name: array for name, array in onnx_weights(operator, directions).items() if name not in left_out}
+    inputs = ["X", "W", "R", "B" * ("B" in weights), "lengths", *parts, *"P" * ("P" in weights)]
+    outputs = ["Y", *(f"Y_{part}" for part in parts)]
+    model = onnx_model([make_node(operator, inputs, outputs, **attributes)], weights, ["X", "lengths", *parts], outputs)
+    initial = np.random.default_rng(1).normal(size=(len(parts), directions, 2, 4)).astype(np.float32)
+    xs, lengths = XS.swapaxes(0, 1), np.int32([3, 5])
+
+    expected = in_onnxruntime(model, X=xs, lengths=lengths, **dict(zip(parts, initial, strict=True)))
+    (entry,) = load(model).values()
+    assert_close(as_the_node(entry, xs, list(initial), lengths), list(expected.values()), 1e-4)
+    assert_same(*load(fr.interop.to_onnx(*entry)).values(), entry)
+
+
+@pytest.mark.parametrize("name", ["LeakyRelu", "Elu", "HardSigmoid"])
+def test_default_alphas_and_betas_match_onnxruntime(name, load):
+    model = onnx_model([make_node("RNN", "XWR", "Y", hidden_size=4, activations=[name])], onnx_weights("RNN"))
+    assert_close(as_the_node(load(model)["rnn_0"], XS)[0], in_onnxruntime(model, X=XS)["Y"])
+
+
+def gru(name="", inputs="XWRB", **attributes):
+    return make_node("GRU", inputs, [f"Y{name}"], name, **{"hidden_size": 4} | attributes)
+
+
+def constant(name, array):
+    return make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(array)))
+
+
+def test_nodes_in_subgraphs_see_the_weights_around_them_unless_shadowed(load):
+    outer, inner = onnx_weights("GRU"), onnx_weights("GRU", seed=1)
+    branches = {"then_branch": onnx_graph([gru("a")], {}), "else_branch": onnx_graph([gru("a")], inner)}
+    body = onnx_graph([make_node("If", ["X"], ["Y"], **branches)], {})
+    loaded = load(onnx_model([gru("z"), make_node("Loop", ["", ""], ["Y"], body=body), gru()], outer))
+    first, second = (fr.interop.from_arrays("onnx", *weights.values()) for weights in (outer, inner))
+    assert list(loaded) == ["z", "a", "a#2", "gru_3"]
+    assert_same(list(loaded.values()), [first, second, first, first])
+
+
+def test_nodes_in_the_models_functions(load):
+    function = helper.make_function("local", "Layer", "XWRB", "Y", [gru()], [helper.make_opsetid("", 17)])
+    weights = onnx_weights("GRU")
+    model = onnx_model([make_node("Layer", "XWRB", "Y", domain="local")], weights, functions=[function])
+    assert_same(*load(model).values(), fr.interop.from_arrays("onnx", *weights.values()))
+
+
+def test_weights_that_are_computed_from_constants(load):
+    rng = np.random.default_rng(0)
+    constants = {"q": rng.integers(-99, 99, (3, 12), np.int8), "scale": np.float32(0.01), "zero": np.int64([0])}
+    constants |= {"half": rng.normal(size=(1, 12, 8)).astype(np.float16), "shape": np.int64([1, 24])}
+    computed = [
+        make_node("DequantizeLinear", ["q", "scale"], ["w"]),
+        make_node("Transpose", ["w"], ["wt"]),
+        make_node("Unsqueeze", ["wt", "zero"], ["W"]),
+        make_node("Cast", ["half"], ["full"], to=onnx.TensorProto.FLOAT),
+        make_node("Split", ["full"], ["left", "right"], axis=2),
+        make_node("Mul", ["left", "right"], ["R"]),
+        constant("b", rng.normal(size=12).astype(np.float32)),
+        make_node("Concat", ["b", "b"], ["bb"], axis=0),
+        make_node("Reshape", ["bb", "shape"], ["B"]),
+    ]
+    model = onnx_model([*computed, gru()], constants)
+    assert_close(as_the_node(load(model)["gru_0"], XS)[0], in_onnxruntime(model, X=XS)["Y"])
+
+
+def test_weights_in_a_file_beside_the_model(tmp_path):
+    weights = onnx_weights("GRU")
+    onnx.save(onnx_model([gru()], weights), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert_same(fr.interop.load(tmp_path / "m.onnx")["gru_0"], fr.interop.from_arrays("onnx", *weights.values()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("fold", "learned"), [(True, False), (False, False), (True, True)])
+def test_pytorchs_export_with_and_without_a_learned_first_state(fold, learned, load):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = torch_module("LSTM", 3, 4, 2, batch_first=True, bidirectional=True)
+            self.h, self.c = (torch.nn.Parameter(torch.randn(4, 1, 4), requires_grad=False) for _ in "hc")
+
+        def forward(self, xs):
+            state = self.h.expand(-1, xs.shape[0], -1), self.c.repeat(1, xs.shape[0], 1)
+            return self.rnn(xs, state if learned else None)[0]
+
+    model, file, axes = Model(), io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
+    torch.onnx.export(model, (torch.tensor(XS),), file, dynamo=False, do_constant_folding=fold, **axes)
+    layer, params = in_turn(load(file.getvalue()))
+    assert ("learned_state" in repr(layer)) == learned
+    assert_close(run(layer, params)[0], model(torch.tensor(XS)).numpy())
+
+
+def test_a_first_state_that_differs_by_row_is_left_out_with_a_warning(load):
+    model = onnx_model([gru(inputs=[*"XWRB", "", "h"])], onnx_weights("GRU") | {"h": np.eye(2, 4, dtype="f")[None]})
+    with pytest.warns(UserWarning, match="first state 'h' is not one state for all rows"):
+        assert load(model)["gru_0"][0] == fr.gru(4, reset="before")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([gru(zoneout=0.1)], r"attributes \['zoneout'\]"),
+        ([gru(input_forget=1)], r"attributes \['input_forget'\]"),
+        ([gru(direction="up")], "direction must be"),
+        ([gru(direction="bidirectional")], r"R must have shape \(2, GH, H\)"),
+        ([gru(hidden_size=5)], r"must have shape \(1, 15, "),
+        ([gru(clip=-1.0)], "clip must be positive"),
+        ([gru(activations=["Tanh"])], "must list 2 for each direction"),
+        ([gru(activations=["Tanh", "Swish"])], "'Swish' is not one of ONNX's"),
+        ([gru(activations=["Tanh", "ScaledTanh"])], "no default alpha"),
+        ([gru(inputs="XXRB")], "'X' is an input of the graph"),
+        ([gru(inputs="XW")], "not those of an ONNX GRU"),
+        ([make_node("RandomNormalLike", "W", "V"), gru(inputs="XVR")], "comes from a RandomNormalLike node"),
+        ([make_node("Neg", "V", "V"), gru(inputs="XVR")], "from a cycle"),
+        ([constant("n", [10**5] * 3), make_node("ConstantOfShape", "n", "V"), gru(inputs="XVR")], "passes the limit"),
+        ([make_node("DynamicQuantizeLSTM", "XWR", "Y", domain="com.microsoft")], "before it was quantised"),
+    ],
+)
+def test_what_cannot_be_honoured_is_an_error(nodes, message, load):
+    with pytest.raises(ValueError, match=message):
+        load(onnx_model(nodes, onnx_weights("GRU")))
