@@ -18,7 +18,7 @@ from funcrnn.layers.products import widened
 ActivationLike = str | Callable[[Array], Array]
 
 # Each name's function of (x, alpha, beta), and its defaults for as many of alpha and beta as it takes.
-_NAMED: dict[str, tuple[Any, tuple[float, ...]]] = {
+_NAMED: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
     "sigmoid": (jax.nn.sigmoid, ()),
     "tanh": (jnp.tanh, ()),
     "relu": (jax.nn.relu, ()),
@@ -121,7 +121,8 @@ class Activation(Stateless):
         return (y.astype(jnp.result_type(x)), None), (a, y)
 
     def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, None]) -> tuple[Any, Array, None]:
-        return {}, self.pullback(*residuals, widened(cotangents[0])), None
+        (a, y), (dy, _) = residuals, cotangents
+        return {}, self.pullback(a, y, widened(dy)), None
 
 
 def as_activation(function: ActivationLike, clip: float | None = None) -> Activation:

@@ -89,7 +89,7 @@ class SoftmaxCE(_Loss):
         if not is_index:
             return target.astype(logits.dtype)
         p = jax.nn.one_hot(target, logits.shape[-1], dtype=logits.dtype)
-        return p / jnp.sum(p, -1, keepdims=True)  # NaN for an index that is out of range
+        return jnp.where(p.any(-1, keepdims=True), p, jnp.nan)
 
 
 @settings
@@ -119,7 +119,7 @@ class MSE(_Loss):
 def _kept(mask: Array | None, a: Array) -> Array:
     if mask is None:
         return a
-    return jnp.where(jnp.expand_dims(mask, tuple(range(mask.ndim, a.ndim))), a, jnp.zeros((), a.dtype))
+    return jnp.where(jnp.expand_dims(mask, tuple(range(mask.ndim, a.ndim))), a, jnp.zeros_like(a))
 
 
 def _like(x: PyTree, dprediction: Array, dtarget: Array | None) -> PyTree:
