@@ -52,7 +52,9 @@ class Lowering:
         next_carry, self.ys, sums = loop.split_results(graph.outputs)
         active = xs[loop.active] if skip and loop.active is not None else None
         outside = movable_products(graph, loop) if recurrence_only else ()
-        self.rows = rows = Rows(graph, carry, xs, loop.rows, outside=outside, always_true=active)
+        self.rows = rows = Rows(
+            graph, carry, xs, loop.rows, outside=outside, always_true=active, join=not recurrence_only
+        )
         for var in (*carry, *next_carry):
             if var in rows.late:
                 raise Unfit(rows.late[var])

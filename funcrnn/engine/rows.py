@@ -54,10 +54,11 @@ class Rows:
         *,
         outside: Container[Node] = (),
         always_true: Var | None = None,
+        join: bool = False,
     ) -> None:
         self.graph, self.count = graph, rows
         self.first_axis = None if rows == 1 else 0
-        self.columns = Columns()
+        self.columns = Columns(join=join)
         self.sources: list[Source] = []
         self.matrices: list[Matrix] = []
         self.varying = graph.downstream((*carry, *xs))

@@ -32,8 +32,8 @@ def random_tuning(rng, rows):
     groups, rows_at_once = (int(rng.integers(1, most + 1)) for most in (min(rows, 3), rows))
     block_rows = rows_at_once + int(rng.choice([0, 3, 4 * rows, 250]))
     pipelined, packs, hoist, lean_loop = (rng.random(4) < [0.3, 0.6, 0.5, 0.3]).tolist()
-    members, tile_rows = int(rng.choice([1, 1, 2, 3, 4])), int(rng.choice([1, 2, 5, 32]))
-    return Tuning(groups, members, pipelined, rows_at_once, block_rows, tile_rows, packs, hoist, lean_loop)
+    members, tile_columns = int(rng.choice([1, 1, 2, 3, 4])), int(rng.choice([1, 1000, 3000, 30_000]))
+    return Tuning(groups, members, pipelined, rows_at_once, block_rows, tile_columns, packs, hoist, lean_loop)
 
 
 class RandomProgram:
@@ -154,7 +154,8 @@ class RandomProgram:
         return self._add(ir.Concat(tuple(pieces), width))
 
     def _reduce(self, width):
-        return self._apply("tanh", self._add(ir.Reduce(self._pick(ir.REDUCTIONS), self._span(width, may_repeat=False))))
+        terms = self._map(width, depth=0) if self._chance(0.5) else self._span(width, may_repeat=False)
+        return self._apply("tanh", self._add(ir.Reduce(self._pick(ir.REDUCTIONS), terms)))
 
     def _next_state(self, width):
         return self._pick([self._span, self._map, self._concat, self._product])(width)

@@ -1,11 +1,17 @@
 """Each operation on its own: accuracy in units of the last place, special values, and rounding."""
 
+import ast
+import dataclasses
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
+from funcrnn.engine import cpu, reference
 from funcrnn.engine import program as ir
-from funcrnn.engine import reference
+from funcrnn.engine.cpu import library
+from funcrnn.engine.cpu.translate import Translation
 from tests.cpu.programs import BOOL, FLOAT32, FLOAT64, NARROW, compiled
 
 pytestmark = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
@@ -75,6 +81,29 @@ def test_every_operation_on_special_values(instruction_set, dtype):
     assert_same_as_reference(*one_step(dtype, pair, [*values, select]), rtol=4 * np.finfo(dtype).eps)
     truths = [np.array([0, 0, 1, 1], bool), np.array([0, 1, 0, 1], bool)]
     assert_same_as_reference(*one_step(dtype, truths, maps(logical, 2, 4), stored=BOOL))
+
+
+def test_every_fused_expression_equals_its_parts(instruction_set, dtype):
+    rng, width = np.random.default_rng(0), 83
+    arrays = [(rng.integers(-3, 4, width) / 4).astype(dtype) for _ in range(4)]  # Sums are exact, and some are equal.
+    values = []
+
+    def build(node, sources):
+        if isinstance(node, ast.Name):
+            return ir.Span(next(sources), 0, width)
+        name, operands = node.func.id, tuple(build(argument, sources) for argument in node.args)
+        reduction = name.removeprefix("reduce_")
+        values.append(ir.Map(name, operands, width) if reduction == name else ir.Reduce(reduction, *operands))
+        return ir.Span(len(arrays) + len(values) - 1, 0, values[-1].width)
+
+    for expression in (name for name in library.loaded().operations if name.count("(") > 1):
+        values.clear()
+        build(ast.parse(expression, mode="eval").body, itertools.count())
+        program, operands = one_step(dtype, arrays, values)
+        program = dataclasses.replace(program, outputs=program.outputs[-1:])
+        cpu.plan(translation := Translation(program, operands))
+        assert [each.operation for each in translation.code.instructions] == [expression]
+        assert_same_as_reference(program, operands, rtol=4 * np.finfo(dtype).eps)
 
 
 def test_reductions_see_every_column_and_no_other(instruction_set, dtype):

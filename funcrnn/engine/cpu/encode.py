@@ -6,7 +6,7 @@ import numpy as np
 
 from funcrnn.engine import program as ir
 from funcrnn.engine.cpu import library
-from funcrnn.engine.cpu.code import OUTER, PRODUCT, TOTAL, Code, Instruction, Phase
+from funcrnn.engine.cpu.code import OUTER, PRODUCT, TOTAL, Code, Instruction, Layout, Phase
 from funcrnn.engine.cpu.tuning import Tuning
 
 _ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS = range(4)
@@ -18,7 +18,7 @@ def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: in
     regions = {buffer: index for index, buffer in enumerate(sorted(used | ({code.active} - {None})))}  # pyright: ignore
     words = [library.chosen_instruction_set(), program.dtype == np.float64, rows, steps, program.reverse]
     words += [tuning.groups, tuning.members, tuning.pipelined, tuning.rows_at_once, tuning.block_rows]
-    words += [tuning.tile_rows, tuning.packs, len(regions)]
+    words += [_tile_rows(code, tuning), tuning.packs, len(regions)]
     for buffer in (code.buffers[index] for index in regions):
         words += [buffer.layout, buffer.width, *([] if buffer.array is None else [buffer.array])]
     words.append(-1 if code.active is None else regions[code.active])
@@ -26,6 +26,17 @@ def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: in
         instructions = [each for each in code.instructions if each.phase == phase]
         words += [len(instructions), *(word for each in instructions for word in _instruction(each, regions))]
     return np.array(words, np.int64)
+
+
+def _tile_rows(code: Code, tuning: Tuning) -> int:
+    """Counts the tiles of the fullest phase, and twice the widest row for whatever else passes through the cache."""
+    columns = 1
+    for phase in Phase:
+        spans = [span for each in code.instructions if each.phase == phase and each.is_rowwise for span in each.spans]
+        tiles = {span.value for span in spans if code.buffers[span.value].layout == Layout.TILE}
+        widest = max((span.width for span in spans), default=0)
+        columns = max(columns, sum(max(code.buffers[tile].width, 16) for tile in tiles) + 2 * widest)
+    return min(max(tuning.tile_columns // columns, 1), 32)
 
 
 def _instruction(instruction: Instruction, regions: dict[int, int]) -> list[int]:

@@ -121,7 +121,7 @@ class Translation:
             case ir.Map():
                 return self._compute(f"{value.operation}({','.join('_' * len(sources))})", value.width, sources)
             case ir.Reduce():
-                return self._compute(f"reduce_{value.operation}", 1, sources)
+                return self._compute(f"reduce_{value.operation}(_)", 1, sources)
             case ir.Concat():
                 joined = self._compute(CONCAT, value.width, sources)
                 self._pieces[joined.value] = sources

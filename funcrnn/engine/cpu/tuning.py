@@ -11,7 +11,7 @@ from funcrnn.engine import program as ir
 from funcrnn.engine.cpu.code import OUTER, PRODUCT, Code
 
 _CACHE_BYTES = 384 << 10  # What a core's second cache can be trusted to keep from one step to the next.
-_TILE_BYTES = 4 << 10  # Of one operand. A run of row operations has several in the first cache.
+_TILE_BYTES = 32 << 10  # The first cache.
 _SUM_BYTES = 256 << 20  # For the private sums of all groups.
 # Work is counted in multiply-adds, of which a core does some 50,000 in a microsecond.
 _ROW_OPERATION_WORK, _WEIGHT_READ_WORK = 4, 4
@@ -26,7 +26,7 @@ class Tuning:
     pipelined: one member runs the loop, and the others what comes before and after it.
     rows_at_once: a group takes this many rows through all steps, and then the next.
     block_rows: the rows of as many steps as fit in this number form a block.
-    tile_rows: a run of row operations takes this many rows at a time.
+    tile_columns: a run of row operations takes as many rows at a time as keep about this many numbers in use.
     packs: the matrices are copied into the order in which they are read. A short call reads them in place.
     hoist: products that need no state run before the loop, on a block at a time.
     lean_loop: so does every other operation that the recurrence does not wait for, before or after it.
@@ -37,7 +37,7 @@ class Tuning:
     pipelined: bool
     rows_at_once: int
     block_rows: int
-    tile_rows: int
+    tile_columns: int
     packs: bool
     hoist: bool
     lean_loop: bool
@@ -81,7 +81,7 @@ def choose(code: Code, program: ir.Program, rows: int, steps: int) -> Tuning:
         pipelined=pipelined,
         rows_at_once=rows_at_once,
         block_rows=block_steps * rows_at_once,
-        tile_rows=min(max(_TILE_BYTES // (int(np.median(widths)) * itemsize), 1), 32),
+        tile_columns=_TILE_BYTES // itemsize,
         packs=rows * steps > 32,
         hoist=lean_loop or (steps > 1 and (rows_at_once < 6 or step_weights * itemsize > _CACHE_BYTES)),
         lean_loop=lean_loop,

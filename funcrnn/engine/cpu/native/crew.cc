@@ -34,10 +34,12 @@ void relax() {}
 
 // Spins at first, and then lets other threads have the core: the one that it waits for may need it.
 template <class F>
-void wait_until(F ready) {
-  constexpr Size kSpins = 512;
-  for (Size tries = 0; !ready(); ++tries) tries < kSpins ? relax() : std::this_thread::yield();
+void wait_until(Size spins, F ready) {
+  for (Size tries = 0; !ready(); ++tries) tries < spins ? relax() : std::this_thread::yield();
 }
+
+// A thread that yields to another process loses its core for milliseconds. An idle helper can afford that.
+constexpr Size kSpinsOfHelper = 1 << 9, kSpinsOfLeader = 1 << 14;
 
 }  // namespace
 
@@ -61,7 +63,8 @@ struct alignas(128) Crew::Desk {
   void serve(Size member, Size members) {
     FlushSubnormals flush;
     for (State seen = kEmpty; seen != kClosed;) {
-      wait_until([&] { return (seen = state.load(std::memory_order_relaxed)) == kOffered || seen == kClosed; });
+      wait_until(kSpinsOfHelper,
+                 [&] { return (seen = state.load(std::memory_order_relaxed)) == kOffered || seen == kClosed; });
       work_if_offered(member, members);
     }
   }
@@ -89,7 +92,7 @@ void Crew::run(const Job& job) {
   }
   for (Size member = 0; member < busy; ++member) desks_[member].work_if_offered(member, members);
   for (Size member = 1; member < busy; ++member) {
-    wait_until([&] { return desks_[member].state.load(std::memory_order_acquire) == Desk::kEmpty; });
+    wait_until(kSpinsOfLeader, [&] { return desks_[member].state.load(std::memory_order_acquire) == Desk::kEmpty; });
   }
 }
 

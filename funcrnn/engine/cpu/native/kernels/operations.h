@@ -16,7 +16,7 @@ namespace {
 #define FUNCRNN_MAPS(X)                                                                                    \
   X(Copy, "copy(_)", 1, 4, x[0])                                                                           \
   X(Neg, "neg(_)", 1, 2, -x[0])                                                                            \
-  X(Abs, "abs(_)", 1, 1, abs(x[0]))                                                                        \
+  X(Abs, "abs(_)", 1, 2, abs(x[0]))                                                                        \
   X(Sign, "sign(_)", 1, 1, sign(x[0]))                                                                     \
   X(Floor, "floor(_)", 1, 1, floor(x[0]))                                                                  \
   X(Ceil, "ceil(_)", 1, 1, -floor(-x[0]))                                                                  \
@@ -43,7 +43,7 @@ namespace {
   X(Max, "max(_,_)", 2, 2, maximum(x[0], x[1]))                                                            \
   X(Min, "min(_,_)", 2, 2, minimum(x[0], x[1]))                                                            \
   X(Pow, "pow(_,_)", 2, 1, each_lane(x[0], x[1], [](double a, double b) { return __builtin_pow(a, b); })) \
-  X(Eq, "eq(_,_)", 2, 1, if_equal(x[0], x[1], 1, 0))                                                       \
+  X(Eq, "eq(_,_)", 2, 2, if_equal(x[0], x[1], 1, 0))                                                       \
   X(Ne, "ne(_,_)", 2, 1, if_equal(x[0], x[1], 0, 1))                                                       \
   X(Lt, "lt(_,_)", 2, 1, if_less(x[0], x[1], 1, 0))                                                        \
   X(Le, "le(_,_)", 2, 1, if_at_most(x[0], x[1], 1, 0))                                                     \
@@ -58,6 +58,15 @@ namespace {
   X(SubMul, "mul(sub(_,_),_)", 3, 4, (x[0] - x[1]) * x[2])                                                 \
   X(MulMul, "mul(mul(_,_),_)", 3, 4, x[0] * x[1] * x[2])                                                   \
   X(TwoProducts, "add(mul(_,_),mul(_,_))", 4, 4, fma(x[0], x[1], x[2] * x[3]))                             \
+  X(AddNeg, "add(_,neg(_))", 2, 4, x[0] - x[1])                                                            \
+  X(NegMul, "neg(mul(_,_))", 2, 4, -(x[0] * x[1]))                                                         \
+  X(MulNeg, "mul(neg(_),_)", 2, 4, -(x[0] * x[1]))                                                         \
+  X(AddNegMul, "add(_,neg(mul(_,_)))", 3, 4, fma(-x[1], x[2], x[0]))                                       \
+  X(MulMulAdd, "add(mul(mul(_,_),_),_)", 4, 4, fma(x[0] * x[1], x[2], x[3]))                               \
+  X(SelectEq, "select(eq(_,_),_,_)", 4, 4, if_equal(x[0], x[1], x[3], x[2]))                               \
+  X(SelectNe, "select(ne(_,_),_,_)", 4, 4, if_equal(x[0], x[1], x[2], x[3]))                               \
+  X(SelectLt, "select(lt(_,_),_,_)", 4, 4, if_less(x[0], x[1], x[3], x[2]))                                \
+  X(SubExp, "exp(sub(_,_))", 2, 4, exp(x[0] - x[1]))                                                       \
   X(AddTanh, "tanh(add(_,_))", 2, 4, tanh(x[0] + x[1]))                                                    \
   X(AddLogistic, "logistic(add(_,_))", 2, 4, logistic(x[0] + x[1]))
 // clang-format on
@@ -80,9 +89,11 @@ FUNCRNN_MAPS(FUNCRNN_FORMULA)
 
 template <class T>
 constexpr RowOperation kOperations[] = {{"repeat", repeat<T>, 1, RowOperation::kRepeat},
-                                        {"reduce_add", reduce<T, Add, 0>, 1, RowOperation::kReduce},
-                                        {"reduce_max", reduce<T, Max, -1>, 1, RowOperation::kReduce},
-                                        {"reduce_min", reduce<T, Min, 1>, 1, RowOperation::kReduce},
+                                        {"reduce_max(_)", reduce<T, Max, -1, Copy>, 1, RowOperation::kReduce},
+                                        {"reduce_min(_)", reduce<T, Min, 1, Copy>, 1, RowOperation::kReduce},
+                                        {"reduce_add(_)", reduce<T, Add, 0, Copy>, 1, RowOperation::kReduce},
+                                        {"reduce_add(neg(_))", reduce<T, Add, 0, Neg>, 1, RowOperation::kReduce},
+                                        {"reduce_add(mul(_,_))", reduce<T, Add, 0, Mul>, 2, RowOperation::kReduce},
                                         FUNCRNN_STORAGE_ENTRIES("bool", Bool),
                                         FUNCRNN_STORAGE_ENTRIES("bfloat16", Bfloat16),
                                         FUNCRNN_STORAGE_ENTRIES("float16", Float16),

@@ -7,38 +7,59 @@ namespace funcrnn {
 namespace {
 
 // A Formula has kSources, kInStep (how many registers to bundle) and `static V of(const V* sources)`.
-template <class T, class Formula, int N>
-FUNCRNN_INLINE Size map_bundles(T* target, const T* const* sources, Size column, Size width) {
-  for (; column + N * kLanes<T> <= width; column += N * kLanes<T>) {
-    Bundle<T, N> x[Formula::kSources];
+template <class T, class Formula>
+struct RowReader {
+  static constexpr int kSources = Formula::kSources;
+
+  // The formula's values along one row.
+  struct Row {
+    const T* sources[kSources];
+
+    template <int N>
+    FUNCRNN_INLINE Bundle<T, N> at(Size column) const {
+      Bundle<T, N> x[kSources];
+      FUNCRNN_UNROLL
+      for (int s = 0; s < kSources; ++s) x[s] = Bundle<T, N>::read(sources[s] + column);
+      return Formula::of(x);
+    }
+
+    FUNCRNN_INLINE Register<T> first(Size column, Size count) const {
+      Bundle<T, 1> x[kSources];
+      FUNCRNN_UNROLL
+      for (int s = 0; s < kSources; ++s) x[s].part[0] = load_first(sources[s] + column, count);
+      return Formula::of(x).part[0];
+    }
+  };
+
+  View from[kSources];
+
+  FUNCRNN_INLINE RowReader(const View* views, const Operand* operands) {
     FUNCRNN_UNROLL
-    for (int s = 0; s < Formula::kSources; ++s) x[s] = Bundle<T, N>::read(sources[s] + column);
-    Formula::of(x).write(target + column);
+    for (int s = 0; s < kSources; ++s) from[s] = operands[s + 1].in(views);
   }
-  return column;
-}
+
+  FUNCRNN_INLINE Row row(Size i) const {
+    Row row;
+    FUNCRNN_UNROLL
+    for (int s = 0; s < kSources; ++s) row.sources[s] = reinterpret_cast<const T*>(from[s].row(i));
+    return row;
+  }
+};
 
 template <class T, class Formula>
 void map(const View* views, const Operand* operands, Range rows, Size width) {
-  constexpr int kSources = Formula::kSources;
-  View from[kSources], to = operands[0].in(views);
-  FUNCRNN_UNROLL
-  for (int s = 0; s < kSources; ++s) from[s] = operands[s + 1].in(views);
+  constexpr int kInStep = sizeof(T) == 4 ? Formula::kInStep : 1;
+  const RowReader<T, Formula> reader(views, operands);
+  const View to = operands[0].in(views);
   for (Size row = rows.begin; row < rows.end; ++row) {
     T* target = reinterpret_cast<T*>(to.row(row));
-    const T* sources[kSources];
-    FUNCRNN_UNROLL
-    for (int s = 0; s < kSources; ++s) sources[s] = reinterpret_cast<const T*>(from[s].row(row));
+    const auto values = reader.row(row);
     Size column = 0;
-    if constexpr (Formula::kInStep > 1 && sizeof(T) == 4) {
-      column = map_bundles<T, Formula, Formula::kInStep>(target, sources, column, width);
+    for (; kInStep > 1 && column + kInStep * kLanes<T> <= width; column += kInStep * kLanes<T>) {
+      values.template at<kInStep>(column).write(target + column);
     }
-    column = map_bundles<T, Formula, 1>(target, sources, column, width);
-    if (column == width) continue;
-    Bundle<T, 1> x[kSources];
-    FUNCRNN_UNROLL
-    for (int s = 0; s < kSources; ++s) x[s].part[0] = load_first(sources[s] + column, width - column);
-    store_first(target + column, Formula::of(x).part[0], width - column);
+    for (; column + kLanes<T> <= width; column += kLanes<T>) values.template at<1>(column).write(target + column);
+    if (column < width) store_first(target + column, values.first(column, width - column), width - column);
   }
 }
 
@@ -80,26 +101,29 @@ FUNCRNN_INLINE T combine_lanes(Register<T> x) {
   }
 }
 
-// The Formula has two sources. kNeutral is the sign of its neutral element, which is infinite, or 0 for zero.
-template <class T, class Formula, int kNeutral>
+// Reduces the Terms of each row by a Formula of two sources. kNeutral is the sign of its neutral element, which is
+// infinite, or 0 for zero.
+template <class T, class Formula, int kNeutral, class Terms>
 void reduce(const View* views, const Operand* operands, Range rows, Size width) {
-  constexpr Size kStep = kLanes<T>;
-  View to = operands[0].in(views), from = operands[1].in(views);
   Register<T> neutral = splat(T(kNeutral ? kNeutral * kInfinity : 0)), lane = {};
-  for (Size i = 0; i < kStep; ++i) lane[i] = i;
+  for (Size i = 0; i < kLanes<T>; ++i) lane[i] = i;
+  const RowReader<T, Terms> reader(views, operands);
   for (Size row = rows.begin; row < rows.end; ++row) {
-    const T* source = reinterpret_cast<const T*>(from.row(row));
-    Register<T> even = neutral, odd = neutral;
+    const auto terms = reader.row(row);
+    Bundle<T, 4> wide[2] = {kNeutral ? kNeutral * kInfinity : 0};
     Size column = 0;
-    for (; column + 2 * kStep <= width; column += 2 * kStep) {
-      even = combine<T, Formula>(even, load(source + column));
-      odd = combine<T, Formula>(odd, load(source + column + kStep));
+    for (; column + 4 * kLanes<T> <= width; column += 4 * kLanes<T>) {
+      wide[1] = terms.template at<4>(column);
+      wide[0] = Formula::of(wide);
     }
-    for (; column < width; column += kStep) {
-      Size count = smaller(kStep, width - column);
-      even = combine<T, Formula>(even, lane < T(count) ? load_first(source + column, count) : neutral);
+    const Register<T>* parts = wide[0].part;
+    Register<T> all =
+        combine<T, Formula>(combine<T, Formula>(parts[0], parts[1]), combine<T, Formula>(parts[2], parts[3]));
+    for (; column < width; column += kLanes<T>) {
+      Size count = smaller(kLanes<T>, width - column);
+      all = combine<T, Formula>(all, lane < T(count) ? terms.first(column, count) : neutral);
     }
-    *reinterpret_cast<T*>(to.row(row)) = combine_lanes<T, Formula>(combine<T, Formula>(even, odd));
+    *reinterpret_cast<T*>(operands[0].in(views).row(row)) = combine_lanes<T, Formula>(all);
   }
 }
 
