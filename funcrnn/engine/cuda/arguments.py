@@ -1,4 +1,4 @@
-"""The kernel's arrays: its operands, with each matrix packed in the order in which the workers load it, and its results."""
+"""The kernel's arrays: its operands, with each matrix in the order in which the workers load it, and its results."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ from funcrnn.engine.cuda.source import reads_of
 
 def operand_arrays(layout: Layout, operands: ir.Operands) -> list[jax.Array]:
     """What the kernel reads, in the order of its parameters."""
-    kinds = {ir.Input: operands.streams, ir.Carried: operands.states, ir.Context: operands.contexts, ir.Vector: operands.vectors}
+    kinds = {
+        ir.Input: operands.streams,
+        ir.Carried: operands.states,
+        ir.Context: operands.contexts,
+        ir.Vector: operands.vectors,
+    }
     read = [arrays[index] for kind, arrays in kinds.items() for index in reads_of(layout, kind)]
     return [*read, *(_packed(layout, p, operands.matrices[p.matmul.product.matrix]) for p in layout.products)]
 

@@ -50,7 +50,9 @@ def local_device() -> Device:
         raise Unsupported("this process has GPUs of several kinds")
     (device,) = kinds
     if device.architecture < 80:
-        raise Unsupported(f"the kernel needs compute capability 8.0 or more, and this GPU has {device.architecture / 10}")
+        raise Unsupported(
+            f"the kernel needs compute capability 8.0 or more, and this GPU has {device.architecture / 10}"
+        )
     return device
 
 

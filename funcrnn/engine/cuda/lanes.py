@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from funcrnn.engine import program as ir
 from funcrnn.engine.cuda.cuts import between, cuts_of, live_values, placed
@@ -70,6 +70,7 @@ class Columns:
 
 
 Node = Read | Number | Apply | Fold | Columns
+_Kind = TypeVar("_Kind")
 
 
 class Matmul(NamedTuple):
@@ -97,15 +98,18 @@ class Lanes:
         self.states = [self._next_state(index, span) for index, span in enumerate(program.next_states)]
         """For each state, pairs of the piece that is read and the node that replaces it."""
         self.outputs = [
-            tuple(piece._replace(node=self._if_active(piece.node, self._add(Number("0.0")))) for piece in self._of(span))
+            tuple(
+                piece._replace(node=self._if_active(piece.node, self._add(Number("0.0")))) for piece in self._of(span)
+            )
             for _, span in program.outputs
         ]
         self.live = self._live_nodes()
         self.matmuls = self._matmuls()
 
-    def having(self, kind: type, phase: int | None = None) -> list[int]:
-        """The live nodes of a kind, in one phase or in all."""
-        return [n for n in self.live if isinstance(self.nodes[n], kind) and phase in (None, self.phases[n])]
+    def of_kind(self, kind: type[_Kind], phase: int | None = None) -> dict[int, _Kind]:
+        """The live nodes of a kind, by number, in one phase or in all."""
+        nodes = ((n, self.nodes[n]) for n in self.live if phase in (None, self.phases[n]))
+        return {n: node for n, node in nodes if isinstance(node, kind)}
 
     @property
     def last_phase(self) -> int:
@@ -194,7 +198,9 @@ class Lanes:
         results: dict[tuple[ir.Product, tuple[Piece, ...], int], list[Piece]] = {}
         for n in self.live:
             if isinstance(node := self.nodes[n], Columns):
-                results.setdefault((node.product, node.terms, self.phases[n]), []).append(Piece(n, node.start, node.width))
+                results.setdefault((node.product, node.terms, self.phases[n]), []).append(
+                    Piece(n, node.start, node.width)
+                )
         return [Matmul(product, terms, tuple(pieces), phase) for (product, terms, phase), pieces in results.items()]
 
 

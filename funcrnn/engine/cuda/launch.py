@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import importlib.resources
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from funcrnn.engine.cuda.arguments import as_results, operand_arrays, result_sha
 from funcrnn.engine.cuda.cuts import Unsupported
 from funcrnn.engine.cuda.layout import Layout
 from funcrnn.engine.cuda.source import source_of
+from funcrnn.engine.installed import library_path
 from funcrnn.engine.program import Operands, Results
 
 TARGET = "funcrnn_cuda_loop"
@@ -27,10 +27,12 @@ def register() -> None:
     Raises:
         Unsupported: if it was not built.
     """
+    if (path := library_path("cuda")) is None:
+        raise Unsupported("the CUDA launcher was not built: install a C++ compiler, then install funcrnn again")
     try:
-        launcher = ctypes.CDLL(str(importlib.resources.files("funcrnn.engine.cuda") / "libfuncrnn_cuda.so"))
+        launcher = ctypes.CDLL(path)
     except OSError as error:
-        raise Unsupported(f"the CUDA launcher was not built ({error})") from error
+        raise Unsupported(f"the CUDA launcher does not load: {error}") from error
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(getattr(launcher, TARGET)), platform="CUDA")
 
 

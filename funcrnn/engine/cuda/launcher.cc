@@ -102,9 +102,12 @@ void Launch(Handle stream, const Kernel& kernel, std::vector<void*> arrays, int 
   std::vector<LaunchAttribute> attributes;
   if (kernel.cooperative) attributes.push_back({kLaunchCooperatively, {1}});
   if (kernel.cluster > 1) attributes.push_back({kLaunchInClusters, {unsigned(kernel.cluster), 1, 1}});
-  const LaunchConfig config{{unsigned(kernel.blocks), 1, 1}, {unsigned(kernel.threads), 1, 1},
-                            unsigned(kernel.shared_bytes),   stream,
-                            attributes.data(),               unsigned(attributes.size())};
+  const LaunchConfig config{{unsigned(kernel.blocks), 1, 1},
+                            {unsigned(kernel.threads), 1, 1},
+                            unsigned(kernel.shared_bytes),
+                            stream,
+                            attributes.data(),
+                            unsigned(attributes.size())};
 
   const InContext current(stream);
   Call("cuLaunchKernelEx", &config, Load(current.context, kernel), parameters.data(), static_cast<void**>(nullptr));

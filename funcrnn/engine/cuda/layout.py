@@ -104,8 +104,12 @@ class Layout:
         busiest = max((round_up(tiling.workers, WARP) for tiling in tilings), default=0)
         self.threads = max(self.lane_threads, self.first_worker + busiest)
         self.shared_bytes = self.ring_bytes = 0
-        self.folds = {phase: self._fold_message(phase) for phase in sorted({lanes.phases[n] for n in lanes.having(Fold)})}
-        operands = [self._operand_message(matmul, tiling) for matmul, tiling in zip(lanes.matmuls, tilings, strict=True)]
+        self.folds = {
+            phase: self._fold_message(phase) for phase in sorted({lanes.phases[n] for n in lanes.of_kind(Fold)})
+        }
+        operands = [
+            self._operand_message(matmul, tiling) for matmul, tiling in zip(lanes.matmuls, tilings, strict=True)
+        ]
         self.messages = [*operands, *self.folds.values()]
         self.cleared_bytes = self.shared_bytes
         self.spare_registers = self._registers_per_thread() - self._working_registers(tilings)
@@ -183,7 +187,7 @@ class Layout:
         return Message(phase, part, inbox, self._reserve(size), ring_at)
 
     def _fold_message(self, phase: int) -> Message:
-        numbers = len(self.lanes.having(Fold, phase)) * self.team.rows * self.units // self.segment
+        numbers = len(self.lanes.of_kind(Fold, phase)) * self.team.rows * self.units // self.segment
         part = round_up(numbers * self.real_bytes, CHUNK)
         return self._message(phase, part, part * self.team.blocks)
 
@@ -200,10 +204,12 @@ class Layout:
         lanes, words = self.lanes, self.real_bytes // 4
         crossing = {a for n in lanes.live for a in arguments_of(lanes.nodes[n]) if lanes.phases[a] < lanes.phases[n]}
         held = len(crossing) + len({n for n in crossing if lanes.phases[n] == AHEAD}) + sum(map(len, lanes.outputs))
-        held += len({n for n in lanes.having(Read) if lanes.phases[n] != FIXED})
+        held += len({n for n in lanes.of_kind(Read) if lanes.phases[n] != FIXED})
         rows = self.rows_together
         sums = [4 * max(t.across, 4) if t.on_tensor_cores else rows * (t.across * words + 4) for t in tilings]
-        polls = min(POLLS_AT_ONCE, max((ceil_div(m.inbox_bytes, CHUNK * self.threads) for m in self.messages), default=0))
+        polls = min(
+            POLLS_AT_ONCE, max((ceil_div(m.inbox_bytes, CHUNK * self.threads) for m in self.messages), default=0)
+        )
         return 28 + min(held * words, 100) + max([*sums, 4 * polls if self.team.scope == "grid" else 0])
 
     def _place(self, matmul: Matmul, tiling: Tiling, message: Message) -> PlacedProduct:
@@ -215,7 +221,7 @@ class Layout:
 
     def _queues(self) -> tuple[int, dict[int, int]]:
         """How many steps of the streams are under way, and the address of each piece's queue."""
-        reads = self.lanes.having(Read, AHEAD)
+        reads = self.lanes.of_kind(Read, AHEAD)
         step_bytes = self.lane_threads * self.real_bytes
         room = min(32 << 10, self.device.shared_bytes - self.shared_bytes)
         depth = next((depth for depth in (8, 4) if depth * step_bytes * len(reads) <= room), 2)

@@ -9,9 +9,9 @@ import hashlib
 import importlib.util
 import os
 import pathlib
-import tempfile
 from collections.abc import Iterator
 
+from funcrnn.atomic import write_atomically
 from funcrnn.engine.cuda.cuts import Unsupported
 
 HEADERS = pathlib.Path(__file__).with_name("kernel")
@@ -45,7 +45,8 @@ def cubin_of(source: str, architecture: int) -> bytes:
             return stored[_DIGEST_BYTES:]
     cubin, _ = compile_source(source, architecture)
     with contextlib.suppress(OSError):
-        _write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 
@@ -58,7 +59,9 @@ def compile_source(source: str, architecture: int) -> tuple[bytes, str]:
     nvrtc, program = library(), ctypes.c_void_p()
     names, texts = zip(*_headers(), strict=True)
     options = (f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550")
-    error = nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"loop.cu", len(names), _strings(texts), _strings(names))
+    error = nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.encode(), b"loop.cu", len(names), _strings(texts), _strings(names)
+    )
     if error:
         raise Unsupported(f"NVRTC could not start (error {error})")
     try:
@@ -107,11 +110,3 @@ def _cache_folder() -> pathlib.Path:
     if folder := os.environ.get("FUNCRNN_CACHE_DIR"):
         return pathlib.Path(folder)
     return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "funcrnn"
-
-
-def _write_atomically(path: pathlib.Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = pathlib.Path(folder) / path.name
-        draft.write_bytes(content)
-        draft.replace(path)

@@ -1,4 +1,4 @@
-"""Chooses the team: of all that fit the GPU, the one with the least estimated time. The rule is fixed; nothing is timed."""
+"""Chooses, of all the teams that fit the GPU, the one with the least estimated time. Nothing is timed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from funcrnn.engine.cuda.cuts import Unsupported
 from funcrnn.engine.cuda.device import Device
 from funcrnn.engine.cuda.lanes import Apply, Fold, Lanes
 from funcrnn.engine.cuda.layout import CHUNK, WARP, Layout, Team, ceil_div
-from funcrnn.engine.cuda.source import STORED_TYPES
+from funcrnn.engine.cuda.statements import STORED_TYPES
 
 MOST_NODES = 4000
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -33,11 +33,15 @@ def plan(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, .
     layouts = list(candidates(program, rows, matrices, device))
     if not layouts:
         size = sum(matrix.size * np.dtype(matrix.dtype).itemsize for matrix in matrices)
-        raise Unsupported(f"the step, with {size / 2**20:.1f} MiB of weights, does not fit the GPU's registers and shared memory")
+        raise Unsupported(
+            f"the step, with {size / 2**20:.1f} MiB of weights, does not fit the GPU's registers and shared memory"
+        )
     return min(layouts, key=lambda layout: cycles_per_step(layout, rows))
 
 
-def candidates(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device) -> Iterator[Layout]:
+def candidates(
+    program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device
+) -> Iterator[Layout]:
     """Every layout that fits."""
     if program.sums:
         raise Unsupported("the step sums over rows")
@@ -64,7 +68,7 @@ def cycles_per_step(layout: Layout, rows: int) -> float:
         products += 100 + layout.product_cycles(tiling, len(product.matmul.results)) + 0.7 * spilled
     crowding = max(2, layout.lane_threads / (4 * WARP))
     streams = 8 * (len(layout.queues) + sum(map(len, layout.lanes.outputs))) * crowding
-    arithmetic = (3 * len(layout.lanes.having(Apply)) + 20 * len(layout.lanes.having(Fold))) * crowding
+    arithmetic = (3 * len(layout.lanes.of_kind(Apply)) + 20 * len(layout.lanes.of_kind(Fold))) * crowding
     hidden = 0.2 if team.apart else 1 if team.scope == "block" else 0.4
     return (exchanges + traffic + products + arithmetic + hidden * streams) * _waves(layout, rows)
 
@@ -78,7 +82,9 @@ def _waves(layout: Layout, rows: int) -> int:
 
 def _teams(lanes: Lanes, rows: int, device: Device) -> Iterator[Team]:
     row_counts = [n for n, smaller in zip(_ROWS, (0, *_ROWS), strict=False) if smaller < rows]
-    workers = itertools.product((128, 256, 384, 512), (False, True), (False, True)) if lanes.matmuls else [(0, False, False)]
+    workers = (
+        itertools.product((128, 256, 384, 512), (False, True), (False, True)) if lanes.matmuls else [(0, False, False)]
+    )
     for (scope, blocks), count, how in itertools.product(_scopes(lanes, device), row_counts, workers):
         if count * ceil_div(lanes.widths[-1], blocks) <= 1024:
             yield Team(scope, blocks, count, *how)

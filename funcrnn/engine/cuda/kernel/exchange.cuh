@@ -1,8 +1,8 @@
 // How the blocks of a team share what their lanes have computed.
 //
-// Lanes write their block's part of a message to an outbox. After `sync_block`, `send` and `receive`, every block's inbox
-// holds all the parts, in the order of the blocks. Each message goes once a step; `turn` counts the steps.
-// There is no barrier across blocks: a block waits for the data itself.
+// Lanes write their block's part of a message to an outbox. After `sync_block`, `send` and `receive`, every block's
+// inbox holds all the parts, in the order of the blocks. Each message goes once a step; `turn` counts the steps. There
+// is no barrier across blocks: a block waits for the data itself.
 #pragma once
 
 enum Scope { BLOCK, CLUSTER, GRID };
@@ -35,14 +35,16 @@ struct Message<CLUSTER, BYTES, INBOX_BYTES, AT, RING_AT> {
 #ifdef BULK
     if (thread_index() % 32 == 0)
       for (int peer = thread_index() / 32; peer < BLOCKS; peer += THREADS / 32)
-        bulk_to_peer((peer + block_in_team()) % BLOCKS, inbox(turn) + block_in_team() * BYTES, outbox(turn), BYTES, counter(turn));
+        bulk_to_peer((peer + block_in_team()) % BLOCKS, inbox(turn) + block_in_team() * BYTES, outbox(turn), BYTES,
+                     counter(turn));
 #else
 #pragma unroll
     for (int first = 0; first < BLOCKS * CHUNKS; first += THREADS) {
       const unsigned i = first + thread_index();
       if (first + THREADS > BLOCKS * CHUNKS && i >= BLOCKS * CHUNKS) break;
       const int byte = i % CHUNKS * 16, peer = (i / CHUNKS + block_in_team()) % BLOCKS;
-      store_to_peer(peer, inbox(turn) + block_in_team() * BYTES + byte, shared<Chunk>(outbox(turn) + byte), counter(turn));
+      store_to_peer(peer, inbox(turn) + block_in_team() * BYTES + byte, shared<Chunk>(outbox(turn) + byte),
+                    counter(turn));
     }
 #endif
     if (thread_index() == THREADS - 1) expect_bytes(counter(turn), BLOCKS * BYTES);
@@ -55,9 +57,9 @@ struct Message<CLUSTER, BYTES, INBOX_BYTES, AT, RING_AT> {
 };
 
 // Parts go through a ring of RING_TURNS slots in global memory, in which a word of all ones has not yet been written.
-// A sender blanks its slot half a ring ahead. With a fence every quarter of a ring (`end_turn`), one of the sender's and
-// then one of the reader's lie between the blanking and the next poll of that slot, and likewise between the last poll
-// and the blanking. A `sync_block` must follow `receive`.
+// A sender blanks its slot half a ring ahead. With a fence every quarter of a ring (`end_turn`), one of the sender's
+// and then one of the reader's lie between the blanking and the next poll of that slot, and likewise between the last
+// poll and the blanking. A `sync_block` must follow `receive`.
 constexpr unsigned BLANK = ~0u;
 
 template <int BYTES, int INBOX_BYTES, int AT, int RING_AT>
@@ -67,7 +69,9 @@ struct Message<GRID, BYTES, INBOX_BYTES, AT, RING_AT> {
 
   DEVICE static int outbox(unsigned) { return AT; }
   DEVICE static int inbox(unsigned) { return AT + BYTES; }
-  DEVICE static Chunk* slot(unsigned turn, Chunk* ring) { return ring + (turn % RING_TURNS * RING_BYTES + RING_AT) / 16; }
+  DEVICE static Chunk* slot(unsigned turn, Chunk* ring) {
+    return ring + (turn % RING_TURNS * RING_BYTES + RING_AT) / 16;
+  }
   DEVICE static bool is_blank(const Chunk& c) {
     return (c.word[0] == BLANK) | (c.word[1] == BLANK) | (c.word[2] == BLANK) | (c.word[3] == BLANK);
   }

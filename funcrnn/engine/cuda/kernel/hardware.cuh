@@ -1,4 +1,5 @@
-// Every instruction that the kernel needs beyond plain C++. The tests replace this one file, to run the rest on the CPU.
+// Every instruction that the kernel needs beyond plain C++. The tests replace this one file, to run the rest on the
+// CPU.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -60,7 +61,7 @@ DEVICE unsigned to_tf32(float x) {
   return bits;
 }
 
-// Both are within two units in the last place.
+// Each is within two units in the last place.
 
 DEVICE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -72,11 +73,17 @@ DEVICE float quick_reciprocal(float x) {
   return x;
 }
 
+DEVICE float quick_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Copies from global to shared memory that run behind the thread's back.
 
 template <int BYTES>
 DEVICE void start_copy(int byte, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(byte)), "l"(from), "n"(BYTES) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(byte)), "l"(from), "n"(BYTES)
+               : "memory");
 }
 
 DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -98,11 +105,11 @@ DEVICE Chunk load_fragments(int byte) {
   return c;
 }
 
-#define MMA(name, shape_and_types)                                                                          \
-  DEVICE void name(float (&sum)[4], const Chunk& a, unsigned b0, unsigned b1) {                             \
+#define MMA(name, shape_and_types)                                                                             \
+  DEVICE void name(float (&sum)[4], const Chunk& a, unsigned b0, unsigned b1) {                                \
     asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                            \
-        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));                \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                               \
+        : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));                   \
   }
 MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(mma_float16, "m16n8k16.row.col.f32.f16.f16.f32")

@@ -57,7 +57,8 @@ DEVICE real op_round_float32(real a) { return float(a); }
 DEVICE real op_add(real a, real b) { return a + b; }
 DEVICE real op_sub(real a, real b) { return a - b; }
 DEVICE real op_mul(real a, real b) { return a * b; }
-DEVICE real op_div(real a, real b) { return a / b; }
+DEVICE float op_div(float a, float b) { return quick_divide(a, b); }
+DEVICE double op_div(double a, double b) { return a / b; }
 DEVICE real op_max(real a, real b) { return a > b || a != a ? a : b; }
 DEVICE real op_min(real a, real b) { return a < b || a != a ? a : b; }
 DEVICE real op_pow(real a, real b) { return pow(a, b); }

@@ -74,14 +74,16 @@ DEVICE void multiply_plainly(int inbox, const Weights& weights) {
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       Chunk x[TOGETHER];
 #pragma unroll
-      for (int r = 0; r < TOGETHER; ++r) x[r] = shared<Chunk>(inbox + 16 * ((chunk * SPLITS + split) * ROWS + first + r));
+      for (int r = 0; r < TOGETHER; ++r)
+        x[r] = shared<Chunk>(inbox + 16 * ((chunk * SPLITS + split) * ROWS + first + r));
 #pragma unroll
       for (int a = 0; a < ACROSS; ++a) {
         const Chunk w = weights[chunk * ACROSS + a];
 #pragma unroll
         for (int i = 0; i < Ends::PER_CHUNK; ++i)
 #pragma unroll
-          for (int r = 0; r < TOGETHER; ++r) sum[r][a][i % CHAINS] += number_in(x[r], i, real()) * number_in(w, i, real());
+          for (int r = 0; r < TOGETHER; ++r)
+            sum[r][a][i % CHAINS] += number_in(x[r], i, real()) * number_in(w, i, real());
       }
     }
 #pragma unroll
@@ -118,7 +120,8 @@ DEVICE void multiply_on_tensor_cores(int inbox, const Weights& weights) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int r = first + lane % 4 * 2 + i % 2, column = (group * ACROSS + a) * 16 + i / 2 * 8 + lane / 4;
-        if (ROWS % 8 == 0 || r < ROWS) Ends::partial(split, r, column) = CHAINS == 1 ? sum[a][0][i] : sum[a][0][i] + sum[a][1][i];
+        if (ROWS % 8 == 0 || r < ROWS)
+          Ends::partial(split, r, column) = CHAINS == 1 ? sum[a][0][i] : sum[a][0][i] + sum[a][1][i];
       }
   }
 }
