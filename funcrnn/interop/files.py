@@ -120,11 +120,17 @@ def parse_json(text: bytes | str) -> Any:
     if len(text) > MAX_JSON_BYTES:
         raise Refusal(f"its JSON is longer than the limit of {MAX_JSON_BYTES:,} bytes")
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=_number)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise Refusal(f"its JSON is truncated or damaged: {error}") from error
     except RecursionError as error:
         raise Refusal("its JSON is nested too deeply") from error
+
+
+def _number(text: str) -> float:
+    """JSON has one type of number, so a size may be written as 3.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def check_depth(depth: int) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
+import mmap
+import struct
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,16 +25,16 @@ class Tree:
     attributes: dict[str, Any]
 
     def text(self, group: str, attribute: str) -> str | None:
-        value = self.attributes.get(group, {}).get(attribute)
-        return None if value is None else _text(value)
+        attributes = self.attributes.get(group, {})
+        return _texts(attributes, attribute)[0] if attribute in attributes else None
 
     def names(self, group: str, attribute: str) -> list[str] | None:
         """A list of names. Keras splits a long one over attributes numbered from 0."""
         attributes = self.attributes.get(group, {})
-        parts = [attributes[attribute]] if attribute in attributes else []
+        parts = [attribute] if attribute in attributes else []
         while attribute not in attributes and f"{attribute}{len(parts)}" in attributes:
-            parts.append(attributes[f"{attribute}{len(parts)}"])
-        return [_text(name) for part in parts for name in part] if parts else None
+            parts.append(f"{attribute}{len(parts)}")
+        return [name for part in parts for name in _texts(attributes, part)] if parts else None
 
     def position(self, array: str) -> int:
         """Where an array's header lies in the file: all that is left of the order in which it was written."""
@@ -60,16 +63,40 @@ def read(source: Source, file: Any) -> Tree:
             elif isinstance(node, h5py.Dataset) and (node.dtype.kind in "biufc" or _is_bfloat16(node)):
                 tree.arrays[name], tree.datasets[name] = functools.partial(_array, source, name, node), node
 
+    _check_heaps(file)
     visit(source.enter_context(h5py.File(file, "r")), ())
     return tree
+
+
+def _check_heaps(file: Any) -> None:
+    """Text attributes lie in heaps, which the HDF5 library walks for ever if an entry's size has been damaged."""
+    data = file.getvalue() if isinstance(file, io.BytesIO) else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    end = 0
+    while (start := data.find(b"GCOL\x01", end)) >= 0:
+        (size,) = struct.unpack_from("<Q", data, start + 8)
+        position, end = start + 16, start + 5
+        if start + size > len(data):  # weights that happen to spell the signature, or damage that HDF5 reports
+            continue
+        end = max(end, start + size)
+        while position + 16 <= end:
+            index, size = struct.unpack_from("<H6xQ", data, position)
+            step = 16 + -(-size // 8) * 8 if index else size
+            if not 16 <= step <= end - position:
+                raise Refusal("the heap that holds its names is damaged; save or download the file again")
+            position += step
 
 
 def _join(path: tuple[str, ...]) -> str:
     return "/".join(path).replace("\\", "/")  # some versions of Keras wrote backslashes on Windows
 
 
-def _text(value: Any) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+def _texts(attributes: Any, name: str) -> list[str]:
+    declared = attributes.get_id(name)
+    if 0 in declared.shape:
+        return []
+    if not _h5py().check_string_dtype(declared.dtype):  # reading a damaged type can crash the HDF5 library
+        raise Refusal(f"its attribute {name!r} is not text; the file is damaged")
+    return [value.decode() if isinstance(value, bytes) else str(value) for value in np.ravel(attributes[name])]
 
 
 def _is_bfloat16(dataset: Any) -> bool:

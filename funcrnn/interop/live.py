@@ -75,16 +75,12 @@ def _keras_networks(model: Any, choices: Choices) -> dict[str, Network]:
     networks: dict[str, Network] = {}
     for names, layer in _keras_layers(model, ()):
         library = importlib.import_module(next(_library(c) for c in type(layer).__mro__ if _library(c) in _KERAS))
-        reader = Reader(unused_name("/".join(names) or layer.name, networks), Dialect.of(_version(library)), choices)
+        reader = Reader(unused_name("/".join(names) or layer.name, networks), Dialect.of(library.__version__), choices)
         config = library.saving.serialize_keras_object(layer)
         networks[reader.name] = reader.network(
             config, [cell.get_weights() for cell in _keras_cells(layer) if cell.built]
         )
     return networks
-
-
-def _version(library: Any) -> str:
-    return getattr(library, "__version__", "2.15")
 
 
 def _keras_layers(layer: Any, names: tuple[str, ...]) -> Any:

@@ -177,6 +177,20 @@ def test_hdf5_that_points_elsewhere_or_declares_too_much(route, path, tmp_path):
     assert_refused(path, messages.get(route, "in another file"))
 
 
+def test_damage_that_would_hang_or_crash_the_hdf5_library(sound, path):
+    content = bytearray(sound["h5"])
+    struct.pack_into("<H6xQ", content, content.index(b"GCOL") + 16, 0, 0)
+    assert_refused(written(path, bytes(content)), "heap that holds its names is damaged")
+
+    content = bytearray(sound["h5"])
+    content[content.index(b"\x19\x01", content.index(b"layer_names")) + 1] = 0x0F  # neither a string nor a sequence
+    assert_refused(written(path, bytes(content)), "damaged")
+
+
+def test_sizes_written_with_a_point_are_sizes(sound, path):
+    assert len(fr.interop.load(written(path, sound["tfjs"].replace(b"[3,16]", b"[3.0,16.0]")))) == 4
+
+
 def test_declared_sizes_are_checked_before_anything_is_allocated(sound, path):
     members = unzipped(sound["npz"])
     header = saved(np.lib.format.write_array_header_1_0, {"descr": "<f4", "fortran_order": False, "shape": (10**13,)})

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx.helper import make_node
@@ -92,6 +92,8 @@ def nodes(draw):
 
 
 @settings(max_examples=20)
+@example(("LSTM", {"hidden_size": 4, "direction": "bidirectional", "clip": 0.5, "input_forget": 1}, set()))
+@example(("GRU", {"hidden_size": 4, "direction": "reverse", "clip": 0.5, "linear_before_reset": 1}, set()))
 @given(nodes())
 def test_random_attribute_mixes_match_onnxruntime(load, drawn):
     operator, attributes, left_out = drawn
