@@ -19,36 +19,13 @@ Size multiply_adds(const Instruction& product, Range rows) {
   return (rows.size() + 4) * depth * product.width;
 }
 
-// Whole cache lines, and never a large power of two, which would put every row in the same set of the cache.
-Size scratch_stride(const Plan& plan, const Region& region) {
-  Size lines = divide_up(plan.bytes(region.width), kPanelBytes);
-  return (lines % 16 ? lines : lines + 1) * kPanelBytes;
-}
-
 }  // namespace
 
 Group::Group(const Plan& plan, const std::vector<Product>& products, std::vector<Row> rows, bool first, Arena& arena)
     : plan_(plan), products_(products), rows_(std::move(rows)), timetable_(plan, arena), sums_(plan, first, arena) {
-  const Tuning& tuning = plan.tuning;
-  for (Size f = 0; f < (tuning.pipelined ? kPipelineDepth : 1); ++f) {
-    frames_.push_back({Block(plan, arena), {}});
-    for (Size member = 0; member < tuning.members; ++member) {
-      View* views = frames_[f].views.emplace_back(arena.take_array<View>(plan.regions.size()));
-      for (size_t r = 0; r < plan.regions.size(); ++r) {
-        const Region& region = plan.regions[r];
-        Size stride = region.array ? region.width * size_of(region.array->type) : scratch_stride(plan, region);
-        // Each member has its own tiles and each frame its own blocks, but the slots are common to all.
-        char* base = region.array ? region.array->data
-                     : region.layout == Layout::kTile
-                         ? f ? frames_[0].views[member][r].base : arena.take(tuning.tile_rows * stride)
-                     : region.layout == Layout::kBlock
-                         ? member ? frames_[f].views[0][r].base : arena.take(tuning.block_rows * stride)
-                     : f || member ? frames_[0].views[0][r].base
-                                   : arena.take(tuning.rows_at_once * stride);
-        views[r] = {base, frames_[f].block.index[int(region.layout)], stride};
-      }
-    }
-  }
+  frames_.reserve(kPipelineDepth);
+  frames_.emplace_back(plan, nullptr, arena);
+  while (plan.tuning.pipelined && frames_.size() < kPipelineDepth) frames_.emplace_back(plan, &frames_[0], arena);
 }
 
 void Group::run(Crew& crew) {
@@ -89,18 +66,21 @@ void Group::run_pipelined(Crew& crew) {
   }
 }
 
-void Group::run_phase(Phase phase, const Frame& frame, Crew* crew, Size member) {
+void Group::run_phase(Phase phase, Frame& frame, Crew* crew, Size member) {
   const Block& block = frame.block;
   if (plan_.phases[phase].empty() || !block.turns) return;
-  if (phase != kLoop) return run_instructions(phase, frame, block.all(), false, crew, member);
+  if (phase != kLoop) return run_instructions(phase, frame, {block.all(), false, {}}, crew, member);
   // Every other step reads the matrices backwards, and so begins with what the step before left in the cache.
-  for (Size k = 0; k < block.turns; ++k)
-    run_instructions(phase, frame, block.turn(k), (block.first_turn + k) % 2, crew, member);
+  for (Size k = 0; k < block.turns; ++k) {
+    run_instructions(phase, frame, {block.turn(k), (block.first_turn + k) % 2 == 1, frame.wanted_by(k + 1)}, crew,
+                     member);
+  }
 }
 
 // A crew's members share the columns of each product and the rows of everything else. A guest comes at no fixed time,
 // so it shares only the products, whose results are the same to the bit however their columns are dealt.
-void Group::run_instructions(Phase phase, const Frame& frame, Range rows, bool backwards, Crew* crew, Size member) {
+void Group::run_instructions(Phase phase, const Frame& frame, Turn turn, Crew* crew, Size member) {
+  const Range rows = turn.rows;
   const Size members = crew ? plan_.tuning.members : 1;
   auto share = [&](Size pieces, const auto& work) {
     pieces > 1 ? crew->share(pieces, [&](Size piece) { work(Share{piece, pieces}); }) : work(Share{0, 1});
@@ -112,16 +92,20 @@ void Group::run_instructions(Phase phase, const Frame& frame, Range rows, bool b
       Size columns = first->width;
       for (; next != end && is_rowwise(*next); ++next) columns += next->width;
       share(rows.size() > 1 && rows.size() * columns >= kColumnsWorthSharing ? members : 1, [&](Share part) {
-        run_rowwise(first, next, frame.views[member + part.piece], part.of(rows), member + part.piece);
+        run_rowwise(first, next, frame.views(member + part.piece), part.of(rows), member + part.piece);
       });
       continue;
     }
     Size pieces = members + (crew && crew->has_guest() && members == 1);
     if (pieces > 1 && multiply_adds(*first, rows) < kProductWorthSharing) pieces = 1;
     if (first->kind == Instruction::kProduct) {
-      share(pieces, [&](Share part) { products_[first->number].run(frame.views[member], rows, part, backwards); });
+      share(pieces, [&](Share part) {
+        products_[first->number].run(frame.views(member), rows, part, turn.backwards,
+                                     part.piece ? Wanted{} : turn.wanted);
+      });
+      turn.wanted = {};
     } else {
-      share(pieces, [&](Share part) { sums_.add_outer_products(*first, frame.views[member], rows, part); });
+      share(pieces, [&](Share part) { sums_.add_outer_products(*first, frame.views(member), rows, part); });
       sums_.mark_begun(*first);
     }
   }

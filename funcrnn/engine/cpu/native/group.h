@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "crew.h"
+#include "frame.h"
 #include "product.h"
 #include "sums.h"
 #include "timetable.h"
@@ -20,16 +21,17 @@ class Group {
   const Sums& sums() const { return sums_; }
 
  private:
-  // A block, and for each member a view of each region.
-  struct Frame {
-    Block block;
-    std::vector<View*> views;
+  // One pass through the instructions of a phase.
+  struct Turn {
+    Range rows;
+    bool backwards;
+    Wanted wanted;
   };
 
   void run_in_sequence(Crew& crew);
   void run_pipelined(Crew& crew);
-  void run_phase(Phase phase, const Frame& frame, Crew* crew, Size member = 0);
-  void run_instructions(Phase phase, const Frame& frame, Range rows, bool backwards, Crew* crew, Size member);
+  void run_phase(Phase phase, Frame& frame, Crew* crew, Size member = 0);
+  void run_instructions(Phase phase, const Frame& frame, Turn turn, Crew* crew, Size member);
   void run_rowwise(const Instruction* begin, const Instruction* end, const View* views, Range rows, Size member);
 
   const Plan& plan_;

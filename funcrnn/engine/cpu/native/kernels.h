@@ -63,6 +63,17 @@ struct Term {
   Size depth;
 };
 
+struct Stretch {
+  const char* start;
+  Size bytes;
+};
+
+// Memory that will be needed soon. A product keeps the memory system idle, so it is the time to fetch it.
+struct Wanted {
+  const Stretch* stretches;
+  Size count;
+};
+
 // target = addend + the sum of the terms. The addend has no base if there is none, and may be the target.
 struct Multiplication {
   Term terms[kMostTerms];
@@ -71,6 +82,7 @@ struct Multiplication {
   Range rows;  // At most kMostProductRows.
   Size width;
   bool backwards;  // Last panel first. The result is the same.
+  Wanted wanted;
 };
 
 // Copies `depth` rows of `width` columns into panels that lie `panel_step` bytes apart, and pads the last with zeros.

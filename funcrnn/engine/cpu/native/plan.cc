@@ -90,8 +90,8 @@ class Decoder {
     Size index = word(-1, Size(plan_.regions.size()) - 1, "the region of active steps");
     if (index < 0) return nullptr;
     const Region& region = plan_.regions[index];
-    bool stream = region.layout == Layout::kTimeMajor || region.layout == Layout::kBatchMajor;
-    require(stream && region.width == 1 && region.array->type == Type::kBool && !region.array->writable,
+
+    require(region.is_stream() && region.width == 1 && region.array->type == Type::kBool && !region.array->writable,
             "active steps must be a boolean input stream of width 1");
     return &region;
   }

@@ -31,6 +31,8 @@ struct Region {
   Layout layout;
   Size width;
   const Array* array;  // Null for scratch.
+
+  bool is_stream() const { return layout == Layout::kTimeMajor || layout == Layout::kBatchMajor; }
 };
 
 // The matrix of one term of a product, or the result of one sum.

@@ -111,7 +111,7 @@ Term Product::term(const Slice& slice, const View* views, Size column) const {
   return {left, plan_->bytes(1), right, right_step, slice.panel_step, slice.rows.size()};
 }
 
-void Product::run(const View* views, Range rows, Share share, bool backwards) const {
+void Product::run(const View* views, Range rows, Share share, bool backwards, Wanted wanted) const {
   const std::vector<Operand>& operands = instruction_->operands;
   Range columns = share.of_columns(*plan_, instruction_->width);
   if (columns.size() == 0) return;
@@ -121,12 +121,14 @@ void Product::run(const View* views, Range rows, Share share, bool backwards) co
   product.addend = adds ? operands.back().in(views).shifted(plan_->bytes(columns.begin)) : View{};
   product.width = columns.size();
   product.backwards = backwards;
+  product.wanted = wanted;
   for (const Pass& pass : passes_) {
     product.term_count = pass.count;
     for (Size s = 0; s < pass.count; ++s) product.terms[s] = term(pass.slices[s], views, columns.begin);
     for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
       product.rows = {row, std::min(rows.end, row + step)};
       (pass.reading == kInPlaceTransposed ? plan_->kernels->multiply_transposed : plan_->kernels->multiply)(product);
+      product.wanted = {};
     }
     product.addend = product.target;
   }

@@ -47,8 +47,7 @@ std::vector<std::vector<Row>> deal_rows(const Plan& plan) {
 void clear_inactive_steps(const Plan& plan, const Row& row) {
   if (row.turns == plan.steps) return;
   for (const Region& region : plan.regions) {
-    if ((region.layout != Layout::kTimeMajor && region.layout != Layout::kBatchMajor) || !region.array->writable)
-      continue;
+    if (!region.is_stream() || !region.array->writable) continue;
     Size bytes = region.width * size_of(region.array->type);
     for (Size step = 0; step < plan.steps; ++step) {
       if (is_active(plan, row.number, step)) continue;

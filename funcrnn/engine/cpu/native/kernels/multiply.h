@@ -143,6 +143,14 @@ struct Tiles {
   }
 };
 
+FUNCRNN_INLINE void fetch_some(Wanted& wanted, Size count) {
+  for (; count && wanted.count; --count, --wanted.count, ++wanted.stretches) {
+    for (Size offset = 0; offset < wanted.stretches->bytes; offset += kPanelBytes) {
+      __builtin_prefetch(wanted.stretches->start + offset, 0, 2);
+    }
+  }
+}
+
 // Each strip of panels stays in the cache while every row passes over it, and the next strip is fetched meanwhile.
 template <class T>
 void multiply(const Multiplication& product) {
@@ -162,11 +170,14 @@ void multiply(const Multiplication& product) {
   const Term& first = product.terms[0];
   const Size share = strip * int(first.panel_step) / tiles,
              step = smaller(strip * int(kPanelBytes) / tiles, 2 * kPanelBytes);
+  Wanted wanted = product.wanted;
+  const int wanted_per_tile = wanted.count ? int(wanted.count - 1) / (strips * tiles) + 1 : 0;
   for (int s = 0; s < strips; ++s) {
     Size panel = (product.backwards ? strips - 1 - s : s) * strip, count = smaller(strip, panels - panel);
     Lookahead ahead = {first.right + (product.backwards ? panel - strip : panel + strip) * first.panel_step, step};
     for (int i = 0, row = 0; i < tiles; ++i, ahead.address += share) {
       int tall = height + (i < taller);
+      fetch_some(wanted, wanted_per_tile);
       kTiles.of[tall][count](at, row, panel, ahead);
       row += tall;
     }
