@@ -162,7 +162,7 @@ _RECIPE_FLAGS = {
     "learning_rate": (_between(0.0, 10), "RMSProp's highest rate, which falls to 0 by the last step"),
     "weight_decay": (_between(0.0, 10), "decoupled weight decay"),
     "seed": (_SEED, "seed of the first weights and of dropout"),
-    "validate_every": (_COUNT, "steps between validations"),
+    "validate_every": (_COUNT, "steps between validations (default: 500, or more for a long text)"),
     "patience": (_COUNT, "stop after this many validations with no gain, and keep the best model"),
 }
 
@@ -182,7 +182,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--resume", action="store_true", help="go on from MODEL, with its settings, if it exists")
     add("--cell", choices=CELLS, default=argparse.SUPPRESS, help=f"the recurrent cell (default: {Recipe.cell})")
     for name, (read, meaning) in _RECIPE_FLAGS.items():
-        meaning += f" (default: {getattr(Recipe, name)})"
+        meaning += "" if getattr(Recipe, name) is None else f" (default: {getattr(Recipe, name)})"
         add(_flag(name), type=read, default=argparse.SUPPRESS, metavar="N", help=meaning)
     add("--save-every", type=_COUNT, default=100, metavar="N", help="steps between saves (default: %(default)s)")
     add("--devices", type=_COUNT, default=1, metavar="N", help="devices to split each batch over (default: 1)")

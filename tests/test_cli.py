@@ -61,6 +61,7 @@ def test_with_no_file_it_reads_pythons_help(run):
 
 KILLED_IN_ITS_THIRD_SAVE = """
 import os, signal, sys
+import tests.conftest  # the same compiler settings as here, or the bits would differ
 from funcrnn import cli
 saves = iter([os.fsync, os.fsync, lambda file: (os.ftruncate(file, 999), os.kill(os.getpid(), signal.SIGKILL))])
 os.fsync = lambda file: next(saves)(file)

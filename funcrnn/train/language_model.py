@@ -35,7 +35,7 @@ class Recipe:
     learning_rate: float = 5e-3
     weight_decay: float = 0.1
     seed: int = 0
-    validate_every: int = 500
+    validate_every: int | None = None
     patience: int | None = None
 
     def model(self, vocabulary: int) -> Any:
@@ -74,6 +74,7 @@ def split(text: Text, recipe: Recipe) -> tuple[Any, Any]:
     return training, validation
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def start(model: Any, recipe: Recipe) -> tuple[Params, State]:
     """The first parameters and the first state."""
     tokens = np.zeros((recipe.batch_size, 1), np.int32)
@@ -83,15 +84,14 @@ def start(model: Any, recipe: Recipe) -> tuple[Params, State]:
 
 def explain(text: Text, recipe: Recipe) -> Any:
     model = recipe.model(len(text.alphabet))
-    params = jax.tree.map(lambda p: np.zeros(p.shape, p.dtype), jax.eval_shape(lambda: start(model, recipe)[0]))
-    return fr.explain(model, params, np.zeros((recipe.batch_size, recipe.window), np.int32))
+    return fr.explain(model, start(model, recipe)[0], np.zeros((recipe.batch_size, recipe.window), np.int32))
 
 
 def train(text: Text, recipe: Recipe, **fit_options: Any) -> Any:
     """Trains, and returns the history."""
     model = recipe.model(len(text.alphabet))
     training, validation = split(text, recipe)
-    params, state = jax.jit(lambda: start(model, recipe))()
+    params, state = start(model, recipe)
     return fr.fit(
         functools.partial(loss, model),
         params,
@@ -102,7 +102,7 @@ def train(text: Text, recipe: Recipe, **fit_options: Any) -> Any:
         key=jax.random.fold_in(jax.random.key(recipe.seed), 1) if recipe.dropout else None,
         clip=1.0,
         validation=validation,
-        validate_every=recipe.validate_every,
+        validate_every=recipe.validate_every or max(500, 5 * len(validation)),
         patience=recipe.patience,
         metadata={"recipe": dataclasses.asdict(recipe), "alphabet": text.alphabet, "text_crc32": text.checksum()},
         **fit_options,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
@@ -40,24 +41,41 @@ class Loop:
     interrupt: threading.Event
 
     def train(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
-        run, history = self.run, self.run.history
+        run, history, first = self.run, self.run.history, self.run.step
         try:
-            self._check_patience()
-            while not history.stopped and run.step < steps and (item := next(batches, None)):
-                self._take(*item)
-            run.settle()
-            if self.validate and not history.stopped:
-                self.validate()
+            self._until_stopped(batches, steps)
         except KeyboardInterrupt:
             if devices.is_shared(self.mesh):
                 raise
             history.stopped = "interrupted"
-            run.settle()
+        except Exception:
+            if run.step > first and not devices.is_shared(self.mesh):
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    self._finish()
+            raise
         history.stopped = history.stopped or "finished"
-        show(self.bar, history)
+        self._finish()
+
+    def _until_stopped(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
+        run, history = self.run, self.run.history
+        if self._validation_is_due():  # a resumed run may have been broken off in the middle of it
+            self._pause(validate=True)
+        self._check_patience()
+        while not history.stopped and run.step < steps and (item := next(batches, None)):
+            self._take(*item)
+        run.settle()
+        if self.validate and not history.stopped:
+            self.validate()
+
+    def _finish(self) -> None:
+        self.run.settle()
+        show(self.bar, self.run.history)
         if self.path is not None:
-            run.save(self.path)
+            self.run.save(self.path)
             devices.of_every_process(0, self.mesh)  # so that no process returns before the file is there
+
+    def _validation_is_due(self) -> bool:
+        return self.every.validate is not None and self.run.step > 0 and self.run.step % self.every.validate == 0
 
     def _take(self, epoch: int, index: int, batch: Any) -> None:
         run, every = self.run, self.every
@@ -67,7 +85,7 @@ class Loop:
             return
         run.advance(batch, epoch, index)
         report = run.step % every.report == 0
-        validate = every.validate is not None and run.step % every.validate == 0
+        validate = self._validation_is_due()
         save = self.path is not None and run.step % every.save == 0
         if report or validate or save or (self.interrupt.is_set() and not devices.is_shared(self.mesh)):
             self._pause(report=report, validate=validate, save=save)

@@ -42,6 +42,7 @@ def test_two_processes_stop_together_resume_and_write_one_file(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     settings = {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()} | settings
     commands = [[sys.executable, ragged_run.__file__, str(port), index, tmp_path / "run"] for index in "01"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]

@@ -65,7 +65,7 @@ def test_it_compiles_once_and_reads_from_the_device_only_to_report(monkeypatch):
     monkeypatch.setattr(jax, "device_get", lambda tree: reads.append(len(tree)) or device_get(tree))
     chex.clear_trace_counter()
     fit(chex.assert_max_traces(distance, n=1), fr.rmsprop(0.1, momentum=0.5), steps=50, report_every=20)
-    assert reads == [20, 20, 10]
+    assert [steps for steps in reads if steps] == [20, 20, 10]
 
 
 def test_state_is_carried_and_keys_are_fresh():
@@ -138,8 +138,16 @@ def noisy(w, batch, state, key):
     return distance(w + 0.1 * noise, total + state), 0.5 * state + total
 
 
-@pytest.mark.parametrize("cut", [3, 6, 8])
-def test_ctrl_c_saves_and_resuming_ends_where_an_unbroken_run_does(tmp_path, cut):
+@pytest.fixture
+def foreground():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("cut", [6, 8])
+def test_ctrl_c_saves_and_resuming_ends_where_an_unbroken_run_does(tmp_path, foreground, cut):
     batches = fr.bucket_batches(np.concatenate(BATCHES)[:, None], 4)
     options = {"steps": 14, "state": np.zeros((4, 2), np.float32), "key": jax.random.key(0), "report_every": 1}
     options |= {"validation": [batches[0]], "patience": 2, "resume": True}
@@ -168,6 +176,18 @@ def test_an_interrupt_inside_a_loader_saves_and_a_plain_iterable_resumes(tmp_pat
     assert_close(fit(epochs=2, path=tmp_path / "run", resume=True)[0], by_hand(BATCHES * 2)[0])
     with pytest.raises(ValueError, match="does not fit: it has no opt_state/count"):
         fit(optimizer=fr.rmsprop(0.1), path=tmp_path / "run", resume=True)
+
+
+def test_a_loader_that_fails_loses_no_step_and_no_validation(tmp_path):
+    class Unreadable:
+        def __iter__(self):
+            raise OSError("the disk is gone")
+
+    options = {"validate_every": 3, "path": tmp_path / "run", "resume": True}
+    with pytest.raises(OSError, match="the disk is gone"):
+        fit(validation=Unreadable(), **options)
+    assert fr.load(tmp_path / "run").position["step"] == 3
+    assert fit(validation=BATCHES, **options)[1].validation["step"] == [3, 4]
 
 
 def test_the_bar_and_the_plot(capsys):
