@@ -41,7 +41,7 @@ CUDNN_CELLS = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "bfloat16": 5e-2, "float16": 1e-2}
 CONTENDERS = ("fused", "hoisted", "scan", "flax", "cudnn")
 RATIOS = (("cudnn", "fused"), ("scan", "fused"), ("hoisted", "fused"), ("flax", "hoisted"))
-REPEATS = 9
+REPEATS = 7
 
 
 class Case(NamedTuple):
