@@ -5,7 +5,7 @@ NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -n
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 800
 
-.PHONY: bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
@@ -22,6 +22,10 @@ lint: $(VENV)/.group-test $(VENV)/.group-lint
 
 docs: $(VENV)/.group-docs
 	$(BIN)/mkdocs build --strict
+
+# `make notebooks NOTEBOOK_FLAGS=--inplace` also saves their outputs.
+notebooks: $(VENV)/.group-notebooks
+	$(BIN)/jupyter-execute --timeout=600 $(NOTEBOOK_FLAGS) notebooks/*.ipynb
 
 package-check:
 	tests/package_check.sh $(PYTHON)

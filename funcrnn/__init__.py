@@ -1,6 +1,6 @@
 """Recurrent networks for JAX: write a cell once, as a pure function, and run it over time on a fused loop."""
 
-from funcrnn import interop, testing
+from funcrnn import interop, plot, testing
 from funcrnn.cell import Cell, Layer
 from funcrnn.cells.conv_lstm import ConvLSTM as conv_lstm
 from funcrnn.cells.elman import Elman as elman
@@ -96,6 +96,7 @@ __all__ = [
     "mse",
     "pack_batches",
     "pad_sequences",
+    "plot",
     "recurrent_dropout",
     "replace_params",
     "residual",

@@ -1,0 +1,62 @@
+"""Copies a graph's drawing onto matplotlib axes, so that the plot and a notebook's own picture are one layout."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+from xml.etree import ElementTree
+
+_PIXELS_AN_INCH = 96
+
+
+def inches(svg: str) -> tuple[float, float]:
+    root = ElementTree.fromstring(svg)
+    return float(root.attrib["width"]) / _PIXELS_AN_INCH, float(root.attrib["height"]) / _PIXELS_AN_INCH
+
+
+def draw(svg: str, ax: Any) -> None:
+    from matplotlib.patches import FancyBboxPatch, PathPatch
+
+    width, height = (side * _PIXELS_AN_INCH for side in inches(svg))
+    ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
+    ax.set_axis_off()
+    points = 72 * min(ax.bbox.width / width, ax.bbox.height / height) / ax.figure.dpi
+    root = ElementTree.fromstring(svg)
+    for element in root.iter():
+        tag, given = element.tag.rpartition("}")[2], element.attrib
+        colours = {"facecolor": given.get("fill"), "edgecolor": given.get("stroke", "none"), "linewidth": 0.8}
+        if tag == "rect" and "rx" in given:
+            x, y, across, down, radius = (float(given[name]) for name in ("x", "y", "width", "height", "rx"))
+            ax.add_patch(FancyBboxPatch((x, y), across, down, f"round,pad=0,rounding_size={radius}", **colours))
+        elif tag == "path":
+            style = "--" if "stroke-dasharray" in given else "-"
+            ax.add_patch(PathPatch(_path(given["d"]), linestyle=style, **colours))
+        elif tag == "text":
+            ax.text(
+                float(given["x"]),
+                float(given["y"]),
+                element.text,
+                color=given["fill"],
+                fontsize=0.9 * points * float(given.get("font-size", root.attrib["font-size"])),
+                fontweight=given.get("font-weight", "normal"),
+                horizontalalignment="center" if given.get("text-anchor") == "middle" else "left",
+                parse_math=False,
+                usetex=False,
+            )
+
+
+def _path(commands: str) -> Any:
+    """An SVG path of lines and cubic curves."""
+    from matplotlib.path import Path
+
+    codes = {"M": Path.MOVETO, "C": Path.CURVE4, "Z": Path.CLOSEPOLY}
+    points, kinds, x, y = [], [], 0.0, 0.0
+    for command, arguments in re.findall(r"([A-Za-z])([^A-Za-z]*)", commands):
+        numbers, letter = [float(number) for number in arguments.split()], command.upper()
+        x0, y0 = (x, y) if command.islower() else (0.0, 0.0)
+        numbers = {"H": [*numbers, y - y0], "V": [x - x0, *numbers], "Z": [0.0, 0.0]}.get(letter, numbers)
+        for dx, dy in zip(numbers[::2], numbers[1::2], strict=True):
+            x, y = x0 + dx, y0 + dy
+            points.append((x, y))
+            kinds.append(codes.get(letter, Path.LINETO))
+    return Path(points, kinds)

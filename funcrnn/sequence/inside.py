@@ -1,0 +1,126 @@
+"""Looks inside a step, for plots: the values of its gates, and the total gradient at the state that it makes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from funcrnn.cell import Cell, Params, PyTree, State
+from funcrnn.sequence.arguments import as_layer, check_arguments
+from funcrnn.sequence.bptt import bptt
+from funcrnn.sequence.unroll import unroll
+from funcrnn.sequence.wrappers import call_step, with_states
+
+
+def total_gradients(
+    layer: Any, params: Params, xs: PyTree, d_outputs: PyTree, state: State, d_state: State, **options: Any
+) -> State:
+    """Like `bptt(...).states`, with what the rest of each step makes of the new state added: its output, above all."""
+    cell = stepping_cell(layer)
+    (_, states), _ = jax.eval_shape(lambda: unroll(with_states(cell), params, xs, state, **options))
+    nudges = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), states)
+    options |= {"batched": check_arguments(cell, xs, state, **options)[0].batched, "steps": None, "backend": "scan"}
+    return bptt(_Nudged(cell), params, (xs, nudges), d_outputs, state, d_state=d_state, **options).inputs[1]
+
+
+def gate_values(layer: Any, params: Params, xs: PyTree, state: State, **options: Any) -> list[jax.Array]:
+    """The result of each sigmoid at every step, in the order in which the step computes them."""
+    return unroll(_Gates(stepping_cell(layer)), params, xs, state, **options | {"backend": "scan"})[0]
+
+
+def stepping_cell(layer: Any) -> Cell:
+    cell = as_layer(layer)
+    if not isinstance(cell, Cell):
+        raise TypeError(
+            f"This plot needs a layer that has a step; received {layer!r}. "
+            "Draw one direction at a time, with its own parameters and `reverse=True` for the backward one."
+        )
+    return cell
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gates(Cell):
+    """The cell with its gates for an output."""
+
+    cell: Cell
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.cell.initial_state(params, x)
+
+    def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        cell, params = self.cell.draw_noise(key, params, x, state)
+        return _Gates(cell), params
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        traced, shapes = _traced(self.cell, params, x, state, key)
+        gates, varying, rows = [], _varying(traced.jaxpr), jax.tree.leaves(shapes)[0].shape[:1]
+
+        def note(primitive: str, variable: Any, value: jax.Array) -> jax.Array:
+            if primitive == "logistic" and variable in varying and value.shape[:1] == rows:
+                gates.append(value)
+            return value
+
+        return gates, _evaluate(traced, shapes, (x, state), note)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Nudged(Cell):
+    """Takes `(x, nudge)`, and adds the nudge to each leaf of the new state at the very place where it is computed."""
+
+    cell: Cell
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.cell.initial_state(params, x[0])
+
+    def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        cell, params = self.cell.draw_noise(key, params, x[0], state)
+        return _Nudged(cell), params
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        x, nudges = x[0], jax.tree.leaves(x[1])
+        traced, shapes = _traced(self.cell, params, x, state, key)
+        places = traced.jaxpr.outvars[len(jax.tree.leaves(shapes[0])) :]
+        pending = {k: nudge for k, nudge in enumerate(nudges) if jnp.issubdtype(nudge.dtype, jnp.inexact)}
+
+        def add(_: str, variable: Any, value: jax.Array) -> jax.Array:
+            return sum((pending.pop(k) for k in list(pending) if places[k] is variable), value)
+
+        y, new = _evaluate(traced, shapes, (x, state), add)
+        # A leaf that the step only passes along, as a delay line does, is computed nowhere.
+        leaves = [leaf + pending[k] if k in pending else leaf for k, leaf in enumerate(jax.tree.leaves(new))]
+        return y, jax.tree.structure(new).unflatten(leaves)
+
+
+def _traced(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[Any, Any]:
+    with jax.disable_jit():  # so that what an inner `jit` computes is in sight
+        return jax.make_jaxpr(lambda x, state: call_step(cell, params, x, state, key), return_shape=True)(x, state)
+
+
+def _varying(jaxpr: Any) -> set[Any]:
+    """The variables that depend on the step's input or state, and not on its parameters alone."""
+    varying = set(jaxpr.invars)
+    for equation in jaxpr.eqns:
+        if any(not isinstance(atom, Literal) and atom in varying for atom in equation.invars):
+            varying.update(equation.outvars)
+    return varying
+
+
+def _evaluate(traced: Any, shapes: Any, arguments: PyTree, visit: Callable[[str, Any, Any], Any]) -> tuple[Any, Any]:
+    """Runs a traced step. `visit(primitive, variable, value)` sees each value as it is made, and may replace it."""
+    given = [*traced.consts, *jax.tree.leaves(arguments)]
+    values = dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], given, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in traced.jaxpr.eqns:
+        primitive = equation.primitive
+        results = primitive.bind(*map(read, equation.invars), **primitive.get_bind_params(equation.params))
+        for variable, value in zip(equation.outvars, results if primitive.multiple_results else [results], strict=True):
+            values[variable] = visit(primitive.name, variable, value)
+    return jax.tree.structure(shapes).unflatten(map(read, traced.jaxpr.outvars))
