@@ -31,9 +31,9 @@ def assert_matches_reference(program, operands, tuned=None):
 def random_tuning(rng, rows):
     groups, rows_at_once = (int(rng.integers(1, most + 1)) for most in (min(rows, 3), rows))
     block_rows = rows_at_once + int(rng.choice([0, 3, 4 * rows, 250]))
-    pipelined, packs, hoist, lean_loop = (rng.random(4) < [0.3, 0.6, 0.5, 0.3]).tolist()
+    pipelined, *packs, hoist, lean_loop = (rng.random(5) < [0.3, 0.6, 0.6, 0.5, 0.3]).tolist()
     members, tile_columns = int(rng.choice([1, 1, 2, 3, 4])), int(rng.choice([1, 1000, 3000, 30_000]))
-    return Tuning(groups, members, pipelined, rows_at_once, block_rows, tile_columns, packs, hoist, lean_loop)
+    return Tuning(groups, members, pipelined, rows_at_once, block_rows, tile_columns, *packs, hoist, lean_loop)
 
 
 class RandomProgram:

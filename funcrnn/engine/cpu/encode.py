@@ -18,13 +18,13 @@ def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: in
     regions = {buffer: index for index, buffer in enumerate(sorted(used | ({code.active} - {None})))}  # pyright: ignore
     words = [library.chosen_instruction_set(), program.dtype == np.float64, rows, steps, program.reverse]
     words += [tuning.groups, tuning.members, tuning.pipelined, tuning.rows_at_once, tuning.block_rows]
-    words += [_tile_rows(code, tuning), tuning.packs, len(regions)]
+    words += [_tile_rows(code, tuning), len(regions)]
     for buffer in (code.buffers[index] for index in regions):
         words += [buffer.layout, buffer.width, *([] if buffer.array is None else [buffer.array])]
     words.append(-1 if code.active is None else regions[code.active])
     for phase in Phase:
         instructions = [each for each in code.instructions if each.phase == phase]
-        words += [len(instructions), *(word for each in instructions for word in _instruction(each, regions))]
+        words += [len(instructions), *(word for each in instructions for word in _instruction(each, regions, tuning))]
     return np.array(words, np.int64)
 
 
@@ -39,7 +39,7 @@ def _tile_rows(code: Code, tuning: Tuning) -> int:
     return min(max(tuning.tile_columns // columns, 1), 32)
 
 
-def _instruction(instruction: Instruction, regions: dict[int, int]) -> list[int]:
+def _instruction(instruction: Instruction, regions: dict[int, int], tuning: Tuning) -> list[int]:
     first, *others = operands = [(regions[span.value], span.start) for span in instruction.spans]
     operation, matrices, width = instruction.operation, instruction.matrices, instruction.spans[0].width
     if operation == TOTAL:
@@ -52,4 +52,5 @@ def _instruction(instruction: Instruction, regions: dict[int, int]) -> list[int]
     if operation == OUTER:
         return [_OUTER_PRODUCTS, width, *first, len(matrices), *terms]
     addend = [1, *others[-1]] if len(others) > len(matrices) else [0]
-    return [_PRODUCT, width, *first, len(matrices), *terms, *addend]
+    packs = tuning.packs_in_loop if instruction.phase == Phase.LOOP else tuning.packs_outside
+    return [_PRODUCT, width, *first, len(matrices), *terms, packs, *addend]

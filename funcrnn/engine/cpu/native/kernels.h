@@ -54,12 +54,12 @@ constexpr Size kPanelBytes = 64;
 constexpr Size kMostTerms = 4, kMostProductRows = 192;
 
 // One term `left @ right`. Element (i, k) of the left is at left.row(i) + k * left_step, and row k of the right's
-// panel p at right + p * panel_step + k * right_step. Every panel can be read in full.
+// panel p at right + p * panel_step + k * kPanelBytes. Every panel can be read in full.
 struct Term {
   View left;
   Size left_step;
   const char* right;
-  Size right_step, panel_step;
+  Size panel_step;
   Size depth;
 };
 
@@ -81,7 +81,7 @@ struct Multiplication {
   View target, addend;
   Range rows;  // At most kMostProductRows.
   Size width;
-  bool backwards;  // Last panel first. The result is the same.
+  bool backwards;  // Reads the right factor from its end.
   Wanted wanted;
 };
 
@@ -92,7 +92,8 @@ struct Kernels {
   const RowOperation* operations;
   Size operation_count;
   void (*multiply)(const Multiplication&);
-  // Of one term, whose right factor has a row of `depth` columns for each column of the target, `right_step` apart.
+  // These two take one term, whose right factor is not packed but has its rows `panel_step` apart.
+  void (*multiply_in_place)(const Multiplication&);
   void (*multiply_transposed)(const Multiplication&);
   PackFunction pack;
   PackFunction pack_transposed;  // The source has `width` rows of `depth` columns.

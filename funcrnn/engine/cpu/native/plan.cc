@@ -70,7 +70,6 @@ class Decoder {
     tuning.rows_at_once = word(1, kMostBlockRows, "rows_at_once");
     tuning.block_rows = word(tuning.rows_at_once, kMostBlockRows, "block_rows");
     tuning.tile_rows = word(1, kMostBlockRows, "tile_rows");
-    tuning.packs = flag();
   }
 
   Region read_region() {
@@ -159,6 +158,7 @@ class Decoder {
       each = matrix(read.width, !product);
       read.operands.push_back(operand(each.depth()));
     }
+    read.packs = product && flag();
     if (product && flag()) read.operands.push_back(operand(read.width));
   }
 

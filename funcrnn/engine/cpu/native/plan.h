@@ -56,6 +56,7 @@ struct Instruction {
   RowFunction run;
   std::vector<Operand> operands;
   std::vector<Matrix> matrices;
+  bool packs;   // Whether a product packs its matrices, or reads them in place.
   Size number;  // Its position among all the instructions of the plan.
 };
 
@@ -64,7 +65,7 @@ enum Phase { kStart, kBefore, kLoop, kAfter, kFinish, kPhases };
 
 // How the work is cut up. ../tuning.py explains each field.
 struct Tuning {
-  Size groups, members, pipelined, rows_at_once, block_rows, tile_rows, packs;
+  Size groups, members, pipelined, rows_at_once, block_rows, tile_rows;
 };
 
 struct Plan {
@@ -79,6 +80,7 @@ struct Plan {
   Size instruction_count;
 
   Size bytes(Size columns) const { return columns * (real == Type::kFloat64 ? 8 : 4); }
+  Size columns(Size bytes) const { return real == Type::kFloat64 ? bytes / 8 : bytes / 4; }
 };
 
 Size size_of(Type type);

@@ -8,9 +8,15 @@ namespace funcrnn {
 namespace {
 
 constexpr Size kStripBytes = 4 * kPanelBytes, kLeftFactorBytes = 128 << 10;
-// With many rows, a panel should stay in the first cache. A matrix that is not packed is read a few rows at a time.
-constexpr Size kPassForManyRows = 256, kPassInPlace = 16;
-constexpr Size kMostRowsForDots = 8;
+// With several tiles of rows, a panel should stay in the first cache from one tile to the next.
+constexpr Size kRowsOfOneTile = 6, kDepthForSeveralTiles = 256;
+
+// How many rows of a left factor with this many columns stay in the cache while the panels pass by.
+Size rows_in_cache(const Plan& plan, Size rows, Size depth) {
+  if (rows <= 2 * kRowsOfOneTile) return rows;
+  Size tiles = std::clamp(kLeftFactorBytes / plan.bytes(depth), 2 * kRowsOfOneTile, kMostProductRows) / kRowsOfOneTile;
+  return round_up(divide_up(rows, divide_up(rows, tiles * kRowsOfOneTile)), kRowsOfOneTile);
+}
 
 }  // namespace
 
@@ -21,17 +27,15 @@ Range Share::of(Range whole, Size multiple) const {
   return {edge(piece), edge(piece + 1)};
 }
 
-Range Share::of_columns(const Plan& plan, Size width) const { return of({0, width}, kStripBytes / plan.bytes(1)); }
-
-Size rows_in_cache(const Plan& plan, Size rows, Size depth) {
-  if (rows <= 12) return rows;
-  Size most = std::clamp<Size>(kLeftFactorBytes / plan.bytes(depth), 12, kMostProductRows) / 6 * 6;
-  return round_up(divide_up(rows, divide_up(rows, most)), 6);
+// A narrow product is dealt in single panels, or some would get none of it.
+Range Share::of_columns(const Plan& plan, Size width) const {
+  Size bytes = plan.bytes(width) >= 8 * pieces * kStripBytes ? kStripBytes : kPanelBytes;
+  return of({0, width}, plan.columns(bytes));
 }
 
 const Size* counting() {
   static const auto numbers = [] {
-    std::array<Size, kDeepestPass> all;
+    std::array<Size, kCounted> all;
     std::iota(all.begin(), all.end(), 0);
     return all;
   }();
@@ -40,75 +44,50 @@ const Size* counting() {
 
 Product::Product(const Plan& plan, const Instruction& instruction, Size usual_rows, Arena& arena)
     : plan_(&plan), instruction_(&instruction) {
-  const Size row_bytes = plan.bytes(instruction.width), padded_bytes = round_up(row_bytes, kPanelBytes);
+  if (!instruction.packs) return;
+  const Size deepest = usual_rows > kRowsOfOneTile ? kDepthForSeveralTiles : kCounted;
+  Size all_rows = 0;
   for (Size m = 0; m < Size(instruction.matrices.size()); ++m) {
-    const Matrix& matrix = instruction.matrices[m];
-    if (matrix.transposed && !plan.tuning.packs && plan.rows * plan.steps <= kMostRowsForDots) {
-      passes_.push_back({{{m, {0, matrix.depth()}, nullptr, 0}}, 1, matrix.depth(), kInPlaceTransposed});
-      continue;
+    const Size depth = instruction.matrices[m].depth();
+    for (Size i = 0, count = divide_up(depth, deepest); i < count; ++i) {
+      Range rows = Share{i, count}.of({0, depth});
+      bool joins = !passes_.empty() && passes_.back().count < kMostTerms &&
+                   passes_.back().depth + rows.size() <= deepest * 3 / 2;
+      Pass& pass = joins ? passes_.back() : passes_.emplace_back();
+      pass.slices[pass.count++] = {m, rows, nullptr};
+      pass.depth += rows.size();
     }
-    // The last panel of a row runs on into the rows below. So the last rows, which have none below, are always packed.
-    Size in_place = std::max<Size>(0, matrix.depth() - divide_up(padded_bytes - row_bytes, row_bytes));
-    if (plan.tuning.packs || matrix.transposed) in_place = 0;
-    append(m, {0, in_place}, kInPlace, kPassInPlace);
-    append(m, {in_place, matrix.depth()}, kPacked, usual_rows > 6 ? kPassForManyRows : kDeepestPass);
+    all_rows += depth;
   }
-  Size packed_rows = 0;
-  for (const Pass& pass : passes_) packed_rows += pass.reading == kPacked ? pass.depth : 0;
-  char* panels = arena.take(packed_rows * padded_bytes);
+  const Size row_bytes = round_up(plan.bytes(instruction.width), kPanelBytes);
+  char* panels = arena.take(all_rows * row_bytes);
   for (Pass& pass : passes_) {
-    if (pass.reading != kPacked) continue;
-    for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size()) {
+    for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size())
       pass.slices[s].panels = panels + row * kPanelBytes;
-      pass.slices[s].panel_step = pass.depth * kPanelBytes;
-    }
-    panels += pass.depth * padded_bytes;
+    panels += pass.depth * row_bytes;
   }
 }
 
-void Product::append(Size matrix, Range rows, Reading reading, Size deepest) {
-  for (Size i = 0, count = divide_up(rows.size(), deepest); i < count; ++i) {
-    Range part = Share{i, count}.of(rows);
-    bool joins = !passes_.empty() && passes_.back().reading == reading && passes_.back().count < kMostTerms &&
-                 passes_.back().depth + part.size() <= deepest * 3 / 2;
-    if (!joins) passes_.push_back({{}, 0, 0, reading});
-    Pass& pass = passes_.back();
-    pass.slices[pass.count++] = {matrix, part, nullptr, kPanelBytes};
-    pass.depth += part.size();
-  }
+char* Product::panel_at(const Pass& pass, const Slice& slice, Size column) const {
+  return slice.panels + plan_->bytes(column) * pass.depth;
 }
 
 void Product::pack(Share share) const {
   for (const Pass& pass : passes_) {
     Range columns = share.of_columns(*plan_, instruction_->width);
-    for (Size s = 0; pass.reading == kPacked && s < pass.count; ++s) {
+    for (Size s = 0; s < pass.count; ++s) {
       const Slice& slice = pass.slices[s];
       const Matrix& matrix = instruction_->matrices[slice.matrix];
-      Size stride = plan_->bytes(matrix.array->shape[1]);
-      for (Size column = columns.begin; column < columns.end; column += kDeepestPass) {
+      const PackFunction pack = matrix.transposed ? plan_->kernels->pack_transposed : plan_->kernels->pack;
+      const Size stride = plan_->bytes(matrix.array->shape[1]);
+      for (Size column = columns.begin; column < columns.end; column += kCounted) {
         Size offset = matrix.transposed ? column * stride + plan_->bytes(slice.rows.begin)
                                         : slice.rows.begin * stride + plan_->bytes(column);
-        (matrix.transposed ? plan_->kernels->pack_transposed : plan_->kernels->pack)(
-            {matrix.array->data + offset, counting(), stride}, slice.rows.size(),
-            std::min(kDeepestPass, columns.end - column),
-            slice.panels + plan_->bytes(column) / kPanelBytes * slice.panel_step, slice.panel_step);
+        pack({matrix.array->data + offset, counting(), stride}, slice.rows.size(),
+             std::min(kCounted, columns.end - column), panel_at(pass, slice, column), pass.depth * kPanelBytes);
       }
     }
   }
-}
-
-Term Product::term(const Slice& slice, const View* views, Size column) const {
-  View left = instruction_->operands[1 + slice.matrix].in(views).shifted(plan_->bytes(slice.rows.begin));
-  const Matrix& matrix = instruction_->matrices[slice.matrix];
-  if (matrix.transposed && !slice.panels) {
-    return {
-        left,          0, matrix.array->data + column * plan_->bytes(matrix.depth()), plan_->bytes(matrix.depth()), 0,
-        matrix.depth()};
-  }
-  Size right_step = slice.panels ? kPanelBytes : plan_->bytes(instruction_->width);
-  const char* right = slice.panels ? slice.panels : matrix.array->data + slice.rows.begin * right_step;
-  right += plan_->bytes(column) / kPanelBytes * slice.panel_step;
-  return {left, plan_->bytes(1), right, right_step, slice.panel_step, slice.rows.size()};
 }
 
 void Product::run(const View* views, Range rows, Share share, bool backwards, Wanted wanted) const {
@@ -119,15 +98,39 @@ void Product::run(const View* views, Range rows, Share share, bool backwards, Wa
   product.target = operands.front().in(views).shifted(plan_->bytes(columns.begin));
   bool adds = operands.size() > instruction_->matrices.size() + 1;
   product.addend = adds ? operands.back().in(views).shifted(plan_->bytes(columns.begin)) : View{};
+  product.rows = rows;
   product.width = columns.size();
   product.backwards = backwards;
   product.wanted = wanted;
-  for (const Pass& pass : passes_) {
+  instruction_->packs ? run_packed(views, columns.begin, product) : run_in_place(views, columns.begin, product);
+}
+
+void Product::run_in_place(const View* views, Size column, Multiplication& product) const {
+  product.term_count = 1;
+  for (size_t m = 0; m < instruction_->matrices.size(); ++m) {
+    const Matrix& matrix = instruction_->matrices[m];
+    const Size stride = plan_->bytes(matrix.array->shape[1]);
+    const char* right = matrix.array->data + (matrix.transposed ? column * stride : plan_->bytes(column));
+    product.terms[0] = {instruction_->operands[1 + m].in(views), plan_->bytes(1), right, stride, matrix.depth()};
+    (matrix.transposed ? plan_->kernels->multiply_transposed : plan_->kernels->multiply_in_place)(product);
+    product.addend = product.target;
+  }
+}
+
+void Product::run_packed(const View* views, Size column, Multiplication& product) const {
+  const Range rows = product.rows;
+  for (size_t p = 0; p < passes_.size(); ++p) {
+    const Pass& pass = passes_[product.backwards ? passes_.size() - 1 - p : p];
     product.term_count = pass.count;
-    for (Size s = 0; s < pass.count; ++s) product.terms[s] = term(pass.slices[s], views, columns.begin);
+    for (Size s = 0; s < pass.count; ++s) {
+      const Slice& slice = pass.slices[s];
+      View left = instruction_->operands[1 + slice.matrix].in(views).shifted(plan_->bytes(slice.rows.begin));
+      product.terms[s] = {left, plan_->bytes(1), panel_at(pass, slice, column), pass.depth * kPanelBytes,
+                          slice.rows.size()};
+    }
     for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
       product.rows = {row, std::min(rows.end, row + step)};
-      (pass.reading == kInPlaceTransposed ? plan_->kernels->multiply_transposed : plan_->kernels->multiply)(product);
+      plan_->kernels->multiply(product);
       product.wanted = {};
     }
     product.addend = product.target;

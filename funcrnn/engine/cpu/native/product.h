@@ -16,11 +16,8 @@ struct Share {
   Range of_columns(const Plan& plan, Size width) const;  // In whole strips of panels.
 };
 
-// How many rows of a left factor with this many columns stay in the cache while the panels pass by.
-Size rows_in_cache(const Plan& plan, Size rows, Size depth);
-
-// 0, 1, 2, ...: the index of a view whose rows are evenly spaced. No pass is deeper than it is long.
-constexpr Size kDeepestPass = 1024;
+// 0, 1, 2, ...: the index of a view whose rows are evenly spaced.
+constexpr Size kCounted = 1024;
 const Size* counting();
 
 class Product {
@@ -33,23 +30,21 @@ class Product {
   void run(const View* views, Range rows, Share share, bool backwards, Wanted wanted) const;
 
  private:
-  // Some rows of one matrix.
+  // Some rows of one matrix, packed.
   struct Slice {
     Size matrix;
     Range rows;
-    char* panels;  // Null if it is read where it lies.
-    Size panel_step;
+    char* panels;
   };
-  enum Reading { kPacked, kInPlace, kInPlaceTransposed };
-  // Slices that the kernel adds up in registers.
+  // Slices that the kernel adds up in registers. Their panels are interleaved.
   struct Pass {
     Slice slices[kMostTerms];
     Size count, depth;
-    Reading reading;
   };
 
-  void append(Size matrix, Range rows, Reading reading, Size deepest);
-  Term term(const Slice& slice, const View* views, Size column) const;
+  void run_in_place(const View* views, Size column, Multiplication& product) const;
+  void run_packed(const View* views, Size column, Multiplication& product) const;
+  char* panel_at(const Pass& pass, const Slice& slice, Size column) const;
 
   const Plan* plan_ = nullptr;
   const Instruction* instruction_ = nullptr;

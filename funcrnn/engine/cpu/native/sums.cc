@@ -69,7 +69,7 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
   for (Size i = 0; i < kLeftColumns; ++i)
     left_index[i] = plan_.bytes(i) / kPanelBytes * step + plan_.bytes(i) % kPanelBytes;
   Multiplication product = {};
-  product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, kPanelBytes, step, rows.size()};
+  product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, step, rows.size()};
   product.term_count = 1;
   product.width = columns.size();
   for (size_t m = 0; m < kept.matrices.size(); ++m) {

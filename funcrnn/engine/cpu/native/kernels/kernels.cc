@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, which FUNCRNN_SET names.
-#include "dots.h"
+#include "in_place.h"
 #include "multiply.h"
 #include "operations.h"
 
@@ -10,9 +10,13 @@ namespace funcrnn {
 namespace {
 
 template <class T>
-constexpr Kernels kKernels = {kOperations<T>, sizeof(kOperations<T>) / sizeof(RowOperation),
-                              multiply<T>,    multiply_transposed<T>,
-                              pack<T>,        pack_transposed<T>,
+constexpr Kernels kKernels = {kOperations<T>,
+                              sizeof(kOperations<T>) / sizeof(RowOperation),
+                              multiply<T>,
+                              multiply_in_place<T>,
+                              multiply_transposed<T>,
+                              pack<T>,
+                              pack_transposed<T>,
                               add_rows<T>};
 
 }  // namespace

@@ -37,9 +37,9 @@ FUNCRNN_INLINE void accumulate(Register<T> (&sums)[kHeight][kVectors], const Ter
   const char* left[kHeight];
   FUNCRNN_UNROLL
   for (int i = 0; i < kHeight; ++i) left[i] = rows[i];
-  const Size left_step = term.left_step, right_step = term.right_step, panel_step = term.panel_step;
+  const Size left_step = term.left_step, panel_step = term.panel_step;
   const char* right = term.right + panel * panel_step;
-  for (Size k = 0, end = term.depth * left_step; k != end; k += left_step, right += right_step) {
+  for (Size k = 0, end = term.depth * left_step; k != end; k += left_step, right += kPanelBytes) {
     auto from_left = [&](int i) FUNCRNN_LAMBDA { return splat(*reinterpret_cast<const T*>(left[i] + k)); };
     auto from_right = [&](int j) FUNCRNN_LAMBDA {
       return load(

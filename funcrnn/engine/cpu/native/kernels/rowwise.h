@@ -6,7 +6,7 @@
 namespace funcrnn {
 namespace {
 
-// A Formula has kSources, kInStep (how many registers to bundle) and `static V of(const V* sources)`.
+// A Formula has kSources, kInStep (how many registers to bundle), kLong and `static V of(const V* sources)`.
 template <class T, class Formula>
 struct RowReader {
   static constexpr int kSources = Formula::kSources;
@@ -46,18 +46,43 @@ struct RowReader {
   }
 };
 
+// For a long formula, the columns that fill no bundle in one row are bundled across N rows.
+template <class T, class Formula, int N>
+FUNCRNN_INLINE void map_across_rows(const RowReader<T, Formula>& reader, View to, Size row, Range columns) {
+  for (Size column = columns.begin; column < columns.end; column += kLanes<T>) {
+    const Size count = smaller(kLanes<T>, columns.end - column);
+    Bundle<T, N> x[Formula::kSources];
+    FUNCRNN_UNROLL
+    for (int n = 0; n < N * Formula::kSources; ++n) {
+      x[n / N].part[n % N] = load_first(reader.row(row + n % N).sources[n / N] + column, count);
+    }
+    const Bundle<T, N> result = Formula::of(x);
+    FUNCRNN_UNROLL
+    for (int i = 0; i < N; ++i) {
+      T* target = reinterpret_cast<T*>(to.row(row + i)) + column;
+      count == kLanes<T> ? store(target, result.part[i]) : store_first(target, result.part[i], count);
+    }
+  }
+}
+
 template <class T, class Formula>
 void map(const View* views, const Operand* operands, Range rows, Size width) {
   constexpr int kInStep = sizeof(T) == 4 ? Formula::kInStep : 1;
   const RowReader<T, Formula> reader(views, operands);
   const View to = operands[0].in(views);
-  for (Size row = rows.begin; row < rows.end; ++row) {
+  const Size bundled = kInStep > 1 ? width & -(kInStep * kLanes<T>) : 0;
+  Size ends_done = rows.begin;
+  if constexpr (kInStep > 1 && Formula::kLong) {
+    for (; bundled < width && ends_done + kInStep <= rows.end; ends_done += kInStep) {
+      map_across_rows<T, Formula, kInStep>(reader, to, ends_done, {bundled, width});
+    }
+  }
+  for (Size row = bundled ? rows.begin : ends_done; row < rows.end; ++row) {
     T* target = reinterpret_cast<T*>(to.row(row));
     const auto values = reader.row(row);
     Size column = 0;
-    for (; kInStep > 1 && column + kInStep * kLanes<T> <= width; column += kInStep * kLanes<T>) {
-      values.template at<kInStep>(column).write(target + column);
-    }
+    for (; column < bundled; column += kInStep * kLanes<T>) values.template at<kInStep>(column).write(target + column);
+    if (column == width || (Formula::kLong && row < ends_done)) continue;
     for (; column + kLanes<T> <= width; column += kLanes<T>) values.template at<1>(column).write(target + column);
     if (column < width) store_first(target + column, values.first(column, width - column), width - column);
   }
