@@ -155,7 +155,7 @@ def text(tokens: str | Sequence[str], activity: Any, *, columns: int = 80, ax: A
         grid[line, column : column + len(piece)] = value
     ax = _axes(ax, figsize=(0.1 * grid.shape[1] + 1, 0.1 * _LINE_HEIGHT * len(grid) + 0.6))
     bound = np.abs(values[np.isfinite(values)]).max(initial=0) or 1
-    image = ax.imshow(grid, "coolwarm", vmin=-bound, vmax=bound, aspect=_LINE_HEIGHT, interpolation="nearest")
+    image = ax.imshow(grid, "coolwarm", vmin=-bound, vmax=bound, alpha=0.6, aspect=_LINE_HEIGHT, interpolation="none")
     ax.figure.colorbar(image, cax=ax.inset_axes((1.02, 0, 0.015, 1)))
     ax.set_axis_off()
     ax.apply_aspect()
@@ -220,6 +220,7 @@ def _heat_map(bands: dict[str, np.ndarray], ax: Axes | None, **colours: Any) -> 
     heights = np.array([len(band) for band in bands.values()])
     ends = np.cumsum(heights) - 0.5
     for end in ends[:-1]:
+        ax.axhline(end, color="white", linewidth=4)
         ax.axhline(end, color="black", linewidth=1)
     ax.set_yticks(ends - heights / 2, [_literal(name) for name in bands], usetex=False)
     ax.set(xlabel="step", ylabel="units", facecolor="0.6")

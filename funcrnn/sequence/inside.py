@@ -30,7 +30,8 @@ def total_gradients(
 
 def gate_values(layer: Any, params: Params, xs: PyTree, state: State, **options: Any) -> list[jax.Array]:
     """The result of each sigmoid at every step, in the order in which the step computes them."""
-    return unroll(_Gates(stepping_cell(layer)), params, xs, state, **options | {"backend": "scan"})[0]
+    options["backend"] = "scan"
+    return unroll(_Gates(stepping_cell(layer)), params, xs, state, **options)[0]
 
 
 def stepping_cell(layer: Any) -> Cell:
