@@ -43,7 +43,8 @@ class _Handwritten(Cell):
             return tuple(result), (params, residuals)
 
         def backward(saved: Any, cotangents: Any) -> Any:
-            return (*_checked_gradients(cell, cell.backward(*saved, cotangents), types), None)
+            params, residuals = saved
+            return (*_checked_gradients(cell, cell.backward(params, residuals, cotangents), types), None)
 
         paired = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
         paired.defvjp(forward, backward)

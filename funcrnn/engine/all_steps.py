@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class SumPlan:
         def total(var: Var) -> Var:
             if var not in totals:
                 node = graph.producer.get(var)
-                linear = _linear_operands(node, varying) if node and var in varying and not is_term(var) else None
+                linear = linear_operands(node, varying) if node and var in varying and not is_term(var) else None
                 if node is None or linear is None:
                     self.terms.append(var)
                     totals[var] = Var(var.aval)
@@ -55,7 +56,7 @@ class SumPlan:
         self.finish = Graph((*self.fixed, *(totals[term] for term in self.terms)), tuple(nodes), results)
 
 
-def _linear_operands(node: Node, varying: Container[Var]) -> Sequence[int] | None:
+def linear_operands(node: Node, varying: Container[Var]) -> Sequence[int] | None:
     """The operands in which `node` is linear, if all the others are the same at every step."""
     changing = [i for i, var in enumerate(node.inputs) if var in varying]
     if node.name in _LINEAR or node.name in ("convert_element_type", "reduce_sum"):
@@ -124,7 +125,7 @@ class AllSteps:
             results, out_axes = node.apply(*arrays), [None] * len(node.outputs)
         else:
             out_axes = [self._axis_for(var) for var in node.outputs]
-            results = jax.vmap(node.apply, axes, out_axes)(*arrays)
+            results = _at_every_step(node, arrays, axes, out_axes)
         for var, result, axis in zip(node.outputs, results, out_axes, strict=True):
             self._values.setdefault(var, (result, axis))
 
@@ -187,6 +188,17 @@ class AllSteps:
             return total + results[node.outputs.index(term)].astype(total.dtype), None
 
         return jax.lax.scan(add, zeros(term.aval).astype(accumulator_dtype(term.dtype)), changing)[0]
+
+
+def _at_every_step(node: Node, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]) -> list[Any]:
+    """By `vmap`, unless that changes the result (`rbg` keys draw otherwise) or has no rule (a callback)."""
+    keys = [var.dtype for var in node.inputs if jnp.issubdtype(var.dtype, jax.dtypes.prng_key)]
+    if all(str(dtype) == "key<fry>" for dtype in keys):
+        with contextlib.suppress(NotImplementedError):
+            return jax.vmap(node.apply, axes, out_axes)(*arrays)
+    changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+    results = jax.lax.map(lambda now: node.apply(*(now.get(i, a) for i, a in enumerate(arrays))), changing)
+    return [jnp.moveaxis(result, 0, axis) for result, axis in zip(results, out_axes, strict=True)]
 
 
 def typed_like(array: Any, var: Var) -> jax.Array:

@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine.graph import Graph, Var, reshaped, trace, zeros
+from funcrnn.engine.graph import PLAIN_CALLS, REMAT_CALLS, Graph, Var, reshaped, trace, zeros
 from funcrnn.engine.loop import Loop, pick, split
 from funcrnn.engine.residuals import choose_residuals
 from funcrnn.engine.rows import Rows
+from funcrnn.engine.sparsity import zero_values
 
 
 class Derivative:
-    """The derivative of `loop` with respect to the operands marked in `wrt`, which include every inexact carry.
+    """The derivative of `loop` with respect to the operands marked in `wrt`, which include every carry that they reach.
 
     Attributes:
         forward: the loop, with the residuals after its own ys.
@@ -25,7 +26,8 @@ class Derivative:
 
     def __init__(self, loop: Loop, wrt: Sequence[bool]) -> None:
         self.loop, self.wrt = loop, tuple(wrt)
-        self.inexact = [var.is_inexact for var in loop.body.outputs]
+        ys = loop.body.outputs[loop.carries :]
+        self.inexact = [*loop.split_operands(wrt)[1], *(var.is_inexact for var in ys)]
         self._joint = joint = self._trace_joint()
         self._primals, self._cotangents = split(joint.inputs, len(loop.body.inputs))
         results, self._gradients = split(joint.outputs, len(loop.body.outputs))
@@ -106,13 +108,18 @@ class Derivative:
         dconstants, next_dcarry, dxs = split(self._gradients, sum(on_constants), sum(on_carry))
         read = [*constants, *dcarry, *xs, *self._residuals, *dys]
         graph = self._joint.between(read, [*next_dcarry, *dxs, *dconstants], effects=True)
+        vanishing: list[Var] = []
+        if absent := [dy for dy, has in zip(dys, has_cotangent, strict=True) if not has]:
+            graph = graph.opened(PLAIN_CALLS | REMAT_CALLS)
+            vanishing = [var for var in zero_values(graph, self._cotangents, absent) if var not in read]
+            graph = graph.between([*read, *vanishing], graph.outputs, effects=True)
 
         def step(*operands: Any) -> list[Any]:
             shared, residuals, given = split(operands, len(constants) + len(dcarry) + len(xs), len(self._residuals))
             rest = iter(given)
             cotangents = [next(rest) if has else zeros(dy.aval) for dy, has in zip(dys, has_cotangent, strict=True)]
             residuals = [jnp.moveaxis(r, 0, a) if a else r for r, a in zip(residuals, self._row_axes, strict=True)]
-            return graph(*shared, *residuals, *cotangents)
+            return graph(*shared, *residuals, *cotangents, *(zeros(var.aval) for var in vanishing))
 
         if any(self._row_axes) or not all(has_cotangent):
             stored = self.forward.body.outputs[len(loop.body.outputs) :]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from funcrnn.engine import program as ir
 from funcrnn.engine.all_steps import AllSteps, typed_like
 from funcrnn.engine.graph import Var
-from funcrnn.engine.loop import Mapped, split
+from funcrnn.engine.loop import Mapped, pick, split
 from funcrnn.engine.lowering import Lowering
 from funcrnn.engine.rows import Matrix, Source
 
@@ -24,7 +24,7 @@ def run(lowering: Lowering, backend: Backend, *operands: Any) -> list[Any]:
     loop, program = lowering.loop, lowering.program
     values = AllSteps(lowering.graph, loop, operands)
     arrays = _operands(lowering, values, loop.split_operands(operands)[1])
-    states, outputs, sums = _under_maps(program, backend, loop.steps, loop.maps)(arrays)
+    states, outputs, sums = _under_maps(program, backend, loop.steps, _native_maps(lowering))(arrays)
 
     for (var, time_axis), output in zip(lowering.exported.items(), outputs, strict=True):
         from_rows = functools.partial(_from_rows, var, lowering.rows.of[var].axis)
@@ -33,7 +33,7 @@ def run(lowering: Lowering, backend: Backend, *operands: Any) -> list[Any]:
         term: _from_rows(term, lowering.rows.of[term].axis, state)
         for term, state in zip(lowering.accumulated, states[loop.carries :], strict=True)
     }
-    groups = split(sums, *(total.count for total in lowering.totals.values()))
+    groups = split(sums, *(total.parts for total in lowering.totals.values()))
     totals.update(
         (term, total.assemble(own)) for (term, total), own in zip(lowering.totals.items(), groups, strict=False)
     )
@@ -46,6 +46,17 @@ def run(lowering: Lowering, backend: Backend, *operands: Any) -> list[Any]:
 
 def matrix_types(lowering: Lowering) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(matrix.shape[1:], _matrix_dtype(matrix, lowering)) for matrix in lowering.matrices]
+
+
+def _native_maps(lowering: Lowering) -> list[Mapped]:
+    """Copies cannot pool their sums in the program if each then finishes them with values of its own."""
+    graph, fixed = lowering.graph, lowering.sums.fixed
+    return [
+        level._replace(
+            shares_sums=level.shares_sums and graph.downstream(pick(graph.inputs, level.operands)).isdisjoint(fixed)
+        )
+        for level in lowering.loop.maps
+    ]
 
 
 def _operands(lowering: Lowering, values: AllSteps, carry: Sequence[jax.Array]) -> _Arrays:

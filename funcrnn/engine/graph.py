@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.core
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
+REMAT_CALLS = frozenset({"remat2", "checkpoint", "remat"})
 # These carry derivative rules, so they are opened only once no more derivatives can be taken.
-ALL_CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint", "remat"}
+ALL_CALLS = PLAIN_CALLS | REMAT_CALLS | {"custom_jvp_call", "custom_vjp_call"}
 # Their only effect is to name an axis of `shard_map`.
 _MESH_CASTS = frozenset({"pvary", "psum_invariant"})
 _LARGEST_EMBEDDED_INDEX = 1 << 14
+
+
+class ClosesOverTracer(Exception):
+    """A function that was traced on its own reads a traced value from outside."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,13 +106,13 @@ class Graph:
             values.update((var, result) for var, result in zip(node.outputs, results, strict=True) if var not in given)
         return [values.get(var, var.constant) for var in self.outputs]
 
-    def opened(self) -> Graph:
-        """The same function with every call inlined (so without its custom derivative rules) and nothing done twice."""
+    def opened(self, calls: Container[str] = ALL_CALLS) -> Graph:
+        """The same function with these calls inlined (so without their derivative rules) and nothing done twice."""
         nodes: list[Node] = []
         renamed: dict[Var, Var] = {}
         for node in self.nodes:
             inputs = tuple(renamed.get(var, var) for var in node.inputs)
-            outputs = _append(nodes, node.primitive, node.params, inputs, node.outputs, node.effects, ALL_CALLS)
+            outputs = _append(nodes, node.primitive, node.params, inputs, node.outputs, node.effects, calls)
             renamed.update(zip(node.outputs, outputs, strict=True))
         nodes, outputs = _without_repeats(nodes, [renamed.get(var, var) for var in self.outputs])
         return Graph(self.inputs, tuple(nodes), ()).between(self.inputs, outputs, effects=True)
@@ -126,6 +132,8 @@ class Graph:
 def trace(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> Graph:
     """The graph of a flat function that closes over no tracer, at arguments shaped like `like` (avals or arrays)."""
     closed = jax.make_jaxpr(function)(*map(shaped_like, like))
+    if any(isinstance(value, jax.core.Tracer) for value in closed.consts):
+        raise ClosesOverTracer("a derivative rule in the step closes over a traced value")
     return _from_jaxpr(closed.jaxpr, [_constant(value) for value in closed.consts], ())
 
 
@@ -246,4 +254,4 @@ def _frozen(value: Any) -> Hashable:
         return _frozen(jax.random.key_data(value))
     if isinstance(value, float) or (hasattr(value, "shape") and hasattr(value, "__array__") and not callable(value)):
         return np.shape(value), np.asarray(value).tobytes()
-    return value if isinstance(value, Hashable) else object()
+    return object() if type(value).__hash__ is None else value

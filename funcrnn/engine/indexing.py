@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from funcrnn.engine.columns import Columns, Unfit
@@ -49,7 +50,8 @@ def _on_labels(node: Node, arguments: list[Any]) -> jax.Array:
     with jax.core.eval_context():
         if node.name.startswith("scatter"):
             scatter = jax.lax.scatter if node.name == "scatter" else jax.lax.scatter_add
-            return scatter(*arguments, node.params["dimension_numbers"], mode=node.params["mode"])
+            target, indices, updates = arguments
+            return scatter(target, indices, updates, node.params["dimension_numbers"], mode=node.params["mode"])
         return node.apply(*arguments, **({"fill_value": -1} if node.name == "gather" else {}))[0]
 
 

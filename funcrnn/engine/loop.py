@@ -79,11 +79,13 @@ class Loop:
     def keeping(self, used: Sequence[bool]) -> Loop:
         """The loop without the ys and sums that are not used."""
         function = self.reverse_mode
+        body = self.body.between(self.body.inputs, pick(self.body.outputs, used), effects=True)
+        pruned = function and (lambda *operands: pick(function(*operands), used))
         return dataclasses.replace(
             self,
-            body=self.body.between(self.body.inputs, pick(self.body.outputs, used), effects=True),
+            body=body,
             y_axes=tuple(pick(self.y_axes, self.split_results(used)[1])),
-            reverse_mode=function and (lambda *operands: pick(function(*operands), used)),
+            reverse_mode=body if function is self.body else pruned,
         )
 
     def fingerprint(self) -> Hashable:

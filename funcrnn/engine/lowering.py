@@ -24,9 +24,9 @@ _MOST_VALUES = 4096
 
 
 class ProgramTotal(NamedTuple):
-    """How to get a term's total from `count` consecutive sums of the program."""
+    """How to get a term's total from `parts` consecutive sums of the program."""
 
-    count: int
+    parts: int
     assemble: Callable[[Sequence[jax.Array]], jax.Array]
 
 
@@ -42,7 +42,7 @@ class Lowering:
         exported: the values that the program writes for each step, with their time axes.
         accumulated: the terms that it totals for each row, in states of their own after the carry's.
         totals: the terms that it totals over rows too.
-        reads_results: whether JAX computes anything from what the program wrote.
+        needs_every_row: whether JAX computes on values that hold rows, and so may carry a skipped row's into others.
         touches_only_active_rows: whether nothing, in the program or around it, computes on a skipped row.
     """
 
@@ -76,7 +76,10 @@ class Lowering:
         self.exported = self._exports([var for term in left for var in term_inputs(graph, term)])
         outputs = [self._output(var, axis) for var, axis in self.exported.items()]
         self.program = self._assemble(next_states, outputs, program_sums, active)
-        self.reads_results = any(var in rows.late for var in (*self.ys, *left))
+        from_rows = graph.downstream(rows.of) - set(xs)
+        self.needs_every_row = any(var in rows.late for var in (*self.ys, *left)) or any(
+            source.var in from_rows for source in self.streams
+        )
         in_program = (
             all(source.var in xs for source in self.streams) and all(y in rows.of for y in self.ys) and not left
         )

@@ -68,7 +68,7 @@ def _on_cpu(loop: Loop) -> FlatFunction:
             _warn_once(missing)
         raise Unfit(missing)
     lowering = Lowering(loop, recurrence_only=False, skip=True)
-    if lowering.reads_results and loop.active is not None:
+    if lowering.needs_every_row and loop.active is not None:
         lowering = Lowering(loop, recurrence_only=False, skip=False)
     if loop.backend == "auto" and (slower := cpu.slower_than_scan(lowering.program, _rows(loop), loop.steps)):
         raise Unfit(slower)

@@ -21,8 +21,9 @@ from jax.interpreters import partial_eval as pe
 
 from funcrnn.engine import paths
 from funcrnn.engine.derivative import Derivative
-from funcrnn.engine.graph import zeros
+from funcrnn.engine.graph import ClosesOverTracer, zeros
 from funcrnn.engine.loop import FlatFunction, Loop, Mapped, pick, scan, split, under_maps, with_unwritten_filled
+from funcrnn.engine.sparsity import moving_operands
 
 loop_p = jex.Primitive("funcrnn_loop")
 loop_p.multiple_results = True
@@ -99,12 +100,13 @@ def _zero(primal: Any) -> ad.Zero:
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
     if loop.reverse_mode is None:
         return _jvp_of(_on_scan(loop), primals, tangents)
-    in_carry = range(loop.constants, loop.constants + loop.carries)
-    wrt = [
-        var.is_inexact and (i in in_carry or not isinstance(tangent, ad.Zero))
-        for i, (var, tangent) in enumerate(zip(loop.body.inputs, tangents, strict=True))
-    ]
-    derivative = Derivative(loop, wrt)
+    wrt = moving_operands(loop, [not isinstance(tangent, ad.Zero) for tangent in tangents])
+    try:
+        derivative = Derivative(loop, wrt)
+    except ClosesOverTracer as reason:
+        if loop.backend == "fused":
+            raise paths.refuse_fused(str(reason)) from None
+        return _jvp_of(_on_scan(loop), primals, tangents)
     results, residuals = split(loop_p.bind(*primals, loop=derivative.forward), len(loop.body.outputs))
     tangents = [zeros(t.aval) if isinstance(t, ad.Zero) else t for t in pick(tangents, wrt)]
     maps = tuple(
@@ -114,7 +116,19 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     return results, [next(moved) if on else _zero(r) for r, on in zip(results, derivative.inexact, strict=True)]
 
 
+def _loop_transpose(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
+    """For `jax.linear_transpose` of a linear loop, such as a backward one."""
+    linear = {i: zeros(operand.aval) for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)}
+    given = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
+    _, pull_back = jax.vjp(
+        lambda a: pick(_on_scan(loop)(*(a.get(i, b) for i, b in enumerate(operands))), given), linear
+    )
+    (gradients,) = pull_back(pick(cotangents, given))
+    return [gradients.get(i) for i in range(len(operands))]
+
+
 ad.primitive_jvps[loop_p] = _loop_jvp
+ad.primitive_transposes[loop_p] = _loop_transpose
 
 
 def _outermost_map(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple[list[Any], Mapped]:

@@ -36,6 +36,8 @@ def choose_residuals(graph: Graph, needed: Collection[Var], carry: Container[Var
 
 
 def _cost(node: Node, var: Var) -> float:
+    if node.name in ("eq", "ne") and all(v.is_inexact and v.constant is None for v in node.inputs):
+        return math.inf  # the gradient of a maximum asks which operand equals it; one rounded anew might not
     if node.name in rearranging.RULES or node.name in elementwise.IDENTITIES:
         return 0
     if node.name in elementwise.TRANSCENDENTAL or (node.name == "custom_jvp_call" and _is_elementwise(node)):

@@ -108,9 +108,8 @@ class Rows:
         axis = next((self.of[var].axis for var in data if var in self.of), self.first_axis)
         if node.name in indexing.DATA_OPERANDS:
             operands = [self.of[var] if var in self.of else self.read(var, axis) for var in data]
-            if any(
-                o.axis is not None and var.shape[o.axis] != self.count for o, var in zip(operands, data, strict=True)
-            ):
+            sizes = [1 if o.axis is None else var.shape[o.axis] for o, var in zip(operands, data, strict=True)]
+            if any(size != self.count for size in sizes):
                 raise Unfit(MIXES_ROWS)
             return [indexing.lower(self.columns, self.graph, node, operands, self.count)]
         operands = [self.read(var, axis) for var in data]

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine import paths
 from funcrnn.engine.derivative import Derivative
-from funcrnn.engine.graph import reshaped, trace_open, vary, varying_axes
+from funcrnn.engine.graph import ClosesOverTracer, reshaped, trace_open, vary, varying_axes
 from funcrnn.engine.loop import FlatFunction, Loop, split
 from funcrnn.engine.primitives import loop_p
 
@@ -73,7 +74,10 @@ class Run:
         if isinstance(traced, str):
             return ("scan", traced), ("scan", traced), False
         loop = traced[0]
-        derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs])
+        try:
+            derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs])
+        except ClosesOverTracer as reason:
+            return ("scan", str(reason)), ("scan", str(reason)), False
         backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))
         taken = [paths.choose(one, platform, obstacle)[:2] for one in (loop, backward)]
         return taken[0], taken[1], loop.reverse_mode is not loop.body

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -141,7 +142,7 @@ def _sizes(xs: PyTree, state: State, steps: Any, batched: bool, time_major: bool
     if not leaves:
         if steps is None or not jax.tree.leaves(state):
             raise ValueError("With xs=None, unroll needs steps= for the length and a state for the batch size.")
-        return (jnp.shape(jax.tree.leaves(state)[0]) or (1,))[0] if batched else 1, steps
+        return (jnp.shape(jax.tree.leaves(state)[0]) or (1,))[0] if batched else 1, cast(int, steps)
     layout = "(T, ...)" if not batched else "(T, B, ...)" if time_major else "(B, T, ...)"
     leading = jnp.shape(leaves[0][1])[: 1 + batched]
     for path, leaf in leaves:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.engine.graph import vary, varying_axes
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import Arrays, Settings, as_layer, check_arguments
 from funcrnn.sequence.timeline import Probes
@@ -71,9 +72,13 @@ def _backward_pass(layer: Layer, settings: Settings, params: Params, arrays: Arr
     _, state = jax.eval_shape(lambda: call.run(layer, settings, params, arrays))
     time_axis = int(settings.batched and not settings.time_major)
 
+    # Inside `shard_map`, the gradient of a probe that is the same on every device would be summed over them.
+    arguments = [leaf for leaf in jax.tree.leaves((params, arrays)) if isinstance(leaf, jax.Array)]
+    axes = {axis for leaf in arguments for axis in varying_axes(jax.typeof(leaf))}
+
     def zeros(leaf: Any, steps: tuple[int, ...] = ()) -> jax.Array | None:
         shape = (*leaf.shape[:time_axis], *steps, *leaf.shape[time_axis:])
-        return jnp.zeros(shape, leaf.dtype) if _has_gradient(leaf) else None
+        return vary(jnp.zeros(shape, leaf.dtype), axes) if _has_gradient(leaf) else None
 
     probes = jax.tree.map(zeros, state), jax.tree.map(lambda leaf: zeros(leaf, (settings.steps,)), state)
     leaves, structure = jax.tree.flatten((params, arrays.xs, *probes))

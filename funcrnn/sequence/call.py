@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def run(
     time_axis = 0 if settings.time_major else 1
 
     def with_batch_axis(params: Params, arrays: Arrays, probes: Probes) -> tuple[PyTree, State]:
-        xs, state = jax.tree.map(jnp.asarray, arrays.xs), arrays.state
+        xs, state = jax.tree.map(_strongly_typed, arrays.xs), arrays.state
         mask = counted_steps(jnp, settings, arrays.lengths, arrays.mask)
         resets = counted_steps(jnp, settings, None, arrays.resets)
         if not settings.batched:
@@ -54,13 +55,20 @@ def run(
     shardings = _result_shardings(settings, params, arrays)
     if shardings is None:
         return with_batch_axis(params, arrays, probes)
-    return jax.sharding.auto_axes(with_batch_axis, out_sharding=shardings)(params, arrays, probes)
+    automatic = cast(Any, jax.sharding.auto_axes(with_batch_axis, out_sharding=shardings))
+    return automatic(params, arrays, probes)
+
+
+def _strongly_typed(leaf: Any) -> jax.Array:
+    """So that the step meets the same types on every path."""
+    array = jnp.asarray(leaf)
+    return jax.lax.convert_element_type(array, array.dtype) if jax.typeof(array).weak_type else array
 
 
 def _result_shardings(settings: Settings, params: Params, arrays: Arrays) -> tuple[Any, Any] | None:
     """With explicit mesh axes, the shardings of the outputs and the state: rows are split like the input's."""
-    types = [jax.typeof(leaf) for leaf in jax.tree.leaves((arrays, params)) if isinstance(leaf, jax.Array)]
-    mesh = next((aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes), None)
+    avals = [jax.typeof(leaf) for leaf in jax.tree.leaves((arrays, params)) if isinstance(leaf, jax.Array)]
+    mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
     if mesh is None:
         return None
     inputs = jax.tree.leaves(arrays.xs)
@@ -116,4 +124,5 @@ def _cached_names(kind: type) -> set[str]:
 def _is_plain(function: Any) -> bool:
     """Whether a library function holds no array or function of the user's."""
     held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    return not isinstance(function, Layer) and all(map(_is_value, held))
+    is_bound = isinstance(function, Layer | functools.partial | types.MethodType)
+    return not is_bound and all(map(_is_value, held))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.engine.paths import PARTITIONED

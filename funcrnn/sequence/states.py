@@ -23,6 +23,7 @@ def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, 
     state = jax.tree.map(jnp.asarray, state)
     check_rows("state", state, rows)
     loose = jax.tree.map(lambda leaf: not given or jax.typeof(leaf).weak_type, state)
+    y = None
     for _ in range(3):  # a promoted leaf can promote another
         try:
             y, new = _step_types(cell, params, x, state, key)
