@@ -42,7 +42,8 @@ class LinearRecurrent(Recurrent):
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         axis = timeline.time_axis
-        if not self.parallel or timeline.needs_every_state or not hasattr(xs, "shape") or 0 in xs.shape[:2]:
+        has_steps = hasattr(xs, "shape") and isinstance(xs.shape[axis], int) and xs.shape[axis] > 0
+        if not (self.parallel and has_steps) or timeline.needs_every_state:
             return timeline.loop(self, params, xs, state)
         h = self.checked_state(params, lax.index_in_dim(xs, 0, axis, keepdims=False), state)
         xs = timeline.without_padding(xs)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, member_key
+from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import Composite, blaming, entries, member_noise, member_stepper, present, refuse_step
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
-from funcrnn.layers.base import settings
+from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.function import LayerLike, as_layer
 
 
@@ -53,14 +54,17 @@ class Stack(Composite):
 
     def init(self, key: Array, xs: PyTree) -> Params:
         params, x = {}, one_step(xs)
-        for position, (name, layer) in enumerate(self.members, 1):
+        for position, (name, layer) in enumerate(self.members):
             with blaming(f"the stack's member {name!r}"):
                 params[name] = layer.init(member_key(key, name), as_sequence(x))
-                x = output_like(layer, params[name], x) if position < len(self.members) else None
+            x = self._next_input(position, params[name], x, None)
         return present(params)
 
     def initial_state(self, params: Params, x: PyTree) -> State:
-        inputs = self._with_inputs(params, x, None)
+        stateful = [
+            k for k, (_, layer) in enumerate(self.members, 1) if not isinstance(layer, Stateless | FunctionCell)
+        ]
+        inputs = itertools.islice(self._with_inputs(params, x, None), max(stateful, default=0))
         return present({name: layer.initial_state(own, x) for name, layer, own, x, _ in inputs}) or None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
@@ -86,10 +90,24 @@ class Stack(Composite):
     def _with_inputs(self, params: Params, x: PyTree, state: State) -> Iterator[tuple[str, Any, Params, PyTree, State]]:
         """Each member with its parameters, a stand-in for its input, and its state."""
         layers = dict(self.members)
-        for position, (name, (own, own_state)) in enumerate(entries(self, layers, params, state).items(), 1):
+        for position, (name, (own, own_state)) in enumerate(entries(self, layers, params, state).items()):
             yield name, layers[name], own, x, own_state
+            x = self._next_input(position, own, x, own_state)
+
+    def _next_input(self, position: int, params: Params, x: PyTree, state: State) -> PyTree:
+        name, layer = self.members[position]
+        if position == len(self.members) - 1:
+            return None
+        try:
             with blaming(f"the stack's member {name!r}"):
-                x = output_like(layers[name], own, x, own_state) if position < len(layers) else None
+                return output_like(layer, params, x, state)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            if not isinstance(layer, FunctionCell) or state is not None:
+                raise
+            raise TypeError(
+                f"The stack cannot size the layers after {name!r}: a bare function has no `init` or `initial_state`. "
+                "Make it a subclass of `fr.Cell`, or pass parameters and states of your own."
+            ) from error
 
 
 class CellStack(Stack, Cell):

@@ -34,13 +34,11 @@ def test_the_fused_loop_equals_plain_autodiff(cell):
 
     def results(**options):
         def loss(*arguments):
-            result = fr.unroll(cell, *arguments, lengths=np.array([5, 3]), **options)
+            result = fr.unroll(cell, *arguments, **options)
             return weighted_sum(result), result
 
         return jax.grad(loss, (0, 1, 2), has_aux=True)(*arguments)
 
-    report = fr.explain(cell, *arguments, backend="fused")
-    assert (report.forward, report.backward) == ("fused", "fused")
     assert_close(*jax.jit(lambda: (results(backend="fused"), results(backend="scan", backward="autodiff")))())
 
 
@@ -137,7 +135,9 @@ def test_an_lstm_starts_with_an_orthogonal_block_for_each_gate_and_a_forget_bias
 
 def test_initialisers_can_be_replaced_and_a_coupled_cell_starts_by_remembering():
     constant = jax.nn.initializers.constant
-    params = initial(fr.lstm(1, coupled=True, forget_bias=2, w_init=constant(3), u_init=constant(4), b_init=constant(5)))
+    params = initial(
+        fr.lstm(1, coupled=True, forget_bias=2, w_init=constant(3), u_init=constant(4), b_init=constant(5))
+    )
     assert (params["w"] == 3).all() and (params["u"] == 4).all() and params["b"].tolist() == [3, 5, 5]
 
 

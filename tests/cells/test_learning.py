@@ -1,4 +1,4 @@
-"""Each cell learns to repeat its input two steps late, where the best guess without memory has an error of 1."""
+"""Each cell learns to recall its first input after nine steps of noise, where guessing has an error of 1."""
 
 import dataclasses
 
@@ -14,19 +14,19 @@ from tests.cells.catalog import FAMILY, each
 def test_it_learns_to_remember(cell):
     model = fr.stack(dataclasses.replace(cell, size=12), fr.affine(1))
     space = [1] * len(getattr(cell, "kernel", ()))
-    batches = np.random.default_rng(0).normal(size=(400, 16, 10, *space, 1)).astype("float32")
-    config = fr.RMSPropConfig(0.02)
+    batches = np.random.default_rng(0).normal(size=(800, 16, 10, *space, 2)).astype("float32")
+    batches[:, :, 1:, ..., 0] = 0
+    config = fr.RMSPropConfig(0.01)
 
     def error(params, xs):
-        return jnp.mean((fr.unroll(model, params, xs)[0][:, 2:] - xs[:, :-2]) ** 2)
+        return jnp.mean((fr.unroll(model, params, xs)[0][:, -1] - xs[:, 0, ..., :1]) ** 2)
 
     def update(carry, xs):
         value, gradients = jax.value_and_grad(error)(carry[0], xs)
         return fr.rmsprop_step(config, carry[0], gradients, carry[1]), value
 
     @jax.jit
-    def train(batches):
-        params = model.init(jax.random.key(0), batches[0])
+    def train(params, batches):
         return jax.lax.scan(update, (params, fr.rmsprop_init(config, params)), batches)[1]
 
-    assert train(batches)[-20:].mean() < 0.25
+    assert train(model.init(jax.random.key(0), batches[0]), batches)[-20:].mean() < 0.1

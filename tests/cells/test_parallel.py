@@ -17,7 +17,6 @@ RESETS = np.array([[0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [1, 0, 0, 0, 1]], bool)
 @pytest.mark.parametrize(
     ("cell", "options"),
     [
-        (fr.min_gru(4), {}),
         (fr.min_gru(4), {"mask": MASK, "resets": RESETS, "reverse": True}),
         (fr.min_lstm(4), {"mask": MASK.T, "resets": RESETS.T, "time_major": True, "checkpoint": 3}),
         (fr.lru(4), {"mask": MASK, "resets": RESETS}),

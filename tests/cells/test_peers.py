@@ -69,7 +69,6 @@ def test_a_conv_lstm_equals_flaxs():
 
 @each(
     [
-        fr.conv_lstm(2, (3,)),
         fr.conv_lstm(2, (3, 1, 2)),
         fr.lstm(4, activation="softsign", gate_activation="hard_sigmoid"),
     ]

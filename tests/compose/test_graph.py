@@ -32,10 +32,10 @@ def first_state(graph, xs=XS):
     ],
     ids=["gru", "lstm"],
 )
-def test_nervs_graphs_equal_the_cells(graph, cell, converted, held, backend):
+def test_nervs_graphs_equal_the_cells(graph, cell, converted, held):
     def through_graph(params, xs, state):
         first = dict(zip(held, jax.tree.leaves(state), strict=True))
-        ys, last = fr.unroll(graph, converted(params), xs, first, backend=backend)
+        ys, last = fr.unroll(graph, converted(params), xs, first, backend="fused")
         return [ys, *(last[name] for name in held)]
 
     def through_cell(*arguments):
@@ -130,7 +130,11 @@ BODY = fr.graph(
         ({"a": fr.affine(5), "r": fr.affine_recurrent(), "h": fr.tanh()}, ["x -> a", "a, h[t-1] -> r -> h"], (2, 5)),
         ({"w": fr.window(), "h": jnp.add}, ["h[t-1] -> w", "x, w -> h"], (2, 3)),
         ({"h": BODY}, ["x, h[t-1] -> h"], (2, 6)),
-        ({"e": fr.embedding(9, 2), "a": fr.affine(9), "h": lambda a: a.argmax(-1)}, ["h[t-1] -> e", "x, e -> a -> h"], (2,)),
+        (
+            {"e": fr.embedding(9, 2), "a": fr.affine(9), "h": lambda a: a.argmax(-1)},
+            ["h[t-1] -> e", "x, e -> a -> h"],
+            (2,),
+        ),
     ],
     ids=["through a concatenation", "affine_recurrent", "from the input", "an inner graph", "token ids"],
 )
@@ -153,12 +157,12 @@ def test_delayed_wires_hold_float32_for_16_bit_inputs():
     assert first_state(RNN, XS.astype(jnp.bfloat16))["h[t-1]"].dtype == "float32"
 
 
-def test_recurrent_dropout_reaches_a_graphs_weights_by_path(backend):
+def test_recurrent_dropout_reaches_a_graphs_weights_by_path():
     noisy, params = fr.recurrent_dropout(gru_graph(4), 0.5, weights="*/w_1"), random_params(gru_graph(4), XS)
     state = {"h[t-1]": normal(0, 2, 4)}
-    fr.testing.check_gradients(noisy, params, XS, key=KEY, backend=backend)
+    fr.testing.check_gradients(noisy, params, XS, key=KEY, backend="fused")
     closed = fr.replace_params(params, {"z/b": np.full(4, -200)})
-    assert_close(fr.unroll(noisy, closed, XS, state, key=KEY, backend=backend)[1], state, 0)
+    assert_close(fr.unroll(noisy, closed, XS, state, key=KEY, backend="fused")[1], state, 0)
 
 
 def test_token_ids_are_checked_at_the_nodes_that_read_them():

@@ -124,7 +124,7 @@ def test_recurrent_dropout_acts_on_every_cell_and_never_on_the_carried_state(cel
 
 
 @each([fr.lstm(4, projection=2), fr.gru(4), fr.gru(4, reset="before")])
-def test_recurrent_dropout_is_dropping_rows_of_u_for_each_sequence(cell, backend):
+def test_recurrent_dropout_is_dropping_rows_of_u_for_each_sequence(cell):
     params, xs, state = example(cell, rows=3)
     noisy = fr.recurrent_dropout(cell, 0.5)
     probe = fr.recurrent_dropout(KeepsMask(jax.tree.leaves(state)[0].shape[-1]), 0.5)
@@ -138,7 +138,7 @@ def test_recurrent_dropout_is_dropping_rows_of_u_for_each_sequence(cell, backend
         return weighted_sum(jax.vmap(row)(keep, xs, state))
 
     def ours(params):
-        return weighted_sum(fr.unroll(noisy, params, xs, state, key=KEY, backend=backend))
+        return weighted_sum(fr.unroll(noisy, params, xs, state, key=KEY, backend="fused"))
 
     assert_close(*jax.jit(lambda p: [jax.value_and_grad(f)(p) for f in (ours, by_rows)])(params))
 

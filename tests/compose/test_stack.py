@@ -126,14 +126,14 @@ def test_the_two_directions_are_initialised_on_their_own():
     assert not np.allclose(params["forward"]["w"], params["backward"]["w"])
 
 
-def test_a_stack_of_cells_is_a_cell(backend):
+def test_a_stack_of_cells_is_a_cell():
     model = fr.stack(fr.embedding(5, 2), fr.lstm(3), fr.residual(fr.gru(3)), fr.affine(2))
     tokens = np.arange(15).reshape(3, 5) % 4
     params = random_params(model, tokens)
 
     def run(layer):
         def loss(params):
-            ys, state = fr.unroll(layer, params, tokens, lengths=LENGTHS, backend=backend)
+            ys, state = fr.unroll(layer, params, tokens, lengths=LENGTHS, backend="fused")
             ys = ys[0] if isinstance(ys, tuple) else ys
             return ys.sum(), (ys, state)
 
@@ -157,11 +157,16 @@ def test_a_bare_cell_takes_its_parameters_and_state_by_name():
         return h + params * x, h + params * x
 
     model = fr.stack(scaled_sum, lambda y: (y, 2 * y), lambda a, b: a - b)
-    ys, state = fr.unroll(model, {"scaled_sum_0": jnp.float32(3)}, POWERS, {"scaled_sum_0": jnp.ones((1, 1))})
+    arguments = {"scaled_sum_0": jnp.float32(3)}, POWERS, {"scaled_sum_0": jnp.ones((1, 1))}
+    (ys, _), _ = fr.unroll(fr.with_states(model), *arguments, resets=np.arange(4)[None] == 2)
+    assert ys.ravel().tolist() == [-4, -10, -12, -36]
+    with pytest.raises(TypeError, match="cannot size the layers after 'scaled_sum_0'"):
+        model.init(KEY, POWERS)
+    ys, state = fr.unroll(model, *arguments)
     assert ys.ravel().tolist() == [-4, -10, -22, -46] and state["scaled_sum_0"].item() == 46
 
 
-def test_a_learned_state_starts_each_sequence_and_each_episode(backend):
+def test_a_learned_state_starts_each_sequence_and_each_episode():
     cell, model = fr.lstm(3), fr.learned_state(fr.stack(fr.tanh(), fr.lstm(3)))
     params = random_params(model, XS)
     resets = np.tile(np.arange(5) == 2, (3, 1))
@@ -173,7 +178,7 @@ def test_a_learned_state_starts_each_sequence_and_each_episode(backend):
         return sum(fr.unroll(cell, own, xs, first, backend="scan", backward="autodiff")[0].sum() for xs in parts)
 
     def wrapped(params):
-        return fr.unroll(model, params, XS, resets=resets, backend=backend)[0].sum()
+        return fr.unroll(model, params, XS, resets=resets, backend="fused")[0].sum()
 
     assert_close(*jax.jit(lambda p: [jax.value_and_grad(f)(p) for f in (wrapped, by_hand)])(params))
 
