@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
-DEMO_STEPS ?= 800
+DEMO_STEPS ?= 400
 
 .PHONY: notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
-	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 400
+	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 300
 
 test: $(VENV)/.group-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
