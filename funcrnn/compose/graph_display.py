@@ -77,7 +77,7 @@ def _wire(source: Source, start: _Box, end: _Box, port: int, lane: int | None) -
     if lane is None:
         route = f"C{x0} {y0 + _DROP // 2} {x1} {y1 - _DROP // 2} {x1} {y1 - 5}"
     else:
-        route = f"V{y0 + 5 + 3 * (start.column % 3)}H{lane}V{y1 - 12 - 3 * ((end.column + port) % 4)}H{x1}V{y1 - 5}"
+        route = f"V{y0 + 3 + 2 * (start.column % 6)}H{lane}V{y1 - 12 - 3 * ((end.column + port) % 4)}H{x1}V{y1 - 5}"
     colour, dashes = (_DELAYED, ' stroke-dasharray="4 3"') if source.delay else (_INK, "")
     label = (
         "" if lane is None and not source.port else _text(str(source), x1 + 5, y1 - 2, f'font-size="9" fill="{colour}"')

@@ -93,6 +93,10 @@ class Activation(Stateless):
     def kind(self) -> str:
         return self.name or "activation"
 
+    def __repr__(self) -> str:
+        has_constructor = self.name in ("sigmoid", "tanh", "softmax") and self.clip is None
+        return f"{self.name}()" if has_constructor else super().__repr__()
+
     def __call__(self, a: Array) -> Array:
         a = a if self.clip is None else jnp.clip(a, -self.clip, self.clip)
         if not isinstance(self.function, str):

@@ -55,7 +55,8 @@ def as_layer(layer: LayerLike, owner: str, *, bare_cells: bool = True) -> Layer:
     """A function of (params, x, state) is a cell, if `bare_cells`; any other function is a stateless layer."""
     if isinstance(layer, Layer):
         return layer
-    if isinstance(layer, type) or str(getattr(layer, "__module__", "")).startswith(_CONSTRUCTOR_MODULES):
+    is_ours = str(getattr(layer, "__module__", "")).startswith(_CONSTRUCTOR_MODULES) and shown(layer) != "<lambda>"
+    if isinstance(layer, type) or is_ours:
         raise TypeError(f"{owner} takes layers, and received the constructor {shown(layer)}. Call it to make a layer.")
     if not callable(layer):
         fix = " To pass several, unpack them: `*layers`." if isinstance(layer, list | tuple) else ""

@@ -209,11 +209,11 @@ def test_errors_name_the_node_and_the_port(layers, wires, options, message):
 def test_equal_graphs_compare_equal_and_print_as_a_table():
     assert gru_graph(4) == gru_graph(4) != gru_graph(5) and hash(gru_graph(4)) == hash(gru_graph(4))
     assert str(RNN).splitlines() == [
-        "node  layer               inputs",
+        "node  layer      inputs",
         "x     (input)",
-        "sum   affine(4)           x, h[t-1]",
-        "h     activation('tanh')  sum",
-        "      (output)            h",
+        "sum   affine(4)  x, h[t-1]",
+        "h     tanh()     sum",
+        "      (output)   h",
     ]
 
 
