@@ -80,7 +80,10 @@ class Layer:
         return {}
 
     def initial_state(self, params: Params, x: PyTree) -> State:
-        """The state before any step, for one batched step `x`. Every leaf starts with the batch axis."""
+        """The state before any step. It reads the shapes and types of one batched step `x`, not its values.
+
+        Every leaf starts with the batch axis.
+        """
         return None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
