@@ -1,6 +1,9 @@
 """Recurrent networks for JAX: write a cell once, as a pure function, and run it over time on a fused loop."""
 
-from funcrnn import interop, plot, testing
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from funcrnn import testing
 from funcrnn.cell import Cell, Layer
 from funcrnn.cells.conv_lstm import ConvLSTM as conv_lstm
 from funcrnn.cells.elman import Elman as elman
@@ -52,6 +55,9 @@ from funcrnn.train.packing import pack_batches
 from funcrnn.train.padding import bucket_batches, pad_sequences
 from funcrnn.train.step import train_step
 from funcrnn.train.streams import stream_batches
+
+if TYPE_CHECKING:
+    from funcrnn import interop, plot
 
 __all__ = [
     "Batch",
@@ -121,3 +127,14 @@ __all__ = [
     "with_states",
     "zoneout",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, to keep the import short.
+    if name in ("interop", "plot"):
+        return importlib.import_module(f"funcrnn.{name}")
+    raise AttributeError(f"module 'funcrnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.core
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
+
+if TYPE_CHECKING:
+    import jax.extend.core as jex
 
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
 REMAT_CALLS = frozenset({"remat2", "checkpoint", "remat"})
@@ -178,6 +180,10 @@ def zeros(aval: Any) -> jax.Array:
     return vary(jnp.zeros(aval.shape, aval.dtype), varying_axes(aval))
 
 
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
 def _is_index(value: Any) -> bool:
     """Small discrete constants stay in the graph, where the lowering can see which columns they pick."""
     if isinstance(value, jax.core.Tracer):
@@ -201,7 +207,7 @@ def _inline(nodes: list[Node], jaxpr: Any, arguments: Sequence[Var], calls: Cont
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
 
     def read(atom: Any) -> Var:
-        return Var(atom.aval, atom.val) if isinstance(atom, jex.Literal) else known[atom]
+        return Var(atom.aval, atom.val) if is_literal(atom) else known[atom]
 
     for eqn in jaxpr.eqns:
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
@@ -244,7 +250,7 @@ def _constants_of(jaxpr: Any) -> list[Var]:
 
 
 def _frozen(value: Any) -> Hashable:
-    if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr):
+    if hasattr(value, "eqns"):
         return _from_jaxpr(getattr(value, "jaxpr", value), _constants_of(value), ()).fingerprint()
     if isinstance(value, dict):
         return tuple((name, _frozen(item)) for name, item in sorted(value.items()))

@@ -15,7 +15,6 @@ from funcrnn.engine import paths
 from funcrnn.engine.derivative import Derivative
 from funcrnn.engine.graph import ClosesOverTracer, reshaped, trace_open, vary, varying_axes
 from funcrnn.engine.loop import FlatFunction, Loop, split
-from funcrnn.engine.primitives import loop_p
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
 """`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
@@ -59,6 +58,8 @@ class Run:
 
     def __call__(self) -> tuple[Any, Any]:
         """The last carry, and the ys."""
+        from funcrnn.engine.primitives import loop_p  # on first use: `jax.extend` is slow to import
+
         run = self._on_one_mesh()
         traced = run._trace()
         if isinstance(traced, str):

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 
 from funcrnn.cell import Cell, Params, PyTree, State
+from funcrnn.engine.graph import is_literal
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
 from funcrnn.sequence.unroll import unroll
@@ -106,7 +106,7 @@ def _varying(jaxpr: Any) -> set[Any]:
     """The variables that depend on the step's input or state, and not on its parameters alone."""
     varying = set(jaxpr.invars)
     for equation in jaxpr.eqns:
-        if any(not isinstance(atom, Literal) and atom in varying for atom in equation.invars):
+        if any(not is_literal(atom) and atom in varying for atom in equation.invars):
             varying.update(equation.outvars)
     return varying
 
@@ -117,7 +117,7 @@ def _evaluate(traced: Any, shapes: Any, arguments: PyTree, visit: Callable[[str,
     values = dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+        return atom.val if is_literal(atom) else values[atom]
 
     for equation in traced.jaxpr.eqns:
         primitive = equation.primitive
