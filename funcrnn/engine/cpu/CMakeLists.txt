@@ -2,7 +2,7 @@ option(FUNCRNN_SANITIZE "Build with AddressSanitizer and UBSan, and with 64-byte
 
 add_compile_options(-O2 -ftree-vectorize -Wall -Wextra -fno-math-errno)
 if(FUNCRNN_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
   add_compile_definitions(FUNCRNN_SANITIZE)
 endif()

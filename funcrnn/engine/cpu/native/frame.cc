@@ -24,14 +24,19 @@ Size stride_of(const Plan& plan, const Region& region) {
 Frame::Frame(const Plan& plan, const Frame* first, Arena& arena) : block(plan, arena) {
   for (Size member = 0; member < plan.tuning.members; ++member) {
     View* views = arena.take_array<View>(plan.regions.size());
-    for (size_t r = 0; r < plan.regions.size(); ++r) {
-      views[r] = {base_of(plan, r, first, arena), block.index[int(plan.regions[r].layout)],
-                  stride_of(plan, plan.regions[r])};
+    for (int layout = 0; layout < kLayouts; ++layout) {
+      if (plan.tuning.members > 1) arena.fence();
+      for (size_t r = 0; r < plan.regions.size(); ++r) {
+        if (int(plan.regions[r].layout) != layout) continue;
+        views[r] = {base_of(plan, r, first, arena), block.index[layout], stride_of(plan, plan.regions[r])};
+      }
     }
+    if (plan.tuning.members > 1) arena.fence();
     views_.push_back(views);
   }
   if (plan.steps > 1) find_cold_regions(plan);
   stretches_ = arena.take_array<Stretch>(cold_.size() * plan.tuning.rows_at_once);
+  if (plan.tuning.members > 1) arena.fence();
 }
 
 // For the member whose views come next.

@@ -1,6 +1,8 @@
 #include "interpreter.h"
 
-#include <deque>
+#include <atomic>
+#include <memory>
+#include <vector>
 
 #include "group.h"
 
@@ -26,14 +28,17 @@ void interpret(const Plan& plan, const Pool& pool) {
   const Size group_count = plan.tuning.groups, members = plan.tuning.members;
   const Size crew_size = group_count > 1 ? group_count : members;
   Crew crew(pool, crew_size);  // First, so that its helpers wake up meanwhile.
-  std::deque<Crew> group_crews;
-  for (Size g = 0; group_count > 1 && g < group_count; ++g) group_crews.emplace_back(pool, members);
+  std::vector<std::unique_ptr<Crew>> group_crews;
+  for (Size g = 0; group_count > 1 && g < group_count; ++g)
+    group_crews.push_back(std::make_unique<Crew>(pool, members));
 
   Arena arena;
   std::vector<Product> products = lay_out_products(plan, arena);
-  std::deque<Group> groups;
+  std::vector<Group> groups;
+  groups.reserve(group_count);
   std::vector<const Sums*> sums;
   for (std::vector<Row>& rows : deal_rows(plan)) {
+    if (group_count > 1) arena.fence();
     sums.push_back(&groups.emplace_back(plan, products, std::move(rows), sums.empty(), arena).sums());
   }
 
@@ -44,11 +49,11 @@ void interpret(const Plan& plan, const Pool& pool) {
   crew.share(group_count, [&](Size g) {
     if (group_count == 1) return groups[g].run(crew);
     running[g] = true;
-    groups[g].run(group_crews[g]);
-    group_crews[g].dismiss();
+    groups[g].run(*group_crews[g]);
+    group_crews[g]->dismiss();
     // Cores differ in speed, most of all when they are shared, and ragged rows differ in length.
     for (Size i = 1; members == 1 && group_count <= pool.threads && i < group_count; ++i) {
-      if (running[(g + i) % group_count]) group_crews[(g + i) % group_count].join_as_guest();
+      if (running[(g + i) % group_count]) group_crews[(g + i) % group_count]->join_as_guest();
     }
   });
   crew.share(crew_size, [&](Size piece) { Sums::gather(plan, sums, {piece, crew_size}); });

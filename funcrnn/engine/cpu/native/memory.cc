@@ -16,7 +16,7 @@ constexpr Size kLine = 64, kPage = Size{4} << 10, kLargePage = Size{2} << 20;
 #ifdef FUNCRNN_SANITIZE
 constexpr Size kSmallestChunk = 0, kLargestSharedChunk = 0;
 #else
-constexpr Size kSmallestChunk = Size{64} << 10, kLargestSharedChunk = Size{4} << 20;
+constexpr Size kSmallestChunk = Size{24} << 10, kLargestSharedChunk = Size{4} << 20;
 #endif
 
 char* aligned(char* address, Size alignment) {
@@ -31,6 +31,12 @@ void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes
   char* first = aligned(data - kPage + 1, kPage);  // Outwards, or a gap between neighbours would spoil a large page.
   madvise(first, data + bytes - first, MADV_HUGEPAGE);
 #endif
+}
+
+void Arena::fence() {
+  Size skipped = std::min<Size>(left_, aligned(next_, kPage) - next_);
+  next_ += skipped;
+  left_ -= skipped;
 }
 
 char* Arena::take(Size bytes) {

@@ -21,6 +21,10 @@ class Arena {
  public:
   char* take(Size bytes);
 
+  // Comes between memory that different threads write. A prefetcher runs on to the end of a page, and takes lines that
+  // the other core must then fetch back.
+  void fence();
+
   template <class T>
   T* take_array(Size count) {
     return reinterpret_cast<T*>(take(count * sizeof(T)));

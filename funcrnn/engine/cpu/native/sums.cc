@@ -25,6 +25,7 @@ Sums::Sums(const Plan& plan, bool first, Arena& arena) : plan_(plan), kept_(plan
     for (const Instruction& instruction : phase) {
       Kept& kept = kept_[instruction.number];
       for (Size member = 0; instruction.kind == Instruction::kTotal && member < plan.tuning.members; ++member) {
+        if (plan.tuning.members > 1) arena.fence();
         kept.totals.push_back(arena.take_array<double>(instruction.width));
         std::fill_n(kept.totals.back(), instruction.width, 0.0);
       }

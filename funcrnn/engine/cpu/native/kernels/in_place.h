@@ -1,72 +1,89 @@
 // Products with a matrix that is read where it lies, from start to end: quicker than packing it, for a few rows.
 #pragma once
 
+#include "multiply.h"
 #include "operations.h"
 
 namespace funcrnn {
 namespace {
 
-// Adds kDepth rows of the right factor, from row k and scaled by the left, to kHeight rows of the target.
+// Part of a product's target. It is written over and over, so it is kept on this thread's stack: in the target itself,
+// a neighbouring core's prefetcher would keep taking the lines at its edge.
+template <class T>
+struct PartialSums {
+  static constexpr Size kMostRows = 16, kCapacity = (32 << 10) / sizeof(T);
+
+  Range rows, columns;
+  Size stride;
+  alignas(kPanelBytes) T numbers[kCapacity + kMostRows * kPanelWidth<T>];
+};
+
+// Adds kDepth rows of the right factor, from row k and scaled by the left, to kHeight rows of the sums.
 template <class T, int kHeight, int kDepth>
-FUNCRNN_INLINE void add_scaled_rows(const Multiplication& product, Size row, Size k) {
-  const Term& term = product.terms[0];
-  const Size width = product.width;
+FUNCRNN_INLINE void add_scaled_rows(const Term& term, Size row, Size k, PartialSums<T>& partial) {
+  const Size width = partial.columns.size(), stride = partial.stride;
+  T* target = partial.numbers + (row - partial.rows.begin) * stride;
   Register<T> scales[kHeight][kDepth];
-  T* target[kHeight];
   const T* right[kDepth];
   FUNCRNN_UNROLL
   for (int n = 0; n < kHeight * kDepth; ++n) {
     int i = n / kDepth, j = n % kDepth;
     scales[i][j] = splat(reinterpret_cast<T*>(term.left.row(row + i))[k + j]);
-    target[i] = reinterpret_cast<T*>(product.target.row(row + i));
-    right[j] = reinterpret_cast<const T*>(term.right + (k + j) * term.panel_step);
+    right[j] = reinterpret_cast<const T*>(term.right + (k + j) * term.panel_step) + partial.columns.begin;
   }
-  auto add_at = [&](Size column, auto read, auto write) FUNCRNN_LAMBDA {
+  auto add_at = [&](Size column, Size count) FUNCRNN_LAMBDA {
     Register<T> sums[kHeight];
     FUNCRNN_UNROLL
-    for (int i = 0; i < kHeight; ++i) sums[i] = read(target[i] + column);
+    for (int i = 0; i < kHeight; ++i) sums[i] = load(target + i * stride + column);
     FUNCRNN_UNROLL
     for (int j = 0; j < kDepth; ++j) {
-      Register<T> passing = read(right[j] + column);
+      Register<T> passing = count == kLanes<T> ? load(right[j] + column) : load_first(right[j] + column, count);
       FUNCRNN_UNROLL
       for (int i = 0; i < kHeight; ++i) sums[i] = multiply_add(scales[i][j], passing, sums[i]);
     }
     FUNCRNN_UNROLL
-    for (int i = 0; i < kHeight; ++i) write(target[i] + column, sums[i]);
+    for (int i = 0; i < kHeight; ++i) store(target + i * stride + column, sums[i]);
   };
   Size column = 0;
-  for (; column + kLanes<T> <= width; column += kLanes<T>) {
-    add_at(
-        column, [](const T* from) FUNCRNN_LAMBDA { return load(from); },
-        [](T* to, Register<T> x) FUNCRNN_LAMBDA { store(to, x); });
-  }
-  if (Size rest = width - column) {
-    add_at(
-        column, [&](const T* from) FUNCRNN_LAMBDA { return load_first(from, rest); },
-        [&](T* to, Register<T> x) FUNCRNN_LAMBDA { store_first(to, x, rest); });
-  }
+  for (; column + kLanes<T> <= width; column += kLanes<T>) add_at(column, kLanes<T>);
+  if (column < width) add_at(column, width - column);
 }
 
 template <class T, int kDepth>
-void add_scaled_rows_to_all(const Multiplication& product, Size k) {
-  constexpr int kHeight = FUNCRNN_ACCUMULATORS >= 24 ? 4 : 2;
-  Size row = product.rows.begin;
-  for (; row + kHeight <= product.rows.end; row += kHeight) add_scaled_rows<T, kHeight, kDepth>(product, row, k);
-  for (; row < product.rows.end; ++row) add_scaled_rows<T, 1, kDepth>(product, row, k);
+void add_scaled_rows_to_all(const Term& term, Size k, PartialSums<T>& partial) {
+  constexpr int kHeight = kAccumulators >= 24 ? 4 : 2;
+  Size row = partial.rows.begin;
+  for (; row + kHeight <= partial.rows.end; row += kHeight) add_scaled_rows<T, kHeight, kDepth>(term, row, k, partial);
+  for (; row < partial.rows.end; ++row) add_scaled_rows<T, 1, kDepth>(term, row, k, partial);
+}
+
+template <class T>
+void multiply_part(const Multiplication& product, PartialSums<T>& partial) {
+  const Term& term = product.terms[0];
+  const Size fours = term.depth / 4 * 4, column = partial.columns.begin;
+  partial.stride = ((partial.columns.size() + kPanelWidth<T> - 1) / kPanelWidth<T> | 1) * kPanelWidth<T>;
+  __builtin_memset(partial.numbers, 0, partial.rows.size() * partial.stride * sizeof(T));
+  for (Size k = 0; k < fours; k += 4)
+    add_scaled_rows_to_all<T, 4>(term, product.backwards ? fours - 4 - k : k, partial);
+  for (Size k = fours; k < term.depth; ++k) add_scaled_rows_to_all<T, 1>(term, k, partial);
+  for (Size row = partial.rows.begin; row < partial.rows.end; ++row) {
+    const T* addend = product.addend.base ? reinterpret_cast<T*>(product.addend.row(row)) + column : nullptr;
+    write_ragged(partial.numbers + (row - partial.rows.begin) * partial.stride, partial.columns.size(), addend,
+                 reinterpret_cast<T*>(product.target.row(row)) + column);
+  }
 }
 
 template <class T>
 void multiply_in_place(const Multiplication& product) {
-  for (Size row = product.rows.begin, bytes = product.width * sizeof(T); row < product.rows.end; ++row) {
-    if (!product.addend.base) {
-      __builtin_memset(product.target.row(row), 0, bytes);
-    } else if (product.addend.row(row) != product.target.row(row)) {
-      __builtin_memmove(product.target.row(row), product.addend.row(row), bytes);
+  PartialSums<T> partial;
+  for (Size row = product.rows.begin; row < product.rows.end; row += partial.kMostRows) {
+    partial.rows = {row, smaller(row + partial.kMostRows, product.rows.end)};
+    const Size at_once = partial.kCapacity / partial.rows.size() & -kPanelWidth<T>;
+    for (Size column = 0; column < product.width; column += at_once) {
+      partial.columns = {column, smaller(column + at_once, product.width)};
+      multiply_part(product, partial);
     }
   }
-  const Size depth = product.terms[0].depth, fours = depth / 4 * 4;
-  for (Size k = 0; k < fours; k += 4) add_scaled_rows_to_all<T, 4>(product, product.backwards ? fours - 4 - k : k);
-  for (Size k = fours; k < depth; ++k) add_scaled_rows_to_all<T, 1>(product, k);
 }
 
 template <class T, int kCount>

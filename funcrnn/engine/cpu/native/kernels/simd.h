@@ -20,7 +20,13 @@
 #define FUNCRNN_AVX2
 #endif
 
+#ifdef FUNCRNN_SANITIZE  // Inlining and unrolling the sanitizers' checks would take the compiler minutes.
+#undef FUNCRNN_INLINE
+#define FUNCRNN_INLINE inline
+#define FUNCRNN_UNROLL
+#else
 #define FUNCRNN_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define FUNCRNN_LAMBDA __attribute__((always_inline))
 
 namespace funcrnn {
