@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import functools
 import itertools
 import json
 import os
@@ -19,7 +20,7 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -41,7 +42,9 @@ CUDNN_CELLS = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "bfloat16": 5e-2, "float16": 1e-2}
 CONTENDERS = ("fused", "hoisted", "scan", "flax", "cudnn")
 RATIOS = (("cudnn", "fused"), ("scan", "fused"), ("hoisted", "fused"), ("flax", "hoisted"))
-REPEATS = 7
+TURNS, TURN_SECONDS = 5, 0.02
+# XLA tunes every product of every contender, which takes most of the time; so by default only the LSTM has two types.
+DEFAULT_TYPES = {"lstm": ["tf32", "float16"], "gru": ["tf32"], "layer-norm-lstm": ["tf32"]}
 
 
 class Case(NamedTuple):
@@ -73,7 +76,8 @@ def random_like(tree: Any, case: Case) -> Any:
     )
 
 
-def compiled(case: Case, contender: str) -> Any:
+@functools.cache
+def compiled(case: Case, contender: str, *, tuned: bool = True) -> Any:
     """`(params, xs, dys) -> (ys, (dparams, dxs))`."""
     params, xs, dys = jax.eval_shape(lambda: shapes_of(case, contender))
 
@@ -84,7 +88,11 @@ def compiled(case: Case, contender: str) -> Any:
         return fr.unroll(CELLS[case.cell](case.shape[3]), params, xs, backend=contender, backward=backward)[0]
 
     with jax.default_matmul_precision("highest" if case.type == "float32" else "default"):
-        return jax.jit(timing.with_gradients(run)).lower(params, xs, dys).compile()
+        return (
+            jax.jit(timing.with_gradients(run))
+            .lower(params, xs, dys)
+            .compile({} if tuned else {"xla_gpu_autotune_level": 0})
+        )
 
 
 def shapes_of(case: Case, contender: str) -> Any:
@@ -125,13 +133,14 @@ def worst_error(actual: Any, expected: Any) -> float:
 
 
 def median_milliseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """Each turn is an untimed call and then a timed one, so that no contender pays for the caches that another left."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _, (name, call) in itertools.product(range(REPEATS), calls.items()):
+    for call in calls.values():
         call()
-        start = time.perf_counter()
-        call()
-        times[name].append(1e3 * (time.perf_counter() - start))
+    for _, (name, call) in itertools.product(range(TURNS), calls.items()):
+        end = time.perf_counter() + TURN_SECONDS
+        while (start := time.perf_counter()) < end:
+            call()
+            times[name].append(1e3 * (time.perf_counter() - start))
     return {name: statistics.median(own) for name, own in times.items()}
 
 
@@ -152,26 +161,35 @@ def measure(case: Case, functions: dict[str, Any], with_cudnn: bool) -> dict[str
 
 def compile_all(cases: list[Case], contenders: list[str]) -> dict[Case, dict[str, Any]]:
     """Every JAX contender of every case. The oracle is the plain scan in full float32."""
-    jobs = {
-        (case, name): (case._replace(type="float32"), "scan") if name == "oracle" else (case, name)
-        for case, name in itertools.product(cases, ["oracle", *contenders])
-        if name != "cudnn" and (name != "flax" or case.cell in FLAX_CELLS)
-    }
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        done = {job: pool.submit(compiled, *job) for job in dict.fromkeys(jobs.values())}
-    return {case: {name: done[job].result() for (own, name), job in jobs.items() if own == case} for case in cases}
+        jobs = {}
+        for case in cases:
+            names = [name for name in contenders if name != "cudnn" and (name != "flax" or case.cell in FLAX_CELLS)]
+            jobs[case] = {name: pool.submit(compiled, case, name) for name in names}
+            jobs[case]["oracle"] = pool.submit(compiled, case._replace(type="float32"), "scan", tuned=False)
+    return {case: {name: job.result() for name, job in own.items()} for case, own in jobs.items()}
+
+
+def compiled_cases(arguments: argparse.Namespace) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """Compiles a cell's shapes together, and nothing while they are timed."""
+    for cell in arguments.cells:
+        for kind in arguments.types or DEFAULT_TYPES[cell]:
+            yield from compile_all(
+                [Case(cell, kind, shape) for shape in arguments.shapes], arguments.contenders
+            ).items()
 
 
 def table_row(case: Case, times: dict[str, float]) -> str:
     cells = [f"{times[name]:.2f}" if name in times else "" for name in CONTENDERS]
     cells += [f"{times[slow] / times[fast]:.1f}" if {slow, fast} <= set(times) else "" for slow, fast in RATIOS]
+    cells.append(f"{times['fused error']:.0e}" if "fused" in times else "")
     return f"| {case} | {' | '.join(cells)} |"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=list(CELLS))
-    parser.add_argument("--types", nargs="+", choices=TOLERANCES, default=["tf32", "float16"])
+    parser.add_argument("--types", nargs="+", choices=TOLERANCES)
     parser.add_argument("--shapes", nargs="+", type=timing.Shape.parse, default=SHAPES, metavar="B,T,D,H")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--json", type=pathlib.Path, help="also write the times and errors to this file")
@@ -185,11 +203,10 @@ def main() -> None:
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
     versions = f"JAX {jax.__version__}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     print(f"{jax.devices()[0].device_kind}, {versions}. Milliseconds, forward and backward.\n")
-    heads = ["cell", "type", "B, T, D, H", *CONTENDERS, *(f"{slow} / {fast}" for slow, fast in RATIOS)]
+    heads = ["cell", "type", "B, T, D, H", *CONTENDERS, *(f"{slow} / {fast}" for slow, fast in RATIOS), "error"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|", flush=True)
-    cases = [Case(*case) for case in itertools.product(arguments.cells, arguments.types, arguments.shapes)]
     results, wrong = {}, []
-    for case, functions in compile_all(cases, arguments.contenders).items():
+    for case, functions in compiled_cases(arguments):
         results[str(case)] = times = measure(case, functions, "cudnn" in arguments.contenders)
         print(table_row(case, times), flush=True)
         errors = {name: error for name, error in times.items() if name.endswith("error")}

@@ -15,7 +15,7 @@ from funcrnn.engine.all_steps import AllSteps, SumPlan, term_inputs, too_wide_to
 from funcrnn.engine.graph import Graph, Node, Var
 from funcrnn.engine.loop import Loop
 
-UNROLL = 4
+UNROLL = 8
 _FUSIBLE = frozenset({*elementwise.RULES, *rearranging.RULES})
 
 

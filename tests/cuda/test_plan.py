@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -71,3 +72,21 @@ class TestRefusals:
 
     def test_more_steps_than_an_index_holds(self):
         assert "2**31" in cuda.refusal(*case_of(programs.lstm(Builder(1, 1), 8), 2**16, 2**15))
+
+
+@pytest.mark.parametrize(
+    ("built", "rows", "steps", "device", "reason"),
+    [
+        (programs.lstm(Builder(1, 1), 64), 16, 100, H100, None),
+        (programs.layer_norm_lstm(Builder(1, 1, stored=BFLOAT16), 256), 16, 100, H100, None),
+        (programs.lstm(Builder(1, 1), 64), 16, 100, A100, "only on an H100"),
+        (programs.lstm(Builder(1, 1), 64), 16, cuda.FEWEST_STEPS - 1, H100, "pays off"),
+        (programs.lstm(Builder(1, 1), 256), 4096, 100, H100, "this large"),
+        (programs.lstm(Builder(1, 1, np.float64), 64), 16, 100, H100, "float64"),
+        (programs.elementwise(Builder(1, 1), 64), 16, 100, H100, "recurrent product"),
+    ],
+)
+def test_auto_takes_the_kernel_only_where_it_was_timed(monkeypatch, built, rows, steps, device, reason):
+    monkeypatch.setattr(cuda, "local_device", lambda: device)
+    actual = cuda.slower_than_scan(*case_of(built, rows, steps))
+    assert actual is None if reason is None else reason in actual and 'backend="fused"' in actual

@@ -1,7 +1,7 @@
 """Runs a row program on an NVIDIA GPU, as one kernel for the whole loop.
 
-`cuts` and `lanes` rewrite the program for one thread; `plan` and `layout` spread it over the chip; `source` writes CUDA
-on top of the headers in kernel/; `nvrtc` compiles it; `arguments` and `launch` call it.
+`cuts` and `lanes` rewrite the program for one thread; `plan`, `layout` and `cost` spread it over the chip; `source` and
+`statements` write CUDA on top of the headers in kernel/; `nvrtc` compiles it; `arguments` and `launch` call it.
 """
 
 from __future__ import annotations
@@ -9,16 +9,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from funcrnn.engine.cuda import launch, nvrtc
+from funcrnn.engine.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.cuda.cuts import Unsupported
-from funcrnn.engine.cuda.device import local_device
+from funcrnn.engine.cuda.device import H100, local_device
 from funcrnn.engine.cuda.layout import Layout
 from funcrnn.engine.cuda.plan import plan
 from funcrnn.engine.cuda.source import source_of
 from funcrnn.engine.program import Operands, Program, Results
 
 Matrices = Sequence[jax.ShapeDtypeStruct]
+
+FEWEST_STEPS = 16
+# About the least that a step of the hoisted scan takes on an H100: it launches kernels for each product or reduction.
+_SCAN_NANOSECONDS, _SCAN_NANOSECONDS_A_PHASE = 3000, 1000
+_OPT_IN = 'it runs only with backend="fused"'
 
 
 def refusal(program: Program, rows: int, steps: int, matrices: Matrices) -> str | None:
@@ -36,7 +43,19 @@ def refusal(program: Program, rows: int, steps: int, matrices: Matrices) -> str 
 
 def slower_than_scan(program: Program, rows: int, steps: int, matrices: Matrices) -> str | None:
     """Why `backend="auto"` leaves this to the hoisted scan, or None where the kernel was measured to be faster."""
-    return 'the CUDA kernel is opt-in: pass backend="fused"'
+    try:
+        layout = _layout(program, rows, matrices)
+    except Unsupported as reason:
+        return str(reason)
+    if layout.device != H100:
+        return f"the kernel has been timed only on an H100, so on this GPU {_OPT_IN}"
+    if program.dtype != np.float32 or not layout.products:
+        return f"the kernel has not been timed in float64 or without a recurrent product, so {_OPT_IN}"
+    if steps < FEWEST_STEPS:
+        return f"the kernel pays off from {FEWEST_STEPS} steps; for fewer {_OPT_IN}"
+    if nanoseconds_per_step(layout, rows) > _SCAN_NANOSECONDS + _SCAN_NANOSECONDS_A_PHASE * layout.lanes.last_phase:
+        return f"a step this large may be faster in a scan, so {_OPT_IN}"
+    return None
 
 
 def run(program: Program, operands: Operands) -> Results:

@@ -34,7 +34,6 @@ class Team(NamedTuple):
     apart: bool
     """Whether the lanes are further threads, which read and write the streams while the workers multiply."""
     tensor_cores: bool
-    across: int = 0
 
 
 class Tiling(NamedTuple):
@@ -153,9 +152,7 @@ class Layout:
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory) + reading
 
     def _tiling(self, matmul: Matmul, matrix: jax.ShapeDtypeStruct) -> Tiling:
-        tilings = list(self._tilings(matmul, self._element(matmul.product, np.dtype(matrix.dtype))))
-        if self.team.across:
-            return min(tilings, key=lambda t: abs(t.across - self.team.across))
+        tilings = self._tilings(matmul, self._element(matmul.product, np.dtype(matrix.dtype)))
         return min(tilings, key=lambda tiling: self.product_cycles(tiling, len(matmul.results)))
 
     def _element(self, product: ir.Product, stored: np.dtype) -> str:

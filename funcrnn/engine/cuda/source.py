@@ -105,32 +105,30 @@ def _sequence(layout: Layout) -> Iterator[str]:
 def _step(layout: Layout, lane: Statements) -> Iterator[str]:
     """Streams are read and written while the first product's operand travels, when lanes would otherwise wait."""
     waiting = min((product.matmul.phase for product in layout.products), default=layout.lanes.last_phase)
-    streams = _in_lanes(
-        *_block("if (step > 0)", lane.write_outputs("step - 1")),
-        *lane.look_ahead("step + 1", "DEPTH - 2"),
-        *_block("", lane.request("step + DEPTH")),
-    )
+    streams = [*_block("if (step > 0)", lane.write_outputs("step - 1")), *lane.look_ahead("step + 1", "DEPTH - 2")]
+    requests = _block("", lane.request("step + DEPTH"))
+    # A grid's polls would queue behind requests that go all the way to memory.
+    meanwhile, afterwards = (streams, requests) if layout.team.scope == "grid" else ([*streams, *requests], [])
     yield from lane.enter_step()
     for phase in range(layout.lanes.last_phase + 1):
-        yield from _exchange(layout, phase, streams if phase == waiting else ())
+        yield from _exchange(layout, phase, *((meanwhile, afterwards) if phase == waiting else ((), ())))
         yield from _in_lanes(*lane.compute(phase), *lane.publish(phase + 1))
     yield from lane.leave_step()
     if layout.team.scope == "grid":
         yield "end_turn(turn);"
 
 
-def _exchange(layout: Layout, phase: int, meanwhile: Lines) -> Iterator[str]:
+def _exchange(layout: Layout, phase: int, meanwhile: Lines, afterwards: Lines) -> Iterator[str]:
     scope = layout.team.scope
     messages = [_name(message) for message in layout.messages if message.phase == phase]
     travelling = messages if scope != "block" else []
     products = [_multiply(layout, i, p) for i, p in enumerate(layout.products) if p.matmul.phase == phase]
-    if messages and scope == "cluster":
-        yield from ("#ifdef BULK", "fence_for_bulk();", "#endif")
     yield from ["sync_block();"] if messages else []
     yield from (f"{message}::send(turn, ring);" for message in travelling)
-    yield from meanwhile
+    yield from _in_lanes(*meanwhile)
     yield from (f"{message}::receive(turn, ring);" for message in travelling)
     yield from ["sync_block();"] if messages and scope == "grid" else []
+    yield from _in_lanes(*afterwards)
     yield from [*products, "sync_block();"] if products else []
 
 

@@ -32,12 +32,6 @@ struct Message<CLUSTER, BYTES, INBOX_BYTES, AT, RING_AT> {
   }
 
   DEVICE static void send(unsigned turn, Chunk*) {
-#ifdef BULK
-    if (thread_index() % 32 == 0)
-      for (int peer = thread_index() / 32; peer < BLOCKS; peer += THREADS / 32)
-        bulk_to_peer((peer + block_in_team()) % BLOCKS, inbox(turn) + block_in_team() * BYTES, outbox(turn), BYTES,
-                     counter(turn));
-#else
 #pragma unroll
     for (int first = 0; first < BLOCKS * CHUNKS; first += THREADS) {
       const unsigned i = first + thread_index();
@@ -46,7 +40,6 @@ struct Message<CLUSTER, BYTES, INBOX_BYTES, AT, RING_AT> {
       store_to_peer(peer, inbox(turn) + block_in_team() * BYTES + byte, shared<Chunk>(outbox(turn) + byte),
                     counter(turn));
     }
-#endif
     if (thread_index() == THREADS - 1) expect_bytes(counter(turn), BLOCKS * BYTES);
   }
 

@@ -169,15 +169,6 @@ DEVICE void store_to_peer(int peer, int byte, const Chunk& c, int counter) {
                : "memory");
 }
 
-DEVICE void fence_for_bulk() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-DEVICE void bulk_to_peer(int peer, int to, int from, int bytes, int counter) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   peer_address(peer, to)),
-               "r"(shared_address(from)), "r"(bytes), "r"(peer_address(peer, counter))
-               : "memory");
-}
-
 DEVICE void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
