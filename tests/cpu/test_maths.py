@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import itertools
+import math
 
 import jax
 import numpy as np
@@ -71,6 +72,17 @@ def test_elementary_functions_are_within_three_ulp_everywhere(instruction_set, d
         assert np.all(np.abs(got[subnormal]) <= info.tiny), name
         ulps = (np.abs(got - exact) / np.spacing(np.abs(rounded)))[finite & ~subnormal]
         assert ulps.max() <= 3, name
+
+
+def test_the_error_functions_are_within_six_ulp(instruction_set, dtype):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([rng.uniform(-5, 9, 30_000), rng.normal(size=5_000) * 10 ** rng.uniform(-30, 0, 5_000)]).astype(
+        dtype
+    )
+    results = outputs_of(*one_step(dtype, [x], maps(("erf", "erfc"), 1, x.size)))
+    for function, got in zip((math.erf, math.erfc), results, strict=True):
+        exact = np.array([function(number) for number in x.tolist()])
+        assert (np.abs(got - exact) / np.spacing(np.abs(exact.astype(dtype)))).max() <= 6, function
 
 
 def test_every_operation_on_special_values(instruction_set, dtype):

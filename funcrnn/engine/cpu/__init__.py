@@ -12,18 +12,16 @@ import numpy as np
 from funcrnn.engine.cpu import fuse, library, schedule, storage, tuning
 from funcrnn.engine.cpu.encode import encode
 from funcrnn.engine.cpu.translate import Translation
+from funcrnn.engine.cpu.tuning import slower_than_scan
 from funcrnn.engine.program import Operands, Program, Results
+
+__all__ = ["plan", "run", "slower_than_scan", "unavailable"]
 
 
 def unavailable() -> str | None:
     """Why the native library cannot be used, or None if it can."""
     loaded = library.load()
     return loaded if isinstance(loaded, str) else None
-
-
-def slower_than_scan(program: Program, rows: int, steps: int) -> str | None:
-    """Why `lax.scan` is the faster for this program and these sizes, or None if it is not."""
-    return None
 
 
 def run(program: Program, operands: Operands, tuned: tuning.Tuning | None = None) -> Results:

@@ -100,6 +100,16 @@ def _cache_bytes() -> int:
     return kilobytes * 1024 * 3 // 4
 
 
+def slower_than_scan(program: ir.Program, rows: int, steps: int) -> str | None:
+    """Why `lax.scan` is the faster for this program and these sizes, or None. `benchmarks/auto.py` checks the rule."""
+    load = Load.of(program)
+    if rows == steps == 1 and load.weights < (1_000_000 if load.sums else 200_000):
+        return "one small step of one row is quicker as plain XLA code than as a native call"
+    if all(span.width <= 2 for span in program.next_states) and load.weights < 100 and rows * steps >= 128:
+        return "states of one or two numbers leave the fused loop's vectors empty, and XLA fills its own with rows"
+    return None
+
+
 def choose(program: ir.Program, rows: int, steps: int) -> Tuning:
     load, itemsize = Load.of(program), np.dtype(program.dtype).itemsize
     threads = min(max(load.work(rows, steps) // _WORK_PER_THREAD, 1), cores(), _MOST_THREADS)

@@ -112,6 +112,24 @@ FUNCRNN_MATHS log1p(const V& x) {
   return if_less(abs(logarithm), V(kInfinity), corrected, logarithm);
 }
 
+// In float32, exp(x^2) (1 + 2x) erfc(x) is a minimax polynomial of (x - 2) / (x + 2).
+FUNCRNN_MATHS erfc(const V& x) {
+  if constexpr (!V::kSingle) return each_lane(x, x, [](double a, double) { return __builtin_erfc(a); });
+  V a = no_more(abs(x), 10), high = a >> 12 << 12;  // The square of `high` is exact.
+  V scaled = polynomial((a - 2) / (a + 2), 1.27697839, -0.0927639767, -0.16603139, 0.164055267, -0.0542047077,
+                        -0.00805959974, 0.00863325775, 0.00131371808, -0.00123186086, -0.00040170418) /
+             fma(a, 2, 1);
+  V tail = exp(-high * high) * fma(scaled, Reduced<V>((high - a) * (high + a)).expm1_r(), scaled);
+  return if_less(x, V(0), 2 - tail, tail);
+}
+
+FUNCRNN_MATHS erf(const V& x) {
+  if constexpr (!V::kSingle) return each_lane(x, x, [](double a, double) { return __builtin_erf(a); });
+  V excess = polynomial(x * x, 0.12837917, -0.376126258, 0.112835851, -0.0268538107, 0.00518832505, -0.000801016779,
+                        7.85376712e-05);
+  return if_less(abs(x), V(1), fma(x, excess, x), with_sign(1 - erfc(abs(x)), x));
+}
+
 // The three roundings are to the nearest number of the narrower type, ties to even.
 FUNCRNN_MATHS round_float32(const V& x) {
   if constexpr (V::kSingle) return x;

@@ -31,8 +31,8 @@ enum class Kind { kRare, kShort, kLong };
   X(Log1p, "log1p(_)", 1, kLong, log1p(x[0]))                                                                          \
   X(Tanh, "tanh(_)", 1, kLong, tanh(x[0]))                                                                             \
   X(Logistic, "logistic(_)", 1, kLong, logistic(x[0]))                                                                 \
-  X(Erf, "erf(_)", 1, kRare, FUNCRNN_LIBM(erf))                                                                        \
-  X(Erfc, "erfc(_)", 1, kRare, FUNCRNN_LIBM(erfc))                                                                     \
+  X(Erf, "erf(_)", 1, kRare, erf(x[0]))                                                                                \
+  X(Erfc, "erfc(_)", 1, kRare, erfc(x[0]))                                                                             \
   X(Sin, "sin(_)", 1, kRare, FUNCRNN_LIBM(sin))                                                                        \
   X(Cos, "cos(_)", 1, kRare, FUNCRNN_LIBM(cos))                                                                        \
   X(Not, "not(_)", 1, kRare, if_equal(x[0], 0, 1, 0))                                                                  \
