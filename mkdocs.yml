@@ -23,6 +23,7 @@ nav:
       - file-format.md
       - compatibility.md
       - architecture.md
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
@@ -34,6 +35,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_examples.py]
             show_root_heading: true
             show_source: false
             show_bases: false

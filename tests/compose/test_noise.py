@@ -62,7 +62,11 @@ def test_dropout_is_independent_across_layers_directions_rows_steps_and_features
     assert_rate(run(fr.stack(fr.dropout(RATE), fr.dropout(RATE)))[0] != 0, (1 - RATE) ** 2)
 
 
-@pytest.mark.parametrize("layer", [fr.dropout(RATE, variational=True), fr.recurrent_dropout(Probe(), RATE)], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [fr.dropout(RATE, variational=True), fr.recurrent_dropout(Probe(), RATE)],
+    ids=lambda layer: type(layer).__name__,
+)
 def test_variational_masks_hold_for_a_sequence_and_are_otherwise_independent(layer):
     ys = np.stack(jax.tree.leaves(run(side_by_side(layer), checkpoint=7)[0]))
     assert np.unique(ys).tolist() == [0, pytest.approx(1 / (1 - RATE))] and (ys == ys[:, :, :1]).all()
