@@ -22,6 +22,7 @@ from chart import draw
 from peers import PEERS
 from timing import SHAPES, Call, Shape, jitted, machine, normal, print_table, race
 
+PRODUCT_SIZE = 1536
 TABLES = {
     "training": ("Training", ("lstm", "gru")),
     "inference": ("Inference", ("lstm", "gru")),
@@ -34,7 +35,7 @@ class Result(NamedTuple):
     shape: Shape
     ours: float
     others: dict[str, float]
-    gigaflops: float
+    share_of_limit: float
 
     @property
     def ratio(self) -> float:
@@ -42,12 +43,13 @@ class Result(NamedTuple):
 
 
 @functools.cache
-def limit() -> float:
-    """The GFLOP/s of a large matrix product: the best of PyTorch's, NumPy's and XLA's."""
-    a, size = normal(2048, 2048), 2048
+def large_product() -> Call:
+    """The fastest of PyTorch's, NumPy's and XLA's. It runs in every race, since a shared machine's speed drifts."""
+    a = normal(PRODUCT_SIZE, PRODUCT_SIZE)
     tensor = torch.from_numpy(a)
-    times = race({"torch": lambda: tensor @ tensor, "xla": jitted(jax.numpy.matmul, a, a), "numpy": lambda: a @ a})
-    return 2 * size**3 / min(times.values()) / 1e6
+    calls = {"torch": lambda: tensor @ tensor, "xla": jitted(jax.numpy.matmul, a, a), "numpy": lambda: a @ a}
+    times = race(calls)
+    return calls[min(times, key=times.__getitem__)]
 
 
 def measure(table: str, cell: str, shape: Shape, peers: list[str]) -> Result:
@@ -60,10 +62,11 @@ def measure(table: str, cell: str, shape: Shape, peers: list[str]) -> Result:
         others = {"PyTorch": pytorch_loop(cell, shape, training), "lax.scan": scan}
     else:
         others = {name: call for name in peers if (call := PEERS[name](cell, shape, training))}
-    times = race({"funcrnn": ours, **others})
+    times = race({"funcrnn": ours, "product": large_product(), **others}, rounds=6, always=("funcrnn", "product"))
+    limit = 2 * PRODUCT_SIZE**3 / times.pop("product")
     weights = sum(leaf.size for leaf in jax.tree.leaves(model(cell, shape)[1]) if leaf.ndim == 2)
     milliseconds, operations = times.pop("funcrnn"), 2 * weights * shape.rows * shape.steps * (3 if training else 1)
-    return Result(cell, shape, milliseconds, times, operations / milliseconds / 1e6)
+    return Result(cell, shape, milliseconds, times, operations / milliseconds / limit)
 
 
 def check(ours: Call, oracle: Call, case: str) -> None:
@@ -74,9 +77,7 @@ def check(ours: Call, oracle: Call, case: str) -> None:
 
 def report(title: str, results: list[Result]) -> None:
     peers, ratios = list(results[0].others), [result.ratio for result in results]
-    rows = [
-        [r.cell, r.shape, r.ours, *r.others.values(), f"{r.ratio:.2f}", f"{r.gigaflops / limit():.0%}"] for r in results
-    ]
+    rows = [[r.cell, r.shape, r.ours, *r.others.values(), f"{r.ratio:.2f}", f"{r.share_of_limit:.0%}"] for r in results]
     print_table(f"{title}, in milliseconds", ["Cell", "B, T, D, H", "funcrnn", *peers, "Ratio", "Of limit"], rows)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst case {min(ratios):.2f}.", flush=True)
 
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--chart", type=pathlib.Path, help="where to draw the ratios")
     arguments = parser.parse_args()
 
-    print(f"{machine()}. A large matrix product runs at {limit():.0f} GFLOP/s.")
+    print(machine())
     ratios = {}
     for table in arguments.tables:
         title, cells = TABLES[table]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pathlib
 import platform
 import statistics
@@ -37,29 +38,30 @@ class Shape(NamedTuple):
 SHAPES = (Shape(1, 1000, 40, 64), Shape(16, 200, 32, 64), Shape(32, 100, 128, 256), Shape(64, 50, 512, 512))
 
 
-def race(calls: Mapping[str, Call], seconds: float = 0.3, rounds: int = 3) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Call], seconds: float = 0.3, rounds: int = 3, always: Sequence[str] = ()
+) -> dict[str, float]:
     """The median milliseconds of each call, in the best of some rounds in which the contenders take turns.
 
-    One that is over twice as slow as two others sits out the later rounds.
+    If some are to run `always`, then those of the others that take twice as long as their fastest sit out later rounds.
     """
     for call in calls.values():
         call()
-    times = {name: _median(call, seconds / rounds) for name, call in calls.items()}
-    for _ in range(rounds - 1):
-        bar = 2 * max(sorted(times.values())[:2])
-        times |= {name: min(ms, _median(calls[name], seconds / rounds)) for name, ms in times.items() if ms <= bar}
+    times = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        bar = 2 * min(ms for name, ms in times.items() if name not in always) if always else math.inf
+        for name in [name for name, ms in times.items() if ms <= bar or name in always]:
+            times[name] = min(times[name], _median(calls[name], seconds / rounds))
     return times
 
 
 def _median(call: Call, seconds: float) -> float:
     time.sleep(0.05)  # The threads of the contender before spin for a while after its last call.
     times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
+    while sum(times) < seconds or (len(times) < 3 and sum(times) < 0.1):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-        if times[0] > 0.3:
-            break
     return 1e3 * statistics.median(times)
 
 

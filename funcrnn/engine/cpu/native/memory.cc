@@ -10,7 +10,8 @@
 namespace funcrnn {
 namespace {
 
-constexpr Size kLine = 64, kPage = Size{4} << 10, kLargePage = Size{2} << 20;
+constexpr Size kLine = 64, kPage = Size{4} << 10,
+               kWorthAdvising = Size{512} << 10;  // Neighbours add up to a large page.
 
 // AddressSanitizer can only guard separate allocations.
 #ifdef FUNCRNN_SANITIZE
@@ -27,7 +28,7 @@ char* aligned(char* address, Size alignment) {
 
 void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes) {
 #ifdef MADV_HUGEPAGE
-  if (bytes < kLargePage) return;
+  if (bytes < kWorthAdvising) return;
   char* first = aligned(data - kPage + 1, kPage);  // Outwards, or a gap between neighbours would spoil a large page.
   madvise(first, data + bytes - first, MADV_HUGEPAGE);
 #endif

@@ -25,11 +25,41 @@ struct Addresses {
   const T* addend[kMostProductRows];
 };
 
-// The memory that a tile fetches into the cache while it works: `step` bytes for each row of its panels.
+// A tall tile takes this many rows of its panels in one turn of its loop: on a core that is shared with another thread,
+// every instruction counts.
+constexpr Size kRowsPerTurn = 4;
+
+// The memory that a tall tile fetches into the cache while it works: `step` bytes in each turn, at most two lines a
+// panel.
 struct Lookahead {
   const char* address;
   Size step;
 };
+
+// Adds the outer product of one column of the left and one row of the right.
+template <class T, int kHeight, int kVectors>
+FUNCRNN_INLINE void add_outer_product(Register<T> (&sums)[kHeight][kVectors], const char* const (&left)[kHeight],
+                                      Size k, const char* right, Size panel_step) {
+  auto from_left = [&](int i) FUNCRNN_LAMBDA { return splat(*reinterpret_cast<const T*>(left[i] + k)); };
+  auto from_right = [&](int j) FUNCRNN_LAMBDA {
+    return load(reinterpret_cast<const T*>(right + j / kPanelVectors * panel_step + j % kPanelVectors * kVectorBytes));
+  };
+  // The shorter side of the tile stays in registers while the longer one passes by.
+  constexpr bool kWide = kVectors > kHeight;
+  constexpr int kHeld = kWide ? kHeight : kVectors, kPassing = kWide ? kVectors : kHeight;
+  Register<T> held[kHeld];
+  FUNCRNN_UNROLL
+  for (int h = 0; h < kHeld; ++h) held[h] = kWide ? from_left(h) : from_right(h);
+  FUNCRNN_UNROLL
+  for (int p = 0; p < kPassing; ++p) {
+    Register<T> passing = kWide ? from_right(p) : from_left(p);
+    FUNCRNN_UNROLL
+    for (int h = 0; h < kHeld; ++h) {
+      Register<T>& sum = sums[kWide ? h : p][kWide ? p : h];
+      sum = multiply_add(held[h], passing, sum);
+    }
+  }
+}
 
 template <class T, int kHeight, int kVectors>
 FUNCRNN_INLINE void accumulate(Register<T> (&sums)[kHeight][kVectors], const Term& term, const char* const* rows,
@@ -39,32 +69,25 @@ FUNCRNN_INLINE void accumulate(Register<T> (&sums)[kHeight][kVectors], const Ter
   for (int i = 0; i < kHeight; ++i) left[i] = rows[i];
   const Size left_step = term.left_step, panel_step = term.panel_step;
   const char* right = term.right + panel * panel_step;
-  for (Size k = 0, end = term.depth * left_step; k != end; k += left_step, right += kPanelBytes) {
-    auto from_left = [&](int i) FUNCRNN_LAMBDA { return splat(*reinterpret_cast<const T*>(left[i] + k)); };
-    auto from_right = [&](int j) FUNCRNN_LAMBDA {
-      return load(
-          reinterpret_cast<const T*>(right + j / kPanelVectors * panel_step + j % kPanelVectors * kVectorBytes));
-    };
-    // The shorter side of the tile stays in registers while the longer one passes by.
-    constexpr bool kWide = kVectors > kHeight;
-    constexpr int kHeld = kWide ? kHeight : kVectors, kPassing = kWide ? kVectors : kHeight;
-    Register<T> held[kHeld];
-    FUNCRNN_UNROLL
-    for (int h = 0; h < kHeld; ++h) held[h] = kWide ? from_left(h) : from_right(h);
-    FUNCRNN_UNROLL
-    for (int p = 0; p < kPassing; ++p) {
-      Register<T> passing = kWide ? from_right(p) : from_left(p);
+  Size k = 0;
+  if constexpr (kHeight > 3 && sizeof(T) == 4) {
+    for (Size end = (term.depth & -kRowsPerTurn) * left_step; k != end; right += kRowsPerTurn * kPanelBytes) {
       FUNCRNN_UNROLL
-      for (int h = 0; h < kHeld; ++h) {
-        Register<T>& sum = sums[kWide ? h : p][kWide ? p : h];
-        sum = multiply_add(held[h], passing, sum);
+      for (Size row = 0; row < kRowsPerTurn; ++row) {
+        add_outer_product<T>(sums, left, k, right + row * kPanelBytes, panel_step);
+        k += left_step;
+        asm volatile(
+            ""
+            : "+r"(k));  // Or the compiler keeps a pointer for every row and column, and runs out of registers.
       }
-    }
-    if constexpr (kHeight > 3) {
-      __builtin_prefetch(ahead.address, 0, 2);
-      if constexpr (kVectors > 2 * kPanelVectors) __builtin_prefetch(ahead.address + kPanelBytes, 0, 2);
+      FUNCRNN_UNROLL
+      for (int line = 0; line < 2 * kVectors / kPanelVectors; ++line)
+        __builtin_prefetch(ahead.address + line * kPanelBytes, 0, 2);
       ahead.address += ahead.step;
     }
+  }
+  for (Size end = term.depth * left_step; k != end; k += left_step, right += kPanelBytes) {
+    add_outer_product<T>(sums, left, k, right, panel_step);
   }
 }
 
@@ -169,7 +192,7 @@ void multiply(const Multiplication& product) {
   const int panels = (product.width + kPanelWidth<T> - 1) / kPanelWidth<T>, strips = (panels + strip - 1) / strip;
   const Term& first = product.terms[0];
   const Size share = strip * int(first.panel_step) / tiles,
-             step = smaller(strip * int(kPanelBytes) / tiles, 2 * kPanelBytes);
+             step = strip * int(kRowsPerTurn * kPanelBytes) / (tiles > 2 ? tiles : 2);
   Wanted wanted = product.wanted;
   const int wanted_per_tile = wanted.count ? int(wanted.count - 1) / (strips * tiles) + 1 : 0;
   for (int s = 0; s < strips; ++s) {
