@@ -21,6 +21,14 @@ std::vector<Product> lay_out_products(const Plan& plan, Arena& arena) {
   return products;
 }
 
+Size stream_bytes(const Plan& plan) {
+  Size bytes = 0;
+  for (const Region& region : plan.regions) {
+    if (region.is_stream()) bytes += plan.rows * plan.steps * region.width * size_of(region.array->type);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void interpret(const Plan& plan, const Pool& pool) {
@@ -41,6 +49,8 @@ void interpret(const Plan& plan, const Pool& pool) {
     if (group_count > 1) arena.fence();
     sums.push_back(&groups.emplace_back(plan, products, std::move(rows), sums.empty(), arena).sums());
   }
+
+  expect_to_reuse(arena.taken() + stream_bytes(plan));
 
   crew.share(crew_size, [&](Size piece) {
     for (const Product& product : products) product.pack({piece, crew_size});

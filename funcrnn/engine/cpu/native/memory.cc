@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #ifdef __linux__
@@ -31,6 +32,17 @@ void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes
   if (bytes < kWorthAdvising) return;
   char* first = aligned(data - kPage + 1, kPage);  // Outwards, or a gap between neighbours would spoil a large page.
   madvise(first, data + bytes - first, MADV_HUGEPAGE);
+#endif
+}
+
+void expect_to_reuse([[maybe_unused]] Size bytes) {
+#ifdef __GLIBC__
+  constexpr Size kLargestThatCounts = Size{31} << 20;
+  static std::atomic<Size> largest{Size{128} << 10};
+  if (bytes <= largest || largest == kLargestThatCounts) return;
+  largest = std::min(2 * bytes, kLargestThatCounts);
+  void* volatile block = std::malloc(largest);
+  std::free(block);
 #endif
 }
 

@@ -16,6 +16,11 @@ constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 // loop.
 void prefer_large_pages(char* data, Size bytes);
 
+// glibc gives freed memory back to the system once that exceeds twice the largest block that it has seen freed. A
+// training step frees more, in several blocks, and so would fault all its pages in again each time, at up to half its
+// running time. This frees one block as large as all of them, which it never touches. It changes no setting.
+void expect_to_reuse(Size bytes);
+
 // Hands out uninitialised memory on cache lines of its own, and frees it all at the end. Not for use by two threads.
 class Arena {
  public:
@@ -24,6 +29,8 @@ class Arena {
   // Comes between memory that different threads write. A prefetcher runs on to the end of a page, and takes lines that
   // the other core must then fetch back.
   void fence();
+
+  Size taken() const { return taken_; }
 
   template <class T>
   T* take_array(Size count) {
