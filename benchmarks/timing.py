@@ -43,20 +43,29 @@ def race(
 ) -> dict[str, float]:
     """The median milliseconds of each call, in the best of some rounds in which the contenders take turns.
 
-    If some are to run `always`, then those of the others that take twice as long as their fastest sit out later rounds.
+    If some are to run `always`, the others stop after two rounds if they take twice as long as their own fastest.
     """
     for call in calls.values():
         call()
     times = dict.fromkeys(calls, math.inf)
-    for _ in range(rounds):
-        bar = 2 * min(ms for name, ms in times.items() if name not in always) if always else math.inf
+    for done in range(rounds):
+        bar = 2 * min(ms for name, ms in times.items() if name not in always) if always and done >= 2 else math.inf
         for name in [name for name, ms in times.items() if ms <= bar or name in always]:
             times[name] = min(times[name], _median(calls[name], seconds / rounds))
     return times
 
 
+def _wait_until_idle() -> None:
+    """The threads of the contender before may spin for a good while after its last call."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.012)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def _median(call: Call, seconds: float) -> float:
-    time.sleep(0.05)  # The threads of the contender before spin for a while after its last call.
+    _wait_until_idle()
     times: list[float] = []
     while sum(times) < seconds or (len(times) < 3 and sum(times) < 0.1):
         start = time.perf_counter()
