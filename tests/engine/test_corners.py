@@ -153,6 +153,7 @@ def test_it_equals_the_bare_scan(name):
         assert_close(run(backend=backend), expected)
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_bptt_inside_shard_map_keeps_each_device_s_rows():
     p, xs, h = operands()
 

@@ -48,7 +48,7 @@ def slower_than_scan(program: Program, rows: int, steps: int, matrices: Matrices
     except Unsupported as reason:
         return str(reason)
     if layout.device != H100:
-        return f"the kernel has been timed only on an H100, so on this GPU {_OPT_IN}"
+        return f"the kernel has been timed only on an H100 and an H200, so on this GPU {_OPT_IN}"
     if program.dtype != np.float32 or not layout.products:
         return f"the kernel has not been timed in float64 or without a recurrent product, so {_OPT_IN}"
     if steps < FEWEST_STEPS:
