@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import mmap
-import struct
+import zlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ import numpy as np
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files import LazyArray, Source, check_count, check_depth, require
+from funcrnn.interop.hdf5_sizes import Sizes
+
+_FILTER_BYTES = 64  # room for what other filters add to a chunk, such as a checksum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +50,7 @@ def _h5py() -> Any:
 
 def read(source: Source, file: Any) -> Tree:
     h5py = _h5py()
-    tree = Tree({}, {}, {})
+    tree, sizes = Tree({}, {}, {}), Sizes(_mapped(source, file))
 
     def visit(group: Any, path: tuple[str, ...]) -> None:
         check_depth(len(path))
@@ -55,35 +58,24 @@ def read(source: Source, file: Any) -> Tree:
         for key in group:
             name = _join((*path, key))
             check_count(len(tree.arrays) + len(tree.attributes), "groups and arrays")
-            if not isinstance(group.get(key, getlink=True), h5py.HardLink):
+            link = group.id.links.get_info(key if isinstance(key, bytes) else key.encode())
+            if link.type != h5py.h5l.TYPE_HARD:
                 raise Refusal(f"{name!r} is a link to somewhere else, which Keras does not write")
+            sizes.check_object(link.u)
             node = group[key]
             if isinstance(node, h5py.Group):
                 visit(node, (*path, key))
             elif isinstance(node, h5py.Dataset) and (node.dtype.kind in "biufc" or _is_bfloat16(node)):
-                tree.arrays[name], tree.datasets[name] = functools.partial(_array, source, name, node), node
+                tree.arrays[name], tree.datasets[name] = functools.partial(_array, source, sizes, name, node), node
 
-    _check_heaps(file)
     visit(source.enter_context(h5py.File(file, "r")), ())
     return tree
 
 
-def _check_heaps(file: Any) -> None:
-    """Text attributes lie in heaps, which the HDF5 library walks for ever if an entry's size has been damaged."""
-    data = file.getvalue() if isinstance(file, io.BytesIO) else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    end = 0
-    while (start := data.find(b"GCOL\x01", end)) >= 0:
-        (size,) = struct.unpack_from("<Q", data, start + 8)
-        position, end = start + 16, start + 5
-        if start + size > len(data):  # weights that happen to spell the signature, or damage that HDF5 reports
-            continue
-        end = max(end, start + size)
-        while position + 16 <= end:
-            index, size = struct.unpack_from("<H6xQ", data, position)
-            step = 16 + -(-size // 8) * 8 if index else size
-            if not 16 <= step <= end - position:
-                raise Refusal("the heap that holds its names is damaged; save or download the file again")
-            position += step
+def _mapped(source: Source, file: Any) -> Any:
+    if isinstance(file, io.BytesIO):
+        return file.getvalue()
+    return source.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _join(path: tuple[str, ...]) -> str:
@@ -103,11 +95,26 @@ def _is_bfloat16(dataset: Any) -> bool:
     return dataset.dtype == np.dtype("V2")
 
 
-def _array(source: Source, name: str, dataset: Any) -> np.ndarray:
+def _array(source: Source, sizes: Sizes, name: str, dataset: Any) -> np.ndarray:
     if dataset.external or dataset.is_virtual:
         raise Refusal(f"{name!r} keeps its data in another file, which Keras does not write")
     source.reserve(name, dataset.shape, dataset.dtype.itemsize)
     if dataset.chunks:
-        source.reserve(name, dataset.chunks, dataset.dtype.itemsize)
+        _check_chunks(sizes, name, dataset, source.reserve(name, dataset.chunks, dataset.dtype.itemsize))
     array = np.asarray(dataset[()])
     return array.view(jnp.bfloat16) if _is_bfloat16(dataset) else array
+
+
+def _check_chunks(sizes: Sizes, name: str, dataset: Any, chunk_bytes: int) -> None:
+    """Keras writes arrays whole, but a file may have been repacked. The library inflates a chunk without bound."""
+    chunks: list[Any] = []
+    dataset.id.chunk_iter(chunks.append)
+    for chunk in chunks:
+        sizes.check_span(f"a chunk of {name!r}", chunk.byte_offset, chunk.size)
+        if dataset.compression == "gzip" and not chunk.filter_mask:
+            limit = chunk_bytes + _FILTER_BYTES
+            stored = dataset.id.read_direct_chunk(chunk.chunk_offset)[1]
+            if len(zlib.decompressobj().decompress(stored, limit)) == limit:
+                raise Refusal(
+                    f"a chunk of {name!r} unpacks past its {chunk_bytes:,} bytes; the file is damaged"
+                )

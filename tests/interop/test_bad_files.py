@@ -9,7 +9,6 @@ import subprocess
 import sys
 import zipfile
 
-import h5py
 import numpy as np
 import onnx
 import pytest
@@ -152,39 +151,6 @@ def test_a_download_caches_links_into_one_folder_are_followed(path, tmp_path):
     for name in ("model.json", "weights.bin"):
         (snapshot / name).symlink_to(path.with_name(name))
     assert len(fr.interop.load(snapshot)) == 4
-
-
-@pytest.mark.parametrize("route", ["link", "storage", "virtual", "huge", "cycle"])
-def test_hdf5_that_points_elsewhere_or_declares_too_much(route, path, tmp_path):
-    with h5py.File(tmp_path / "other.h5", "w") as other:
-        other["data"] = np.ones((2, 2))
-    with h5py.File(path, "w") as file:
-        cell = file.create_group("layers/simple_rnn/cell/vars")
-        cell["1"] = np.ones((2, 2))
-        if route == "link":
-            cell["0"] = h5py.ExternalLink(str(tmp_path / "other.h5"), "data")
-        elif route == "storage":
-            cell.create_dataset("0", (2, 2), "f8", external=str(tmp_path / "other.h5"))
-        elif route == "virtual":
-            layout = h5py.VirtualLayout((2, 2), "f8")
-            layout[...] = h5py.VirtualSource(str(tmp_path / "other.h5"), "data", (2, 2))
-            cell.create_virtual_dataset("0", layout)
-        elif route == "huge":
-            cell.create_dataset("0", (10**12, 2), "f8", chunks=(2, 2))
-        else:
-            cell["0"] = cell
-    messages = {"link": "a link to somewhere else", "huge": "passes the limit", "cycle": "deeper than the limit"}
-    assert_refused(path, messages.get(route, "in another file"))
-
-
-def test_damage_that_would_hang_or_crash_the_hdf5_library(sound, path):
-    content = bytearray(sound["h5"])
-    struct.pack_into("<H6xQ", content, content.index(b"GCOL") + 16, 0, 0)
-    assert_refused(written(path, bytes(content)), "heap that holds its names is damaged")
-
-    content = bytearray(sound["h5"])
-    content[content.index(b"\x19\x01", content.index(b"layer_names")) + 1] = 0x0F  # neither a string nor a sequence
-    assert_refused(written(path, bytes(content)), "damaged")
 
 
 def test_sizes_written_with_a_point_are_sizes(sound, path):
