@@ -21,8 +21,8 @@ import numpy as np
 import torch
 
 import funcrnn as fr
-from funcrnn.train import language_model
-from funcrnn.train.text import read_text
+from funcrnn.cli import language_model
+from funcrnn.cli.text import read_text
 
 STEPS_A_ROUND = 20
 RATE, DECAY = 2e-3, 0.95

@@ -169,8 +169,20 @@ class FunctionCell(Cell):
         return name if name.isidentifier() else "function"
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
-        noise = {"key": key} if _takes_key(self.function) else {}
+        noise = {"key": key} if takes_key(self.function) else {}
         return self.function(params, x, state, **noise)
+
+
+def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
+    """Calls a step that may have been written to take neither a key nor a state of None, and insists on a pair."""
+    state = cell.initial_state(params, x) if state is None else state
+    result = cell.step(params, x, state, **key_argument(cell.step, key))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"A step must return the pair (output, new state); {cell.kind} returned {jax.tree.structure(result)}. "
+            "If the output is the state, return it twice."
+        )
+    return result[0], result[1]
 
 
 def member_key(key: jax.Array | None, name: str) -> jax.Array | None:
@@ -180,10 +192,10 @@ def member_key(key: jax.Array | None, name: str) -> jax.Array | None:
 
 def key_argument(function: Callable[..., Any], key: jax.Array | None) -> dict[str, jax.Array]:
     """`{"key": key}` if there is a key and `function` takes one."""
-    return {"key": key} if key is not None and _takes_key(function) else {}
+    return {"key": key} if key is not None and takes_key(function) else {}
 
 
-def _takes_key(function: Callable[..., Any]) -> bool:
+def takes_key(function: Callable[..., Any]) -> bool:
     try:
         return "key" in inspect.signature(function).parameters
     except (TypeError, ValueError):

@@ -9,14 +9,15 @@ PACKAGE = pathlib.Path(__file__).resolve().parents[1] / "funcrnn"
 MAY_IMPORT = {
     "cell": set(),
     "atomic": set(),
+    "display": set(),
     "handwritten": {"cell"},
-    "layers": {"cell"},
-    "cells": {"cell", "layers"},
-    "compose": {"cell", "layers"},
+    "layers": {"cell", "display"},
+    "cells": {"cell", "display", "layers"},
+    "compose": {"cell", "display", "layers"},
     "engine": {"atomic"},
-    "sequence": {"cell", "handwritten", "engine"},
+    "sequence": {"cell", "display", "handwritten", "engine"},
     "optim": {"cell"},
-    "interop": {"cell", "layers", "cells", "compose", "atomic"},
+    "interop": {"cell", "display", "layers", "cells", "compose", "atomic"},
 }
 ON_TOP = {"train", "testing", "plot", "cli", "__init__", "__main__"}
 ROOMS = sorted({source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in PACKAGE.rglob("*.py")})

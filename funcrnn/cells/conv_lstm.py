@@ -12,8 +12,9 @@ from jax import Array, lax
 from funcrnn.cell import Params, State
 from funcrnn.cells.lstm import LSTMState
 from funcrnn.cells.recurrent import Layout, Recurrent, dropped
+from funcrnn.display import describe
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_sizes, describe
+from funcrnn.layers.checks import check_sizes
 from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import plus_bias, split
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, Params, PyTree, State, member_key
+from funcrnn.display import describe
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_params, check_sizes, check_width, describe, features
+from funcrnn.layers.checks import check_params, check_sizes, check_width, features
 from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
 from funcrnn.layers.products import DroppedRows, output_type, sum_type
 

@@ -12,8 +12,9 @@ from jax import Array
 
 from funcrnn.cell import Layer, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, over_features, present, refuse_step
+from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
-from funcrnn.layers.checks import check_choice, describe
+from funcrnn.layers.checks import check_choice
 from funcrnn.layers.function import LayerLike, as_layer
 
 Merge = str | Callable[[Any, Any], Any]

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from funcrnn.cell import Layer
-from funcrnn.compose.paths import printable, table
 from funcrnn.compose.wiring import Source, Wiring
+from funcrnn.display import printable, table
 
 _WIDTH, _HEIGHT, _GAP, _DROP, _LANE = 132, 40, 24, 36, 10
 _INK, _DELAYED = "#444", "#c2410c"

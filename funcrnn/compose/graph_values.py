@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from funcrnn.cell import PyTree
 from funcrnn.compose.wiring import Source, Wiring, unused
-from funcrnn.layers.checks import describe
+from funcrnn.display import describe
 
 
 def named_inputs(names: tuple[str, ...], x: PyTree) -> dict[str, PyTree]:

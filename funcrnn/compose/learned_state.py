@@ -13,7 +13,7 @@ from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State
 from funcrnn.compose.paths import path_of
 from funcrnn.compose.shapes import one_step
 from funcrnn.compose.wrappers import CellWrapper, around_cells
-from funcrnn.layers.checks import describe
+from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike
 
 NAME = "initial_state"

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, key_argument, member_key
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step, member_key
+from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
-from funcrnn.layers.checks import describe
 from funcrnn.layers.function import as_layer
 
 
@@ -102,15 +102,9 @@ def over_features(per_step: Array, like: Array) -> Array:
     return jnp.expand_dims(per_step, tuple(range(per_step.ndim, like.ndim)))
 
 
-def step_from(cell: Cell, params: Params, x: PyTree, state: State, key: Array | None) -> tuple[Any, Any]:
-    """A member's step, for a `step` that may take neither a key nor a state of None."""
-    state = cell.initial_state(params, x) if state is None else state
-    return cell.step(params, x, state, **key_argument(cell.step, key))
-
-
 def member_stepper(key: Array | None) -> Callable[..., tuple[Any, Any]]:
     """What `Timeline.member` is for a sequence, for one step."""
-    return lambda name, cell, params, x, state: step_from(cell, params, x, state, member_key(key, name))
+    return lambda name, cell, params, x, state: call_step(cell, params, x, state, member_key(key, name))
 
 
 def member_noise(key: Array, name: str, cell: Any, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:

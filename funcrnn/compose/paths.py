@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params
+from funcrnn.display import table
 
 
 def find_params(params: Params, pattern: str = "*") -> dict[str, Array]:
@@ -67,17 +68,6 @@ def summary(params: Params) -> str:
     total = f"{sum(counts.values()):,}"
     rows = [("path", "shape", "type", "count"), *rows, ("total", "", "", total)]
     return table([(*row[:-1], row[-1].rjust(max(len("count"), len(total)))) for row in rows])
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns. Control characters are written as escapes, so that names stay text in a terminal."""
-    rows = [[printable(text) for text in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def path_of(keys: Any) -> str:

@@ -11,7 +11,7 @@ from jax import Array
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
 from funcrnn.compose.members import Wrapper, masked, refuse_step
 from funcrnn.compose.wrappers import CellWrapper
-from funcrnn.layers.checks import describe
+from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import output_type
 

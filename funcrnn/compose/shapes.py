@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 
 
 def one_step(xs: PyTree) -> PyTree:
@@ -44,7 +44,7 @@ class _SingleStep:
 
     def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         x = jax.tree.map(lambda leaf: leaf[:, 0], xs)
-        y, state = cell.step(params, x, cell.initial_state(params, x) if state is None else state)
+        y, state = call_step(cell, params, x, state, None)
         return as_sequence(y), state
 
     def member(

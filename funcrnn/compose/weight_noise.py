@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 import jax
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
-from funcrnn.compose.members import step_from
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
 from funcrnn.compose.paths import by_path, matches, path_of
 from funcrnn.compose.wrappers import CellWrapper, around_cells, as_cell
 from funcrnn.layers.base import settings
@@ -76,10 +75,10 @@ class _WeightNoise(CellWrapper):
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         """Outside `unroll`, the mask comes from this step's key: pass the same one to hold it."""
         if key is None:
-            return step_from(self.layer, params, x, state, None)
+            return call_step(self.layer, params, x, state, None)
         state = self.initial_state(params, x) if state is None else state
         cell, params = self.draw_noise(key, params, x, state)
-        return step_from(cell, params, x, state, member_key(key, "layer"))
+        return call_step(cell, params, x, state, member_key(key, "layer"))
 
     def _changed(self, key: Array, params: Params, change: Callable[[Any, Array], Any]) -> Params:
         """`params` with `change` applied to each of the named weights, with a key of its own."""

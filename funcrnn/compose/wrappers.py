@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
-from funcrnn.compose.members import Composite, Wrapper, step_from
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
+from funcrnn.compose.members import Composite, Wrapper
 from funcrnn.layers.affine import AffineRecurrent
 from funcrnn.layers.base import Stateless
 from funcrnn.layers.function import LayerLike, as_layer
@@ -24,7 +24,7 @@ class CellWrapper(Wrapper, Cell):
         return getattr(self.layer, "outputs_state", False)
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        return step_from(self.layer, params, x, state, member_key(key, "layer"))
+        return call_step(self.layer, params, x, state, member_key(key, "layer"))
 
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         cell, params = self.layer.draw_noise(member_key(key, "layer"), params, x, state)

@@ -11,8 +11,9 @@ from jax import Array
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.compose.wrappers import CellWrapper, around_cells
+from funcrnn.display import describe
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_rate, describe
+from funcrnn.layers.checks import check_rate
 from funcrnn.layers.dropout import happens
 from funcrnn.layers.function import LayerLike
 

@@ -100,12 +100,14 @@ class Graph:
     def between(self, inputs: Sequence[Var], outputs: Sequence[Var], *, effects: bool = False) -> Graph:
         return Graph(tuple(inputs), tuple(self.upstream(outputs, set(inputs), effects=effects)), tuple(outputs))
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, *arguments: Any, change: Callable[[Var, Any], Any] = lambda _, value: value) -> list[Any]:
+        """The outputs. `change` sees each value as it is made, and may replace it."""
         given = dict(zip(self.inputs, arguments, strict=True))
         values = dict(given)
         for node in self.nodes:
             results = node.apply(*(values.get(var, var.constant) for var in node.inputs))
-            values.update((var, result) for var, result in zip(node.outputs, results, strict=True) if var not in given)
+            made = zip(node.outputs, results, strict=True)
+            values.update((var, change(var, result)) for var, result in made if var not in given)
         return [values.get(var, var.constant) for var in self.outputs]
 
     def opened(self, calls: Container[str] = ALL_CALLS) -> Graph:
@@ -180,7 +182,7 @@ def zeros(aval: Any) -> jax.Array:
     return vary(jnp.zeros(aval.shape, aval.dtype), varying_axes(aval))
 
 
-def is_literal(atom: Any) -> bool:
+def _is_literal(atom: Any) -> bool:
     return hasattr(atom, "val")
 
 
@@ -207,7 +209,7 @@ def _inline(nodes: list[Node], jaxpr: Any, arguments: Sequence[Var], calls: Cont
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
 
     def read(atom: Any) -> Var:
-        return Var(atom.aval, atom.val) if is_literal(atom) else known[atom]
+        return Var(atom.aval, atom.val) if _is_literal(atom) else known[atom]
 
     for eqn in jaxpr.eqns:
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)

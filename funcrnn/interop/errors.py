@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from funcrnn import display
+
 
 class Refusal(ValueError):
     """An error whose message already names its cause."""
 
 
 def printable(text: str, limit: int = 200) -> str:
-    """`text` with control characters escaped, so that it cannot act on a terminal."""
-    shortened = text if len(text) <= limit else text[:limit] + "..."
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shortened)
+    """A file's text can be of any length, so it is cut short too."""
+    return display.printable(text if len(text) <= limit else text[:limit] + "...")
 
 
 @contextlib.contextmanager

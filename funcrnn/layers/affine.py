@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params, PyTree, State
+from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, describe, features, several
+from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, features, several
 from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, output_type, plus_bias, sum_type
 

@@ -6,10 +6,10 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree
+from funcrnn.display import describe
 from funcrnn.layers.base import Builtin
 
 
@@ -112,14 +112,3 @@ def check_params(layer: Builtin, params: Params, shapes: Mapping[str, tuple[int 
                 f"{layer!r} needs `{name}` of shape {str(shape).replace('None', 'D')}; received {actual}. "
                 "These parameters may be transposed, or belong to a layer of another size."
             )
-
-
-def describe(tree: PyTree) -> str:
-    """A pytree with each array written as `float32[2, 3]`."""
-
-    def leaf(x: Any) -> str:
-        return f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
-
-    if isinstance(tree, list) and len(tree) > 8:
-        return f"a list of {len(tree)} items"
-    return str(jax.tree.map(leaf, tree)).replace("'", "")

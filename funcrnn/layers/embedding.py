@@ -12,8 +12,9 @@ from jax import Array
 from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
+from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_params, check_sizes, describe
+from funcrnn.layers.checks import check_params, check_sizes
 from funcrnn.layers.initializers import Initializer, Parametric, standard_normal
 from funcrnn.layers.products import widened
 

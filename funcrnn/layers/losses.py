@@ -11,8 +11,9 @@ from jax import Array
 from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
+from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_same_shapes, describe, features, several
+from funcrnn.layers.checks import check_same_shapes, features, several
 from funcrnn.layers.embedding import check_ids
 from funcrnn.layers.products import sum_type
 

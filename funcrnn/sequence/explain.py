@@ -11,6 +11,7 @@ import jax
 import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.display import printable, table
 from funcrnn.engine.paths import PARTITIONED
 from funcrnn.engine.run import Run
 from funcrnn.sequence import call
@@ -61,26 +62,24 @@ class Explanation:
     def reasons(self) -> tuple[str, ...]:
         """What keeps loops off the fused path."""
         pairs = ((loop.name, reason) for loop in self.loops for reason in (loop.forward_reason, loop.backward_reason))
-        return tuple(dict.fromkeys(f"{_printable(name)}: {reason}" for name, reason in pairs if reason))
+        return tuple(dict.fromkeys(f"{printable(name)}: {reason}" for name, reason in pairs if reason))
 
     def __repr__(self) -> str:
-        rows = self._table()
-        widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]))]
-        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), *self.reasons])
+        return "\n".join([table(self._rows()), *self.reasons])
 
     def _repr_html_(self) -> str:
-        head, *rows = self._table()
+        head, *rows = self._rows()
 
         def line(tag: str, row: tuple[str, ...]) -> str:
             return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(t)}</{tag}>' for t in row) + "</tr>"
 
-        table = f"<table>{line('th', head)}{''.join(line('td', row) for row in rows)}</table>"
-        return table + "".join(f"<p>{html.escape(reason)}</p>" for reason in self.reasons)
+        grid = f"<table>{line('th', head)}{''.join(line('td', row) for row in rows)}</table>"
+        return grid + "".join(f"<p>{html.escape(reason)}</p>" for reason in self.reasons)
 
-    def _table(self) -> list[tuple[str, ...]]:
+    def _rows(self) -> list[tuple[str, ...]]:
         def row(loop: LoopReport) -> tuple[str, ...]:
             source = "hand-written" if loop.handwritten else "from jax.vjp"
-            return _printable(loop.name), _MEANINGS[loop.forward], f"{_MEANINGS[loop.backward]}, {source}"
+            return printable(loop.name), _MEANINGS[loop.forward], f"{_MEANINGS[loop.backward]}, {source}"
 
         return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]
 
@@ -128,7 +127,3 @@ def _placement(tree: PyTree) -> tuple[str, int]:
 
 def _slowest(paths: list[str]) -> str:
     return next((path for path in ("scan", "hoisted", "fused") if path in paths), "batched")
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)

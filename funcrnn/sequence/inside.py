@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, Params, PyTree, State
-from funcrnn.engine.graph import is_literal
+from funcrnn.cell import Cell, Params, PyTree, State, call_step
+from funcrnn.engine.graph import Var, trace_open
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
 from funcrnn.sequence.unroll import unroll
-from funcrnn.sequence.wrappers import call_step, with_states
+from funcrnn.sequence.wrappers import with_states
 
 
 def total_gradients(
@@ -58,15 +57,12 @@ class _Gates(Cell):
         return _Gates(cell), params
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
-        traced, shapes = _traced(self.cell, params, x, state, key)
-        gates, varying, rows = [], _varying(traced.jaxpr), jax.tree.leaves(shapes)[0].shape[:1]
-
-        def note(primitive: str, variable: Any, value: jax.Array) -> jax.Array:
-            if primitive == "logistic" and variable in varying and value.shape[:1] == rows:
-                gates.append(value)
-            return value
-
-        return gates, _evaluate(traced, shapes, (x, state), note)[1]
+        step = _TracedStep(self.cell, params, x, state, key)
+        graph, rows = step.graph, step.graph.outputs[0].shape[:1]
+        varying = graph.downstream(step.arguments)
+        sigmoids = [node.outputs[0] for node in graph.nodes if node.name == "logistic"]
+        gates = [var for var in sigmoids if var in varying and var.shape[:1] == rows]
+        return graph.between(graph.inputs, gates)(*step.operands), step.structure.unflatten(graph(*step.operands))[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,44 +80,29 @@ class _Nudged(Cell):
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
         x, nudges = x[0], jax.tree.leaves(x[1])
-        traced, shapes = _traced(self.cell, params, x, state, key)
-        places = traced.jaxpr.outvars[len(jax.tree.leaves(shapes[0])) :]
+        step = _TracedStep(self.cell, params, x, state, key)
+        places = jax.tree.leaves(step.structure.unflatten(step.graph.outputs)[1])
         pending = {k: nudge for k, nudge in enumerate(nudges) if jnp.issubdtype(nudge.dtype, jnp.inexact)}
 
-        def add(_: str, variable: Any, value: jax.Array) -> jax.Array:
-            return sum((pending.pop(k) for k in list(pending) if places[k] is variable), value)
+        def add(var: Var, value: jax.Array) -> jax.Array:
+            return sum((pending.pop(k) for k in list(pending) if places[k] is var), value)
 
-        y, new = _evaluate(traced, shapes, (x, state), add)
+        y, new = step.structure.unflatten(step.graph(*step.operands, change=add))
         # A leaf that the step only passes along, as a delay line does, is computed nowhere.
         leaves = [leaf + pending[k] if k in pending else leaf for k, leaf in enumerate(jax.tree.leaves(new))]
         return y, jax.tree.structure(new).unflatten(leaves)
 
 
-def _traced(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[Any, Any]:
-    with jax.disable_jit():  # so that what an inner `jit` computes is in sight
-        return jax.make_jaxpr(lambda x, state: call_step(cell, params, x, state, key), return_shape=True)(x, state)
+class _TracedStep:
+    """A step as a graph. `arguments` are those of its inputs that stand for x and the state."""
 
+    def __init__(self, cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> None:
+        leaves, structure = jax.tree.flatten((x, state))
 
-def _varying(jaxpr: Any) -> set[Any]:
-    """The variables that depend on the step's input or state, and not on its parameters alone."""
-    varying = set(jaxpr.invars)
-    for equation in jaxpr.eqns:
-        if any(not is_literal(atom) and atom in varying for atom in equation.invars):
-            varying.update(equation.outvars)
-    return varying
+        def flat(*leaves: Any) -> list[Any]:
+            x, state = structure.unflatten(leaves)
+            results, self.structure = jax.tree.flatten(call_step(cell, params, x, state, key))
+            return results
 
-
-def _evaluate(traced: Any, shapes: Any, arguments: PyTree, visit: Callable[[str, Any, Any], Any]) -> tuple[Any, Any]:
-    """Runs a traced step. `visit(primitive, variable, value)` sees each value as it is made, and may replace it."""
-    given = [*traced.consts, *jax.tree.leaves(arguments)]
-    values = dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], given, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if is_literal(atom) else values[atom]
-
-    for equation in traced.jaxpr.eqns:
-        primitive = equation.primitive
-        results = primitive.bind(*map(read, equation.invars), **primitive.get_bind_params(equation.params))
-        for variable, value in zip(equation.outvars, results if primitive.multiple_results else [results], strict=True):
-            values[variable] = visit(primitive.name, variable, value)
-    return jax.tree.structure(shapes).unflatten(map(read, traced.jaxpr.outvars))
+        self.graph, captured = trace_open(flat, leaves)
+        self.operands, self.arguments = [*captured, *leaves], self.graph.inputs[len(captured) :]

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State
-from funcrnn.sequence.wrappers import call_step
+from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, call_step
+from funcrnn.display import describe
 
 _STATE_RULE = "A step must return a state with the structure, shapes and dtypes of the one that it takes"
 
@@ -56,7 +56,7 @@ def _check_against_initial(cell: Cell, params: Params, x: PyTree, state: State) 
         return
     if jax.tree.structure(expected) != jax.tree.structure(state):
         raise TypeError(
-            f"The state of {cell.kind} is {_shapes(expected)}; received {_shapes(state)}. "
+            f"The state of {cell.kind} is {describe(expected)}; received {describe(state)}. "
             "Pass a state that unroll or initial_state returned, or None."
         )
     for (path, leaf), like in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True):
@@ -76,14 +76,14 @@ def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Ar
                 f"A bare function needs its first state passed; {cell.kind} failed with state=None ({error}). "
                 "Call unroll(function, params, xs, state), with state of shape (B, ...)."
             ) from error
-        error.add_note(f"Raised in the cell {cell.kind!r}, with input {_shapes(x)} and state {_shapes(state)}.")
+        error.add_note(f"Raised in the cell {cell.kind!r}, with input {describe(x)} and state {describe(state)}.")
         raise
 
 
 def _check_shapes(state: State, new: State) -> None:
     if jax.tree.structure(state) != jax.tree.structure(new):
         fix = "Pass the first state to unroll" if state is None else "Use the same containers for both"
-        raise TypeError(f"{_STATE_RULE}; it took {_shapes(state)} and returned {_shapes(new)}. {fix}.")
+        raise TypeError(f"{_STATE_RULE}; it took {describe(state)} and returned {describe(new)}. {fix}.")
     for (path, old), leaf in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True):
         if old.shape != leaf.shape:
             raise ValueError(
@@ -99,7 +99,3 @@ def _promoted(path: Any, leaf: jax.Array, new: Any, loose: bool) -> jax.Array:
             f"Pass the state as {new.dtype}."
         )
     return leaf if leaf.dtype == new.dtype else leaf.astype(new.dtype)
-
-
-def _shapes(tree: PyTree) -> str:
-    return str(jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)).replace("'", "")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
 from funcrnn.engine.loop import fill_inactive
 from funcrnn.engine.run import Inputs, Run, Step
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
@@ -126,7 +126,7 @@ class Timeline:
 
     def _step(self, cell: Cell, resets: jax.Array | None) -> Step:
         def plain(params: Params, now: wrappers.Moment, state: State) -> tuple[PyTree, State]:
-            y, state = wrappers.call_step(cell, params, now.x, state, now.key)
+            y, state = call_step(cell, params, now.x, state, now.key)
             return jax.tree.map(jnp.asarray, (y, state))
 
         step = plain if self.mask is None else wrappers.masked(plain)

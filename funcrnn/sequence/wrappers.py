@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, key_argument
+from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, call_step
 
 
 class Moment(NamedTuple):
@@ -117,7 +117,6 @@ class _WithStates(Cell):
         return self.cell.initial_state(params, x)
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
-        state = self.initial_state(params, x) if state is None else state
         y, state = call_step(self.cell, params, x, state, key)
         return (y, state), state
 
@@ -130,14 +129,3 @@ class _WithStates(Cell):
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.cell.check_values(xs, mask)
-
-
-def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
-    """Calls a step that may have been written without a `key` argument, and insists on a pair."""
-    result = cell.step(params, x, state, **key_argument(cell.step, key))
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(
-            f"A step must return the pair (output, new state); {cell.kind} returned {jax.tree.structure(result)}. "
-            "If the output is the state, return it twice."
-        )
-    return result[0], result[1]

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Params, PyTree, State
+from funcrnn.cell import Params, PyTree, State, takes_key
 
 Metrics = dict[str, Any]
 _RESERVED = ("step", "applied")
-
-
-def takes_key(loss: Callable[..., Any]) -> bool:
-    return "key" in inspect.signature(loss).parameters
 
 
 @dataclasses.dataclass(frozen=True)

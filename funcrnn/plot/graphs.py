@@ -3,21 +3,43 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
+
+from funcrnn.compose.graph import Graph
+from funcrnn.plot.axes import given_or_new
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _PIXELS_AN_INCH = 96
 
 
-def inches(svg: str) -> tuple[float, float]:
+def wiring(graph: Any, ax: Axes | None = None) -> Axes:
+    """Draws the nodes and wires of an `fr.graph`, from the inputs at the top. Delayed wires are dashed.
+
+    >>> import funcrnn as fr
+    >>> rnn = fr.graph({"sum": fr.affine(8), "h": fr.tanh()}, ["x, h[t-1] -> sum -> h"], outputs="h")
+    >>> "h[t-1]" in [label.get_text() for label in fr.plot.wiring(rnn).texts]
+    True
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"wiring draws what `fr.graph` returns; received {graph!r}. Print other layers.")
+    svg = graph._repr_svg_()
+    ax = given_or_new(ax, figsize=_inches(svg), gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1})
+    _draw(svg, ax)
+    return ax
+
+
+def _inches(svg: str) -> tuple[float, float]:
     root = ElementTree.fromstring(svg)
     return float(root.attrib["width"]) / _PIXELS_AN_INCH, float(root.attrib["height"]) / _PIXELS_AN_INCH
 
 
-def draw(svg: str, ax: Any) -> None:
+def _draw(svg: str, ax: Any) -> None:
     from matplotlib.patches import FancyBboxPatch, PathPatch
 
-    width, height = (side * _PIXELS_AN_INCH for side in inches(svg))
+    width, height = (side * _PIXELS_AN_INCH for side in _inches(svg))
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     ax.set_axis_off()
     points = 72 * min(ax.bbox.width / width, ax.bbox.height / height) / ax.figure.dpi

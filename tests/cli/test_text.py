@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from funcrnn.train import text
+from funcrnn.cli import terminal, text
 
 CLEAN = "Café “déjà vu” — 5 €\nsecond line\n" * 3
 
@@ -69,4 +69,4 @@ def test_what_is_not_text_is_refused(tmp_path, content, message):
 
 
 def test_control_characters_do_not_reach_a_terminal():
-    assert text.printable("a\x1b[2J\tb\x9b\r\n") == "a\\x1b[2J\tb\\x9b\\x0d\n"
+    assert terminal.escaped("a\x1b[2J\tb\x9b\r\n") == "a\\x1b[2J\tb\\x9b\\x0d\n"

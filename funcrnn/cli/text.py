@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import os
-import re
 import stat
 import unicodedata
 import zlib
@@ -57,11 +56,6 @@ def encode(string: str, alphabet: str) -> np.ndarray:
         shown = ", ".join(map(repr, unknown[:10]))
         raise ValueError(f"The prompt may use only characters that were in the training text; these were not: {shown}.")
     return np.array([alphabet.index(character) for character in string], np.int32)
-
-
-def printable(string: str) -> str:
-    """`string` with the control characters that a terminal would obey written as escapes."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", string)
 
 
 def _read(path: str | os.PathLike[str], encoding: str) -> Text:

@@ -14,7 +14,7 @@ import optax
 
 import funcrnn as fr
 from funcrnn.cell import Params, State
-from funcrnn.train.text import Text, encode
+from funcrnn.cli.text import Text, encode
 
 CELLS = {"lstm": fr.lstm, "gru": fr.gru, "elman": fr.elman}
 _SAMPLED_AT_ONCE = 256

@@ -1,0 +1,30 @@
+"""Names, tables and trees of arrays as text for people. Whatever came from a user or a file stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written as escapes, so that it cannot act on a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    rows = [[printable(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe(tree: Any) -> str:
+    """A pytree with each array written as `float32[2, 3]`."""
+
+    def leaf(x: Any) -> str:
+        return f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
+
+    if isinstance(tree, list) and len(tree) > 8:
+        return f"a list of {len(tree)} items"
+    return str(jax.tree.map(leaf, tree)).replace("'", "")

@@ -1,0 +1,18 @@
+"""Where every plot begins."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def given_or_new(ax: Axes | None, **figure: Any) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: run `pip install 'funcrnn[plot]'`.") from error
+    return pyplot.subplots(**figure)[1]
