@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
+from funcrnn.display import describe
+
 PyTree = Any
 Params = Any
 State = Any
@@ -187,7 +189,18 @@ def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Arra
 
 def member_key(key: jax.Array | None, name: str) -> jax.Array | None:
     """The key of a composite's member. It depends on the name alone, so adding a member changes no other's draws."""
-    return None if key is None else jax.random.fold_in(key, jnp.uint32(zlib.crc32(name.encode())))
+    return None if key is None else jax.random.fold_in(check_key(key), jnp.uint32(zlib.crc32(name.encode())))
+
+
+def check_key(key: Any) -> jax.Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = str(dtype).startswith("key<") and shape == ()
+    if not typed and not (dtype == jnp.uint32 and shape in ((2,), (4,))):
+        raise TypeError(
+            f"key must be one JAX random key; received {describe(key)}. "
+            "Make one with jax.random.key(seed). `init` takes it first."
+        )
+    return key
 
 
 def key_argument(function: Callable[..., Any], key: jax.Array | None) -> dict[str, jax.Array]:

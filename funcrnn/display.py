@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+_LONGEST = 400
+
 
 def printable(text: str) -> str:
     """`text` with control characters written as escapes, so that it cannot act on a terminal."""
@@ -27,4 +29,5 @@ def describe(tree: Any) -> str:
 
     if isinstance(tree, list) and len(tree) > 8:
         return f"a list of {len(tree)} items"
-    return str(jax.tree.map(leaf, tree)).replace("'", "")
+    text = str(jax.tree.map(leaf, tree)).replace("'", "")
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."

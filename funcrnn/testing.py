@@ -49,7 +49,8 @@ def check_gradients(
     """
     rng = np.random.default_rng(seed)
     with jax.enable_x64():
-        params, xs, state = jax.tree.map(lambda a: np.asarray(a, np.float64) if _is_real(a) else a, (params, xs, state))
+        # Copies: JAX may remember a NumPy array that it has already seen as float32.
+        params, xs, state = jax.tree.map(lambda a: np.array(a, np.float64) if _is_real(a) else a, (params, xs, state))
         params = jax.tree.map(lambda a: 0.1 * rng.normal(size=a.shape) if _is_real(a) and not a.any() else a, params)
         ys, last = jax.eval_shape(lambda: unroll(layer, params, xs, state, **{**options, "backend": "scan"}))
         if state is None and all(map(_is_real, jax.tree.leaves(last))):

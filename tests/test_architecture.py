@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = pathlib.Path(__file__).resolve().parents[1] / "funcrnn"
 MAY_IMPORT = {
-    "cell": set(),
+    "cell": {"display"},
     "atomic": set(),
     "display": set(),
     "handwritten": {"cell"},

@@ -1,10 +1,12 @@
 import dataclasses
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.support import normal
+from tests.support import normal, random_params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,3 +56,11 @@ def test_a_zero_parameter_hides_no_fault():
 def test_a_gradient_of_the_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"dparams\['b'\] has shape \(2, 4\), not \(4,\)"):
         check("unsummed")
+
+
+def test_float64_data_that_a_jitted_function_has_closed_over():
+    cell, xs = fr.elman(2), np.random.default_rng(0).normal(size=(2, 3, 2))
+    params = random_params(cell, xs)
+    loss = jax.jit(lambda p: ((fr.unroll(cell, p, xs)[0] - xs) ** 2).mean())
+    assert loss(params) > 0
+    fr.testing.check_gradients(cell, params, xs)

@@ -224,3 +224,15 @@ def test_wiring_has_every_node_and_wire(ax):
 def test_bad_input_gets_a_clear_error(draw, message):
     with pytest.raises((TypeError, ValueError), match=message):
         draw()
+
+
+def test_history_draws_any_metric():
+    def loss(w, x):
+        return {"loss": w * x, "$x$": x}
+
+    history = fr.fit(loss, 0.0, fr.rmsprop(0.1), [1.0, 3.0], validation=[5.0], progress=False)[1]
+    assert [list(line.get_ydata()) for line in history.plot(metric="$x$").lines] == [[1, 3], [5]]
+    with pytest.raises(ValueError, match=r"no metric 'accuracy'; it has \['\$x\$', 'loss'\]"):
+        history.plot(metric="accuracy")
+    with pytest.raises(TypeError, match="by keyword"):
+        history.plot("$x$")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, Params, PyTree, State, member_key
+from funcrnn.cell import Cell, Params, PyTree, State, check_key, member_key
 from funcrnn.display import describe
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_params, check_sizes, check_width, features
@@ -54,6 +54,7 @@ class Recurrent(Parametric, Cell):
         return []
 
     def init(self, key: Array, xs: PyTree) -> Params:
+        check_key(key)
         params = {
             name: self.draw(initializer, member_key(key, name), *shape, blocks=blocks)
             for name, (initializer, shape, blocks) in self._layout(features(self, xs)).items()
@@ -90,9 +91,11 @@ class Recurrent(Parametric, Cell):
 
     def check_rank(self, x: Array) -> None:
         if len(x.shape) != 2:
+            few = "Add a missing axis with `x[None]` or `x[..., None]`."
+            many = "Take one step of a sequence with `xs[:, 0]`, or flatten the features."
             raise ValueError(
                 f"{self!r} takes steps of shape (B, D), from sequences of (B, T, D) or (T, D); received a step of "
-                f"{describe(x)}. Add a missing axis with `x[None]` or `x[..., None]`, or flatten the features."
+                f"{describe(x)}. {few if len(x.shape) < 2 else many}"
             )
 
     def checked_state(self, params: Params, x: Array, state: State) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
+import json
 import math
 import os
 
@@ -16,6 +17,9 @@ from funcrnn.cli.flags import flag
 from funcrnn.cli.language_model import Recipe
 from funcrnn.cli.terminal import complain, escaped
 from funcrnn.cli.text import Text, read_text, text_of
+from funcrnn.compose.paths import summary
+from funcrnn.display import printable
+from funcrnn.train import checkpoint
 
 INTERRUPTED = 130
 
@@ -27,6 +31,10 @@ def train(options: argparse.Namespace) -> int:
     mesh = _mesh(options.devices, recipe)
     print(f"{len(text.tokens):,} characters of {len(text.alphabet)} kinds, read as {text.encoding}")
     print(language_model.explain(text, recipe))
+    if options.resume:
+        complain(
+            f"resuming from {options.out}" if os.path.exists(options.out) else f"no {options.out} yet: starting afresh"
+        )
     saving = {"path": options.out, "save_every": options.save_every, "resume": options.resume}
     history = language_model.train(text, recipe, mesh=mesh, progress=not options.quiet, **saving)
     if history.stopped == "interrupted":
@@ -50,19 +58,42 @@ def sample(options: argparse.Namespace) -> int:
 
 
 def inspect(options: argparse.Namespace) -> int:
-    print(escaped(importlib.import_module("funcrnn.interop").describe(options.file)))
+    describe = (
+        _describe_ours if checkpoint.is_ours(options.file) else importlib.import_module("funcrnn.interop").describe
+    )
+    print(escaped(describe(options.file)))
     return 0
+
+
+def _describe_ours(path: str) -> str:
+    saved, history = checkpoint.read(path)
+    parts = [name for name, part in saved._asdict().items() if part is not None]
+    lines = [f"funcrnn: {', '.join(parts)}"]
+    for name, table in (history or {}).items():
+        if len(table["step"]):
+            lines.append(f"{name} loss {table['loss'][-1]:.4g} at step {int(table['step'][-1]):,}")
+    if saved.metadata is not None:
+        lines.append(f"metadata: {json.dumps(saved.metadata, ensure_ascii=False):.1000}")
+    return "\n".join([*map(printable, lines), summary(saved.params)])
 
 
 def _text(options: argparse.Namespace) -> Text:
     check_writable(options.out)
+    _check_replaceable(options)
     if options.file is None:
         from pydoc_data.topics import topics
 
         return text_of("\n".join(dict.fromkeys(topics[name] for name in sorted(topics))))
-    if os.path.exists(options.out) and os.path.samefile(options.file, options.out):
-        raise ValueError(f"--out would overwrite the text, {options.file}. Name another file.")
     return read_text(options.file, options.encoding)
+
+
+def _check_replaceable(options: argparse.Namespace) -> None:
+    if not os.path.exists(options.out) or not os.path.getsize(options.out):
+        return
+    if options.file is not None and os.path.samefile(options.file, options.out):
+        raise ValueError(f"--out would overwrite the text, {options.file}. Name another file.")
+    if not options.resume and not checkpoint.is_ours(options.out):
+        raise ValueError(f"--out would overwrite {options.out}, which is no funcrnn model. Name another, or delete it.")
 
 
 def _recipe(options: argparse.Namespace, text: Text) -> Recipe:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -40,6 +41,13 @@ def _encoding(name: str) -> str:
     return name
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("funcrnn")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -63,6 +71,7 @@ _RECIPE_FLAGS = {
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="funcrnn", description="Recurrent networks for JAX.")
+    top.add_argument("--version", action="version", version=f"funcrnn {_version()}")
     commands = top.add_subparsers(dest="command", required=True, metavar="{train,sample,inspect}")
 
     def command(name: str, summary: str) -> Callable[..., Any]:
@@ -88,6 +97,6 @@ def parser() -> argparse.ArgumentParser:
     add("--temperature", type=_between(0.0, 100), default=0.8, metavar="X", help="0 takes the likeliest (default: 0.8)")
     add("--seed", type=_SEED, default=0, metavar="N", help="seed of the draws (default: 0)")
 
-    add = command("inspect", "list the recurrent layers in another framework's file")
+    add = command("inspect", "list the recurrent layers in another framework's file, or the contents of funcrnn's own")
     add("file", metavar="FILE")
     return top

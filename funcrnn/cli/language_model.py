@@ -122,7 +122,7 @@ def load(path: str) -> tuple[fr.Checkpoint, Recipe]:
 def sample(path: str, prompt: str, length: int, temperature: float, seed: int) -> Iterator[str]:
     """The prompt, and then `length` characters, in pieces. With no prompt, it starts as if after a line's end."""
     saved, recipe = load(path)
-    alphabet, params = saved.metadata["alphabet"], saved.best_params or saved.params
+    alphabet, params = saved.metadata["alphabet"], saved.result
     model = recipe.model(len(alphabet))
     tokens = encode(prompt or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
     logits, state = fr.unroll(model, params, tokens[None])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
@@ -65,6 +66,12 @@ def entries(owner: Builtin, names: Collection[str], params: Params, state: State
         raise TypeError(
             f"A {owner.constructor}'s parameters are a dict by member, from {list(names)}; "
             f"received {describe(params)}. Pass what its `init` returned."
+        )
+    if unused := [name for name in present(params) if name not in names]:
+        warnings.warn(
+            f"The parameters have {unused}, which this {owner.constructor} does not use: its members are "
+            f"{list(names)}. Is it the model that they were made for? If so, leave those entries out.",
+            stacklevel=1,
         )
     state = {} if state is None else state
     if not isinstance(state, Mapping) or state.keys() - names:

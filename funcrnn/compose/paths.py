@@ -62,7 +62,7 @@ def summary(params: Params) -> str:
     head/w  (3, 500)  float32  1,500
     total                      2,000
     """
-    arrays = by_path(params)
+    arrays = {path: leaf if hasattr(leaf, "shape") else jnp.asarray(leaf) for path, leaf in by_path(params).items()}
     counts = {path: math.prod(array.shape) for path, array in arrays.items()}
     rows = [(path, str(tuple(array.shape)), str(array.dtype), f"{counts[path]:,}") for path, array in arrays.items()]
     total = f"{sum(counts.values()):,}"

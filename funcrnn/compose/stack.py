@@ -7,21 +7,23 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import Composite, blaming, entries, member_noise, member_stepper, present, refuse_step
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.function import LayerLike, as_layer
+from funcrnn.layers.function import Function, LayerLike, as_layer
+from funcrnn.layers.initializers import Parametric
 
 
 def stack(*layers: LayerLike, **named: LayerLike) -> Stack:
     """Layers in order, each taking the outputs of the one before: first `layers`, then `named`.
 
     Parameters and states are dicts by name, with no entry for a member that has none. A name is the keyword given, or
-    the layer's kind and count, as in `lstm_0`. A function of one argument is a stateless layer, and a function of
-    `(params, x, state)` is a cell. A stack of cells is a cell.
+    the layer's kind and count, as in `lstm_0`. A function of one argument is a stateless layer, which sees one step,
+    (B, D). A function of `(params, x, state)` is a cell. A stack of cells is a cell.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model = fr.stack(fr.embedding(65, 8), fr.lstm(16), jnp.tanh, fr.lstm(16), head=fr.affine(65))
@@ -100,7 +102,7 @@ class Stack(Composite):
             return None
         try:
             with blaming(f"the stack's member {name!r}"):
-                return output_like(layer, params, x, state)
+                y = output_like(layer, params, x, state)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             if not isinstance(layer, FunctionCell) or state is not None:
                 raise
@@ -108,6 +110,18 @@ class Stack(Composite):
                 f"The stack cannot size the layers after {name!r}: a bare function has no `init` or `initial_state`. "
                 "Make it a subclass of `fr.Cell`, or pass parameters and states of your own."
             ) from error
+        following = self.members[position + 1][1]
+        if isinstance(layer, Function) and isinstance(following, Parametric) and _lacks_features(y):
+            raise ValueError(
+                f"{following!r} needs features, and the function {name!r} before it gives one number for each row. "
+                "A function in a stack sees one step, (B, D), and never the time axis. To pool over time or take the "
+                "last step, do so on what `fr.unroll` returns."
+            )
+        return y
+
+
+def _lacks_features(y: PyTree) -> bool:
+    return hasattr(y, "ndim") and y.ndim == 1 and jnp.issubdtype(y.dtype, jnp.floating)
 
 
 class CellStack(Stack, Cell):

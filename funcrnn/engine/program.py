@@ -23,7 +23,6 @@ UNARY = (
     *("erf", "erfc", "sin", "cos", "not", "round_bfloat16", "round_float16", "round_float32"),
 )
 BINARY = ("add", "sub", "mul", "div", "max", "min", "pow", "eq", "ne", "lt", "le", "and", "or")
-TERNARY = ("select",)
 REDUCTIONS = ("add", "max", "min")
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Params, PyTree, State
+from funcrnn.cell import Params, PyTree, State, check_key
 from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, features, several
@@ -48,7 +48,7 @@ class Affine(Parametric, Stateless):
 
     def init(self, key: Array, xs: PyTree) -> Params:
         inputs = self._by_weight(xs)
-        b_key, *w_keys = jax.random.split(key, 1 + len(inputs))
+        b_key, *w_keys = jax.random.split(check_key(key), 1 + len(inputs))
         params = {
             name: self.draw(self.w_init, w_key, features(self, x), self.size)
             for w_key, (name, x) in zip(w_keys, inputs.items(), strict=True)
@@ -135,7 +135,7 @@ class AffineRecurrent(Parametric, Stateless):
 
     def init(self, key: Array, xs: PyTree) -> Params:
         size, width = (features(self, x) for x in several(self, xs))
-        u_key, b_key = jax.random.split(key)
+        u_key, b_key = jax.random.split(check_key(key))
         b = {"b": self.draw(self.b_init, b_key, size)} if self.bias else {}
         return {"u": self.draw(self.u_init, u_key, width, size)} | b
 

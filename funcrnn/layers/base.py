@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from funcrnn.cell import Cell, Layer
+from funcrnn.display import describe
 
 T = TypeVar("T")
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def settings(cls: type[T]) -> type[T]:
-    """Makes a frozen dataclass that keeps the repr of `Builtin`."""
-    return dataclasses.dataclass(frozen=True, repr=False)(cls)
+    """Makes a frozen dataclass that keeps the repr of `Builtin`, and explains one argument too many."""
+    made: Any = dataclasses.dataclass(frozen=True, repr=False)(cls)
+    init, positional = made.__init__, made.__match_args__
+
+    @functools.wraps(init)
+    def checked(self: Builtin, *arguments: Any, **keywords: Any) -> None:
+        if len(arguments) > len(positional):
+            raise TypeError(
+                f"{self.constructor} takes {', '.join(positional) or 'no setting'} by position; "
+                f"received {describe(arguments)}. {self.advice_on_arguments}"
+            )
+        init(self, *arguments, **keywords)
+
+    made.__init__ = checked
+    return made
 
 
 @settings
 class Builtin(Layer):
     """A layer that prints as the call that makes it, leaving out the defaults."""
+
+    advice_on_arguments: ClassVar[str] = "Other settings go by keyword, and `init` reads the input's width by itself."
 
     @property
     def constructor(self) -> str:

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree
@@ -51,10 +52,7 @@ def is_number(value: Any) -> bool:
 def features(layer: Builtin, x: PyTree) -> int:
     """The width of an input that has to be one floating array."""
     if not hasattr(x, "shape"):
-        raise TypeError(
-            f"{layer!r} takes one array; received {describe(x)}. "
-            "To join several, put `lambda xs: jnp.concatenate(xs, -1)` before it."
-        )
+        raise TypeError(f"{layer!r} takes one array; received {describe(x)}. {_instead_of(x)}")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"{layer!r} takes floating-point features; received {describe(x)}. "
@@ -66,6 +64,14 @@ def features(layer: Builtin, x: PyTree) -> int:
             "For a single feature, pass `x[..., None]`."
         )
     return x.shape[-1]
+
+
+def _instead_of(x: PyTree) -> str:
+    if x is None:
+        return "To run with no input, write a step that feeds the layer from its state."
+    if all(map(is_number, jax.tree.leaves(x))):
+        return "Pass an example input, such as `jnp.zeros((1, D))`, not a size, a shape or a list of numbers."
+    return "To join several inputs, put `lambda xs: jnp.concatenate(xs, -1)` before it."
 
 
 def several(layer: Builtin, x: PyTree) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from funcrnn.cell import check_key
 from funcrnn.layers.base import Builtin, settings
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]
@@ -37,5 +38,5 @@ class Parametric(Builtin):
         """`blocks` draws of `shape`, side by side. They are made in float32 at least, as QR has no 16-bit form."""
         dtype = jnp.dtype(self.dtype or jnp.result_type(float))
         wide = dtype if dtype.itemsize >= 4 else jnp.float32
-        draws = [initializer(block_key, shape, wide) for block_key in jax.random.split(key, blocks)]
+        draws = [initializer(block_key, shape, wide) for block_key in jax.random.split(check_key(key), blocks)]
         return jnp.concatenate(draws, -1).astype(dtype)

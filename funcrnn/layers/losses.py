@@ -19,6 +19,8 @@ from funcrnn.layers.products import sum_type
 
 
 class _Loss(Stateless):
+    advice_on_arguments = "Make the layer and then call it, as in `fr.mse()(prediction, target)`."
+
     @property
     def arity(self) -> tuple[int, int | None]:
         return 2, 3

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 def given_or_new(ax: Axes | None, **figure: Any) -> Axes:
     if ax is not None:
+        if not hasattr(ax, "plot"):
+            raise TypeError(
+                f"`ax` must be one matplotlib Axes; received {type(ax).__name__}. Pass the rest by keyword."
+            )
         return ax
     try:
         from matplotlib import pyplot

@@ -12,7 +12,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.cell import FunctionCell, Layer, PyTree, State
+from funcrnn.cell import FunctionCell, Layer, PyTree, State, check_key
+from funcrnn.display import describe
 from funcrnn.engine.paths import BACKENDS
 
 GUESSED_UNBATCHED = (
@@ -48,11 +49,11 @@ class Arrays(NamedTuple):
 def as_layer(layer: Layer | Callable[..., Any]) -> Layer:
     if isinstance(layer, Layer):
         return layer
-    if isinstance(layer, type) or not callable(layer):
-        raise TypeError(
-            "unroll takes a layer, or a function (params, x, state) -> (y, state); "
-            f"received {layer!r}. Make a layer by calling its constructor, as in fr.lstm(64)."
-        )
+    rule = "unroll takes a layer, or a function (params, x, state) -> (y, state)"
+    if isinstance(layer, type):
+        raise TypeError(f"{rule}; received {layer!r}. Make a layer by calling its constructor, as in fr.lstm(64).")
+    if not callable(layer):
+        raise TypeError(f"{rule}; received {describe(layer)}. The order is (layer, params, xs).")
     return FunctionCell(layer)
 
 
@@ -75,7 +76,8 @@ def check_arguments(
 ) -> tuple[Settings, Arrays]:
     _check_choice("backend", backend, BACKENDS)
     _check_choice("backward", backward, ("auto", "autodiff"))
-    _check_key(key)
+    if key is not None:
+        check_key(key)
     guessed = batched is None
     batched = _is_batched(xs, state) if batched is None else bool(batched)
     hint = "" if not guessed else " " + (_GUESSED_BATCHED if batched else GUESSED_UNBATCHED)
@@ -105,15 +107,6 @@ def counted_steps(xp: Any, settings: Settings, lengths: Any, mask: Any) -> Any:
 def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; received {value!r}.")
-
-
-def _check_key(key: Any) -> None:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
-    if key is not None and not typed and not (dtype == np.uint32 and shape in ((2,), (4,))):
-        raise TypeError(
-            f"key must be one JAX random key, or None; received {key!r}. Make one with jax.random.key(seed)."
-        )
 
 
 def _checkpoint(checkpoint: Any, steps: int) -> int | None:

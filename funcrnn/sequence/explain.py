@@ -43,10 +43,12 @@ class Explanation:
     Attributes:
         platform: "cpu", "cuda", "tpu" and so on.
         loops: one entry for each cell or stateless layer, in running order.
+        reading: how `xs` was read, if it was guessed to have no batch axis.
     """
 
     platform: str
     loops: tuple[LoopReport, ...]
+    reading: str | None = None
 
     @property
     def forward(self) -> str:
@@ -65,7 +67,7 @@ class Explanation:
         return tuple(dict.fromkeys(f"{printable(name)}: {reason}" for name, reason in pairs if reason))
 
     def __repr__(self) -> str:
-        return "\n".join([table(self._rows()), *self.reasons])
+        return "\n".join([table(self._rows()), *self._notes()])
 
     def _repr_html_(self) -> str:
         head, *rows = self._rows()
@@ -74,7 +76,10 @@ class Explanation:
             return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(t)}</{tag}>' for t in row) + "</tr>"
 
         grid = f"<table>{line('th', head)}{''.join(line('td', row) for row in rows)}</table>"
-        return grid + "".join(f"<p>{html.escape(reason)}</p>" for reason in self.reasons)
+        return grid + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+
+    def _notes(self) -> list[str]:
+        return [*self.reasons, *filter(None, [self.reading])]
 
     def _rows(self) -> list[tuple[str, ...]]:
         def row(loop: LoopReport) -> tuple[str, ...]:
@@ -113,7 +118,9 @@ def explain(
         loops[names] = LoopReport("/".join(names), forward, backward, why_forward, why_backward, handwritten)
 
     jax.eval_shape(lambda: call.run(layer, settings, params, arrays, observer=observe))
-    return Explanation(platform, tuple(loops.values()))
+    guessed = options.get("batched") is None and not settings.batched
+    reading = f"The input is read as one sequence of {settings.steps} steps, not as a batch." if guessed else None
+    return Explanation(platform, tuple(loops.values()), reading)
 
 
 def _placement(tree: PyTree) -> tuple[str, int]:

@@ -31,6 +31,7 @@ def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, 
             if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
                 return state  # a step that is being debugged may look at its values
             raise
+        _check_order(state, y, new)
         _check_shapes(state, new)
         if all(a.dtype == b.dtype for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True)):
             break
@@ -55,9 +56,11 @@ def _check_against_initial(cell: Cell, params: Params, x: PyTree, state: State) 
     if expected is None or isinstance(expected, dict):
         return
     if jax.tree.structure(expected) != jax.tree.structure(state):
+        fields = getattr(expected, "_fields", None)
+        own = f"{type(expected).__name__}({', '.join(fields)}), " if fields else ""
         raise TypeError(
             f"The state of {cell.kind} is {describe(expected)}; received {describe(state)}. "
-            "Pass a state that unroll or initial_state returned, or None."
+            f"Pass {own}a state that unroll or initial_state returned, or None."
         )
     for (path, leaf), like in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True):
         if jnp.shape(leaf) != like.shape:
@@ -76,8 +79,20 @@ def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Ar
                 f"A bare function needs its first state passed; {cell.kind} failed with state=None ({error}). "
                 "Call unroll(function, params, xs, state), with state of shape (B, ...)."
             ) from error
+        inherits_none = type(cell).initial_state is Cell.initial_state
+        if state is None and inherits_none and not type(cell).__module__.startswith("funcrnn."):
+            error.add_note(f"The state is None. If {cell.kind} needs one, define its `initial_state`.")
         error.add_note(f"Raised in the cell {cell.kind!r}, with input {describe(x)} and state {describe(state)}.")
         raise
+
+
+def _check_order(state: State, y: PyTree, new: State) -> None:
+    taken, first, second = ((jax.tree.structure(t), [a.shape for a in jax.tree.leaves(t)]) for t in (state, y, new))
+    if taken == first != second and state is not None and taken[0] != second[0]:
+        raise TypeError(
+            f"A step must return (output, new state), with a state of one structure; it took {describe(state)} and "
+            f"returned {describe((y, new))}. Swap the two, or use the same containers for both states."
+        )
 
 
 def _check_shapes(state: State, new: State) -> None:
@@ -88,7 +103,8 @@ def _check_shapes(state: State, new: State) -> None:
         if old.shape != leaf.shape:
             raise ValueError(
                 f"{_STATE_RULE}; state{jax.tree_util.keystr(path)} went in as {old.shape} and came out as "
-                f"{leaf.shape}. Start from a state of shape {leaf.shape}, or look for an unintended broadcast."
+                f"{leaf.shape}. Start from a state of shape {leaf.shape}, look for an unintended broadcast, "
+                "or check that the step returns (output, new state) in that order."
             )
 
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import GUESSED_UNBATCHED, as_layer, check_arguments
+from funcrnn.sequence.mistakes import naming_the_cause
 
 
 def unroll(
@@ -70,26 +71,23 @@ def unroll(
     ([7.0, 6.0, 4.0, 0.0], 7.0)
     """
     layer = as_layer(layer)
-    settings, arrays = check_arguments(
-        layer,
-        xs,
-        state,
-        reverse=reverse,
-        lengths=lengths,
-        mask=mask,
-        resets=resets,
-        time_major=time_major,
-        batched=batched,
-        steps=steps,
-        key=key,
-        checkpoint=checkpoint,
-        backend=backend,
-        backward=backward,
-    )
-    try:
+    with naming_the_cause(params, xs):
+        settings, arrays = check_arguments(
+            layer,
+            xs,
+            state,
+            reverse=reverse,
+            lengths=lengths,
+            mask=mask,
+            resets=resets,
+            time_major=time_major,
+            batched=batched,
+            steps=steps,
+            key=key,
+            checkpoint=checkpoint,
+            backend=backend,
+            backward=backward,
+        )
+    guessed = batched is None and not settings.batched and xs is not None
+    with naming_the_cause(params, xs, GUESSED_UNBATCHED if guessed else None):
         return call.compiled_once(call.run, layer, settings, params, arrays)
-    except (TypeError, ValueError) as error:
-        guessed = batched is None and not settings.batched and xs is not None
-        if guessed and type(error) in (TypeError, ValueError):
-            error.args = (f"{error} {GUESSED_UNBATCHED}",)
-        raise

@@ -29,6 +29,11 @@ class Batch(NamedTuple):
     lengths: np.ndarray | None = None
     resets: np.ndarray | None = None
 
+    @property
+    def row_mask(self) -> np.ndarray:
+        """(B,) booleans, false at the empty rows that fill up a short batch. Use it in a loss on each row's label."""
+        return self.mask.any(tuple(range(1, self.mask.ndim)))
+
 
 class Batches:
     """One epoch of batches. It has a length, can be indexed, and gives the same batches each time it is iterated.

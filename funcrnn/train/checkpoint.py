@@ -46,6 +46,11 @@ class Checkpoint(NamedTuple):
     best_params: Params = None
     metadata: Any = None
 
+    @property
+    def result(self) -> Params:
+        """The parameters to use, as `fit` returned them: the best if it had `patience`, else the last."""
+        return self.params if self.best_params is None else self.best_params
+
 
 def save(
     path: FilePath,
@@ -69,6 +74,8 @@ def save(
     >>> saved.params["w"].tolist(), saved.position
     ([1.0, 1.0], 7)
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`save` takes the path first and then the parameters; got a {type(path).__name__} first.")
     write(path, Checkpoint(params, opt_state, key, position, state, metadata=metadata))
 
 
@@ -116,6 +123,17 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any]:
     except ValueError as error:
         raise ValueError(f"{path} does not fit: {error}.") from None
     return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history")
+
+
+def is_ours(path: FilePath) -> bool:
+    """Whether the file has a header that `write` made, of any version."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return "funcrnn" in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
 
 
 def plain_values(**values: Any) -> dict[str, Any]:

@@ -69,6 +69,10 @@ def _leaves(example: Any, index: int, structure: Any) -> list[np.ndarray]:
     leaves, own = jax.tree.flatten(example, is_leaf=_is_list_of_numbers)
     if own != structure:
         raise ValueError(f"Examples must be alike: example {index} is {own}, and example 0 is {structure}.")
+    if any(isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf) for leaf in leaves):
+        raise TypeError(
+            f"Example {index} is a masked array, whose mask would be lost. Pass `(x.filled(0), ~x.mask)` in its place."
+        )
     return [np.asarray(leaf) for leaf in leaves]
 
 
@@ -79,7 +83,7 @@ def _check_alike(name: str, arrays: list[np.ndarray]) -> None:
         if (array.ndim, array.shape[1:]) != (arrays[0].ndim, arrays[0].shape[1:]):
             raise ValueError(
                 f"Examples may differ only along their first axis, time: example {index}{name} is {array.shape}, "
-                f"and example 0{name} is {arrays[0].shape}."
+                f"and example 0{name} is {arrays[0].shape}. For inputs and targets held apart, pass `zip(xs, ys)`."
             )
 
 

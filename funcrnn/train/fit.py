@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from funcrnn.atomic import check_writable
-from funcrnn.cell import Params, PyTree, State
+from funcrnn.cell import Params, PyTree, State, takes_key
 from funcrnn.train.batch import check_count
 from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
@@ -61,6 +62,7 @@ def fit(
         clip: The largest global norm of the gradient.
         validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
         patience: Stop after this many validations in a row with no new lowest loss, and return the best parameters.
+            In a saved file they are `result`; `params` are the last ones, from which a run resumes.
         callback: `callback(params, history)`, called at each report. A result of True stops the run.
         report_every: The steps between reports. Only a report, a validation or a save waits for the device.
         path: A file to save to every `save_every` steps and at the end, with `metadata`.
@@ -78,6 +80,7 @@ def fit(
     _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
     _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
     _check_file(path, resume, metadata)
+    _check_key(loss, key)
     step, score = train_step(loss, optimizer, clip=clip, mesh=mesh), validation_step(loss, mesh)
     fresh = Checkpoint(params, optimizer.init(params), key, dict(START), state, metadata=metadata)
     run = Run(resumed(path, fresh, mesh) if resume and path is not None else History(fresh), step)
@@ -90,12 +93,8 @@ def fit(
         loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
     if message := _bad_news(run, steps if epochs is None else None, path):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return _result(run.history, patience), run.history
-
-
-def _result(history: History, patience: int | None) -> Params:
-    best = history.checkpoint.best_params
-    return history.checkpoint.params if patience is None or best is None else best
+    last = run.history.checkpoint
+    return last.params if patience is None else last.result, run.history
 
 
 def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> str | None:
@@ -104,10 +103,13 @@ def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> str | None:
         cause = "the update is not finite" if math.isfinite(run.failed_loss) else f"the loss is {run.failed_loss}"
         return (
             f"Training stopped at step {run.step + 1}: {cause}. The parameters from before it are {kept}. "
-            "Look for NaN in the data, lower the learning rate, or clip the gradient."
+            "Look for NaN in the data or for a token or class out of range, lower the learning rate, or clip the "
+            "gradient."
         )
     if run.history.stopped == "interrupted":
         return f"Training was interrupted after step {run.step}. The parameters are {kept}."
+    if not all(map(math.isfinite, run.history.validation["loss"])):
+        return "A validation loss was not finite. Look for NaN in its data, or for a token or class out of range."
     if run.history.stopped == "finished" and run.step < (1 if steps is None else steps):
         return f"The batches ran out after {run.step} steps. A generator gives one epoch: pass a list, or a function."
     return None
@@ -129,6 +131,12 @@ def _check_data(batches: Any, epochs: int | None, validation: Any, **needing_val
         check_batches("validation", validation)
     elif given := [name for name, value in needing_validation.items() if value is not None]:
         raise ValueError(f"`{given[0]}` needs `validation`, the batches to validate on.")
+
+
+def _check_key(loss: Callable[..., Any], key: jax.Array | None) -> None:
+    if key is None and takes_key(loss) and inspect.signature(loss).parameters["key"].default is inspect.Parameter.empty:
+        message = "The loss needs a `key`, but `fit` was given none, so dropout is off. Pass `key=jax.random.key(0)`."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _check_file(path: FilePath | None, resume: bool, metadata: Any) -> None:

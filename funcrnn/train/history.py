@@ -37,15 +37,18 @@ class History:
         """The number of steps taken. After a non-finite loss, the step that failed is the next one."""
         return len(self.training["step"])
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draws the training and validation loss with matplotlib, and returns the axes."""
+    def plot(self, ax: Any = None, *, metric: str = "loss") -> Any:
+        """Draws the training and validation loss, or another `metric`, with matplotlib, and returns the axes."""
         import funcrnn.plot
 
-        return funcrnn.plot.history(self, ax=ax)
+        return funcrnn.plot.history(self, ax=ax, metric=metric)
 
     def __repr__(self) -> str:
         tables = {"loss": self.training, "validation_loss": self.validation}
         losses = "".join(f", {name}={table['loss'][-1]:.4g}" for name, table in tables.items() if table["loss"])
+        if self.checkpoint.best_params is not None:
+            best = -1 - validations_since_best(self)
+            losses += f", best_step={self.validation['step'][best]}, best_loss={self.validation['loss'][best]:.4g}"
         return f"History(step={self.step}{losses}, stopped={self.stopped!r})"
 
 

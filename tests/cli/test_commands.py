@@ -82,7 +82,17 @@ def test_a_model_in_format_1_still_samples_and_resumes(run):
     assert run("sample", PINNED, "--prompt", "the ca", "--length", 19, "--temperature", 0)[1] == TEXT[:25] + "\n"
     assert len({run("sample", PINNED, "--temperature", 2, "--seed", seed)[1] for seed in (0, 0, 1)}) == 2
     pathlib.Path("model.safetensors").write_bytes(PINNED.read_bytes())
-    assert "after 301 steps" in run("train", "text", "--resume", "--steps", 301)[1]
+    _, out, err = run("train", "text", "--resume", "--steps", 301)
+    assert "after 301 steps" in out and "resuming from model.safetensors" in err
+
+
+def test_inspect_reads_our_own_files(run):
+    status, out, _ = run("inspect", PINNED)
+    assert status == 0 and re.search(r"training loss \S+ at step 300\n", out) and '"hidden": 8' in out
+    assert re.search(r"lstm_0/u +\(8, 32\)", out)
+    fr.save("bare", {"\x1b": np.ones(2)}, metadata="\u202e")
+    assert run("inspect", "bare")[1].replace("\n", "").isprintable()
+    assert run("--version")[1].startswith("funcrnn ")
 
 
 def test_inspect(run, shared_data):
@@ -110,6 +120,7 @@ def test_inspect(run, shared_data):
         (["train", "--devices", 3], "JAX finds 2"),
         (["train", "--out", "no/model"], "there is no folder"),
         (["train", "text", "--out", "text"], "would overwrite the text"),
+        (["train", "--out", "text"], "which is no funcrnn model"),
         (["train", "--out", "old", "--resume"], "trained on another text"),
         (["train", "text", "--out", "old", "--resume", "--hidden", 9], "trained with --hidden 8"),
         (["train", "text", "--out", "old", "--resume", "--steps", 9], "300 steps already"),

@@ -39,3 +39,7 @@ def test_parameters_flatten_to_as_many_numbers_as_the_summary_counts(params):
     assert lines[-1] == ["total", "47"] and vector.shape == (47,)
     assert lines[-2] == ["head/out/w", "(4,", "3)", "float32", "12"] and len(lines) == 2 + len(jax.tree.leaves(params))
     assert_close(restore(vector), params, 0)
+
+
+def test_summary_takes_a_python_number():
+    assert fr.summary({"gain": 1.0}).splitlines()[1].split() == ["gain", "()", "float32", "1"]

@@ -7,6 +7,7 @@ import funcrnn as fr
 from funcrnn.engine import cpu, paths
 from tests.support import ORACLE, assert_close, random_params
 
+KEY = jax.random.key(0)
 CELL, XS, H = fr.gru(4), np.ones((2, 5, 3), np.float32), np.zeros((2, 4), np.float32)
 
 
@@ -37,6 +38,14 @@ CELL, XS, H = fr.gru(4), np.ones((2, 5, 3), np.float32), np.zeros((2, 4), np.flo
         ({"checkpoint": 0}, "1 or more"),
         ({"backend": "cudnn"}, "must be one of 'auto'"),
         ({"backward": "manual"}, "must be one of 'auto', 'autodiff'"),
+        ({"layer": {"w": XS}}, r"received \{w: float32\[2, 5, 3\]\}. The order is"),
+        ({"params": XS, "xs": {"w": H, "b": H[0]}}, "look swapped"),
+        ({"params": fr.Checkpoint({})}, r"pass its `\.params`"),
+        ({"xs": fr.pad_sequences(XS)}, "xs is a whole Batch"),
+        ({"xs": list(XS)}, "fr.pad_sequences"),
+        ({"xs": None, "state": H, "steps": 2}, "To run with no input"),
+        ({"layer": fr.lstm(4), "params": random_params(fr.lstm(4), XS), "state": (H, H)}, r"Pass LSTMState\(h, c\)"),
+        ({"layer": lambda p, x, s: (s, x), "state": (H, H)}, r"must return \(output, new state\).*Swap"),
         ({"layer": fr.gru}, "calling its constructor"),
         ({"layer": lambda p, x, h: (h, h + 1)}, "needs its first state passed"),
         ({"layer": lambda p, x, h: h, "state": H}, r"must return the pair"),
@@ -49,6 +58,46 @@ def test_bad_input_gets_a_clear_error(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message) as caught:
         fr.unroll(**{"layer": CELL, "params": random_params(CELL, XS), "xs": XS, **arguments})
     assert str(caught.value).count("x[..., None]") <= 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: fr.lstm(3, 4), "takes size by position.*reads the input's width"),
+        (lambda: fr.softmax_ce(H, H), "Make the layer and then call it"),
+        (lambda: CELL.init(KEY, (2, 5, 3)), "Pass an example input"),
+        (lambda: CELL.init(XS, KEY), "`init` takes it first"),
+        (lambda: fr.affine(2).init(0, XS), "jax.random.key"),
+        (lambda: fr.embedding(2, 2).init(0, XS), "jax.random.key"),
+        (lambda: fr.stack(CELL).init(0, XS), "jax.random.key"),
+        (lambda: CELL.initial_state(random_params(CELL, XS), XS), r"xs\[:, 0\]"),
+        (lambda: random_params(fr.stack(CELL, lambda y: y[:, -1], fr.affine(1)), XS), "sees one step"),
+        (lambda: fr.unroll(CELL, random_params(CELL, XS), pytest.importorskip("torch").ones(2, 5, 3)), "np.asarray"),
+    ],
+)
+def test_a_newcomers_mistake_gets_its_likely_fix(mistake, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mistake()
+
+
+def test_a_cell_with_no_initial_state_is_told_to_define_one():
+    class Forgetful(fr.Cell):
+        def step(self, params, x, state):
+            return x + state, x + state
+
+    with pytest.raises(TypeError, match="define its `initial_state`"):
+        fr.unroll(Forgetful(), {}, XS)
+
+
+def test_parameters_that_a_stack_does_not_use_are_named():
+    with pytest.warns(UserWarning, match=r"have \['gru_1'\], which this stack does not use"):
+        fr.explain(fr.stack(CELL), random_params(fr.stack(CELL, CELL), XS), XS)
+
+
+def test_explain_says_when_it_guessed_that_there_is_no_batch():
+    params = random_params(CELL, XS)
+    assert "one sequence of 5 steps" in str(fr.explain(CELL, params, XS[0]))
+    assert "one sequence" not in str(fr.explain(CELL, params, XS)) + str(fr.explain(CELL, params, XS[0], batched=False))
 
 
 def test_traced_lengths_act_as_if_clipped():

@@ -223,3 +223,42 @@ def test_the_bar_and_the_plot(capsys):
 def test_errors(options, message):
     with pytest.raises((ValueError, TypeError, OSError), match=message):
         fit(**options)
+
+
+def test_a_loss_that_counts_the_rows_which_fill_a_batch_is_warned_of():
+    batches = fr.bucket_batches([(np.ones(2), 1.0)] * 5, 4)
+
+    def counting_filler(w, batch):
+        return jnp.mean((w - batch.data[1]) ** 2)
+
+    def right(w, batch):
+        return {"loss": jnp.mean((w - batch.data[1]) ** 2, where=batch.row_mask), "weight": batch.row_mask.sum()}
+
+    with pytest.warns(RuntimeWarning, match="3 empty rows.*row_mask") as caught:
+        fit(counting_filler, params=1.0, batches=batches, epochs=2)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        assert fit(right, params=1.0, batches=batches, validation=batches)[1].validation["loss"] == [0]
+
+
+def test_the_file_gives_back_what_fit_returned_after_early_stopping(tmp_path):
+    best, history = fit(batches=[START + 1], validation=[START + 0.3], epochs=20, patience=2, path=tmp_path / "run")
+    saved = fr.load(tmp_path / "run")
+    assert history.stopped == "patience" and "best_step=3," in repr(history)
+    assert (saved.result == best).all() and (saved.params != best).all()
+
+
+def test_what_would_go_wrong_in_silence_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="validation loss was not finite"):
+        fit(validation=[START * np.nan])
+    with pytest.warns(RuntimeWarning, match="dropout is off"):
+        fit(lambda w, x, key: distance(w, x))
+
+
+def test_swapped_or_unbatched_arguments_are_named(tmp_path):
+    with pytest.raises(TypeError, match=r"pass \[\(xs, ys\)\]"):
+        fit(batches=(np.ones((4, 5, 2)), np.ones(4)))
+    with pytest.raises(TypeError, match="path first"):
+        fr.save({"w": START}, tmp_path / "model")
+    with pytest.raises(TypeError, match="mask would be lost"):
+        fr.pad_sequences([np.ma.masked_equal([1.0, -999.0], -999)])
