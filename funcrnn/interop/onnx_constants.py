@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -11,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files import MAX_DEPTH, LazyArray, Source, check_count, check_depth, require
+from funcrnn.interop.files import LazyArray, Source, check_count, check_depth, require
 
 MAX_CHAIN = 100
+_TRIAL_SIZES, _TRIAL_RANK = (2, 3), 5
 
 # Each costs about as much as its inputs and its result, whose sizes are counted before it runs.
 _OPERATORS = {
     *("Constant", "ConstantOfShape", "Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape"),
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Slice", "Split", "Gather", "Expand"),
     *("Tile", "Pad", "Range", "Where", "Equal", "Clip", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt"),
-    *("Reciprocal", "Exp", "Tanh", "Sigmoid", "ReduceL2", "ReduceSum", "MatMul"),
+    *("Reciprocal", "Exp", "Tanh", "Sigmoid", "Relu", "Min", "Max", "ReduceL2", "ReduceSum", "MatMul", "Gemm"),
 }
 
 
@@ -29,7 +29,11 @@ def import_onnx() -> Any:
 
 
 class NotConstant(Refusal):
-    pass
+    """The value cannot be computed here."""
+
+
+class Varies(NotConstant):
+    """The value is computed from the graph's inputs."""
 
 
 @dataclasses.dataclass
@@ -44,7 +48,7 @@ class Scope:
     def __post_init__(self) -> None:
         self._inputs = {value.name for value in self.graph.input}
         self._makers: Any = {output: node for node in self.graph.node for output in node.output}
-        self._values: dict[str, np.ndarray] = {}
+        self._values: dict[tuple[str, int | None], np.ndarray] = {}
         tensors = {tensor.name: tensor for tensor in self.graph.initializer}
         for name, node in self._makers.items():
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
@@ -65,49 +69,69 @@ class Scope:
             for graph in subgraphs(node):
                 yield from Scope(self.source, self.opset, graph, self).walk(depth + 1)
 
-    def value(self, name: str, depth: int = 0) -> np.ndarray:
-        if name in self._values:
-            return self._values[name]
+    def values(self, name: str) -> list[np.ndarray]:
+        """A constant alone. Or, of a value that takes only sizes from the inputs, what it is for two trial sizes.
+
+        Exporters repeat a first state for each row of the batch, and may cut the gates apart by its shape.
+        """
+        try:
+            return [self._value(name, None, 0)]
+        except NotConstant:
+            return [self._value(name, size, 0) for size in _TRIAL_SIZES]
+
+    def constant(self, name: str) -> np.ndarray:
+        value, *others = self.values(name)
+        if not all(np.array_equal(value, other) for other in others):
+            raise Varies(f"{name!r} depends on the size of an input; fold the model's constants first")
+        return value
+
+    def _value(self, name: str, size: int | None, depth: int) -> np.ndarray:
+        key = name, None if name in self.stored else size
+        if key in self._values:
+            return self._values[key]
         if depth > MAX_CHAIN:
-            raise NotConstant(f"{name!r} comes from a cycle, or from more than the limit of {MAX_CHAIN} nodes in a row")
+            raise Varies(f"{name!r} comes from a cycle, or from more than the limit of {MAX_CHAIN} nodes in a row")
         if name in self.stored:
-            self._values[name] = self.stored[name]()
+            self._values[key] = self.stored[name]()
         elif name in self._makers:
             node = self._makers[name]
-            self._values |= self._run(node, {each: self.value(each, depth + 1) for each in node.input if each})
+            results = self._run(node, self._arguments(node, size, depth + 1))
+            self._values |= {(output, size): result for output, result in zip(node.output, results, strict=True)}
         elif self.outer is not None and name not in self._inputs:
-            return self.outer.value(name, depth + 1)
+            return self.outer._value(name, size, depth + 1)
         else:
-            raise NotConstant(f"{name!r} is an input of the graph, not a constant; export with the weights included")
-        return self._values[name]
+            raise Varies(f"{name!r} is an input of the graph, not a constant; export with the weights included")
+        return self._values[key]
 
-    def before_broadcast(self, name: str, depth: int = 0) -> np.ndarray | None:
-        """The constant that a state is, or that exporters repeat for each row of a batch. None if there is none."""
-        with contextlib.suppress(NotConstant):
-            return self.value(name)
-        node = self._makers.get(name)
-        operator = getattr(node, "op_type", None) if depth <= MAX_DEPTH else None
-        if operator == "ConstantOfShape" and node.attribute:
-            return _array(self.source, name, node.attribute[0].t)
-        if operator not in ("Expand", "Tile", "Identity", "Slice"):
-            return None
-        whole = self.before_broadcast(node.input[0], depth + 1)
-        if operator != "Slice" or whole is None or whole.ndim < 3 or len(whole) == 1:
-            return whole
-        with contextlib.suppress(NotConstant):
-            bounds = {each: self.value(each) for each in node.input[1:] if each}
-            return self._run(node, {node.input[0]: whole} | bounds)[name]
+    def _arguments(self, node: Any, size: int | None, depth: int) -> dict[str, np.ndarray]:
+        try:
+            return {name: self._value(name, size, depth) for name in node.input if name}
+        except NotConstant:
+            if node.op_type != "Shape" or size is None:
+                raise
+            return {node.input[0]: np.zeros([size] * _TRIAL_RANK, np.float32)}
 
-    def _run(self, node: Any, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _run(self, node: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        if node.op_type == "ConstantFill" and not any(attribute.f for attribute in node.attribute):
+            node = import_onnx().helper.make_node("ConstantOfShape", node.input, node.output)  # its name from opset 9
+        refusal = f"{node.output[0]!r} comes from a {node.op_type} node; fold the model's constants first"
         if node.op_type not in _OPERATORS or node.domain not in ("", "ai.onnx"):
-            raise NotConstant(f"{node.output[0]!r} comes from a {node.op_type} node; fold the model's constants first")
+            raise NotConstant(refusal)
         from onnx.reference import ReferenceEvaluator
 
-        self._reserve(node, inputs)
-        plain = import_onnx().helper.make_node(node.op_type, node.input, node.output)
+        onnx = import_onnx()
+        plain = onnx.helper.make_node(node.op_type, node.input, node.output)
         plain.attribute.extend(node.attribute)
-        results: Any = ReferenceEvaluator(plain, opsets={"": self.opset}).run(None, inputs)
-        return dict(zip(node.output, map(np.asarray, results), strict=True))
+        # Given a bare node, the evaluator ignores `opsets` and runs the newest version of the operator.
+        graph = onnx.GraphProto(node=[plain], output=map(onnx.helper.make_empty_tensor_value_info, node.output))
+        opset = max(self.opset, 19) if node.op_type == "DequantizeLinear" else self.opset  # the oldest that it has
+        try:
+            self._reserve(node, inputs)
+            return [np.asarray(each) for each in ReferenceEvaluator(graph, opsets={"": opset}).run(None, inputs)]
+        except Refusal:
+            raise
+        except (onnx.shape_inference.InferenceError, ValueError, IndexError, RuntimeError, TypeError) as error:
+            raise NotConstant(f"{refusal}, if it is sound ({error})") from error
 
     def _reserve(self, node: Any, inputs: dict[str, np.ndarray]) -> None:
         onnx = import_onnx()

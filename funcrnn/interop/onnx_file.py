@@ -13,7 +13,7 @@ from funcrnn.interop import recurrence as form
 from funcrnn.interop.choices import Choices
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.files import Contents, LazyArray, Source, check_depth, unused_name
-from funcrnn.interop.onnx_constants import Scope, import_onnx, subgraphs
+from funcrnn.interop.onnx_constants import NotConstant, Scope, Varies, import_onnx, subgraphs
 from funcrnn.interop.recurrence import Network
 
 _WEIGHT_INPUTS = {1: "W", 2: "R", 3: "B", 7: "P"}
@@ -26,7 +26,9 @@ def read(source: Source) -> Contents:
     opsets = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     if not model.HasField("graph") or not model.opset_import:
         raise Refusal("this ONNX file has no graph or no opset; it is truncated, or it is not ONNX")
-    nodes = list(Scope(source, max(opsets, default=1), _inlined(source, model).graph).walk())
+    opset = max(opsets, default=1)
+    opset = 9 if opset in (7, 8) else opset  # which only adds operators, and PyTorch uses them in the older two
+    nodes = list(Scope(source, opset, _inlined(source, model).graph).walk())
     tensors: dict[str, LazyArray] = {}
     for scope in (scope for scope, node in nodes if node is None):
         for name, read_array in scope.stored.items():
@@ -75,7 +77,7 @@ def _network(scope: Scope, node: Any, notes: list[str]) -> Network:
     if not {"W", "R"} <= set(inputs) or len(node.input) > (8 if node.op_type == "LSTM" else 6):
         raise Refusal(f"its inputs {list(node.input)} are not those of an ONNX {node.op_type}")
     attributes = {a.name: _decoded(import_onnx().helper.get_attribute_value(a)) for a in node.attribute}
-    weights = {role: scope.value(name) for role, name in inputs.items()}
+    weights = {role: scope.constant(name) for role, name in inputs.items()}
     form.expect_shape("R", weights["R"], "directions", "GH", "H")
     state = _first_state(scope, node, weights["R"].shape[::2], attributes.get("layout", 0), notes)
     return onnx_layout.from_node(onnx_layout.KINDS[node.op_type], attributes, weights | state)
@@ -85,17 +87,22 @@ def _first_state(scope: Scope, node: Any, shape: Any, layout: int, notes: list[s
     """The parts of the node's first state that are constant and not zero, each (directions, H)."""
     state = {}
     for part, name in zip("hc", node.input[5:7], strict=False):
-        value = scope.before_broadcast(name) if name else None
-        if value is None or (value.size and not value.any()):
+        try:
+            values = scope.values(name) if name else []
+            if any(value.any() for value in values):
+                state[part] = _common_row(values, shape, layout)
+        except Varies:
             continue
-        rows = np.moveaxis(np.array(value, ndmin=3), 0 if layout else 1, 0)
-        if rows.size and (rows == rows[0]).all():
-            state[part] = np.broadcast_to(rows[0], shape)
-        else:
-            notes.append(
-                f"its first state {name!r} is not one state for all rows, so it is left out; pass it as `state`"
-            )
+        except NotConstant as reason:
+            notes.append(f"its first state {name!r} is left out, so pass it as `state`: {reason}")
     return state
+
+
+def _common_row(values: list[np.ndarray], shape: Any, layout: int) -> np.ndarray:
+    rows = [row for value in values for row in np.moveaxis(np.array(value, ndmin=3), 0 if layout else 1, 0)]
+    if not all(row.shape == shape and np.array_equal(row, rows[0]) for row in rows):
+        raise NotConstant(f"it is not one state of shape {shape} for all rows")
+    return rows[0]
 
 
 def _decoded(value: Any) -> Any:

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import io
+import warnings
 
 import jax
 import numpy as np
@@ -167,30 +168,76 @@ def test_weights_in_a_file_beside_the_model(tmp_path):
     assert_same(fr.interop.load(tmp_path / "m.onnx")["gru_0"], fr.interop.from_arrays("onnx", *weights.values()))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("fold", "learned"), [(True, False), (False, False), (True, True)])
-def test_pytorchs_export_with_and_without_a_learned_first_state(fold, learned, load):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rnn = torch_module("LSTM", 3, 4, 2, batch_first=True, bidirectional=True)
-            self.h, self.c = (torch.nn.Parameter(torch.randn(4, 1, 4), requires_grad=False) for _ in "hc")
+class WithFirstState(torch.nn.Module):
+    """`state` repeats a learned (layers × directions, H) over the batch."""
 
-        def forward(self, xs):
-            state = self.h.expand(-1, xs.shape[0], -1), self.c.repeat(1, xs.shape[0], 1)
-            return self.rnn(xs, state if learned else None)[0]
+    def __init__(self, state):
+        super().__init__()
+        self.rnn, self.state = torch_module("LSTM", 3, 4, 2, batch_first=True, bidirectional=True), state
+        self.h, self.c = (torch.nn.Parameter(torch.randn(4, 4), requires_grad=False) for _ in "hc")
 
-    model, file, axes = Model(), io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
-    torch.onnx.export(model, (torch.tensor(XS),), file, dynamo=False, do_constant_folding=fold, **axes)
-    layer, params = in_turn(load(file.getvalue()))
-    assert ("learned_state" in repr(layer)) == learned
+    def forward(self, xs):
+        return self.rnn(xs, self.state and tuple(self.state(part, xs.shape[0]) for part in (self.h, self.c)))[0]
+
+    def exported(self, **options):
+        file, axes = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(self, (torch.tensor(XS),), file, dynamo=False, **axes, **options)
+        return file.getvalue()
+
+
+FIRST_STATES = {
+    "expand": lambda h, batch: h[:, None].expand(-1, batch, -1),
+    "repeat": lambda h, batch: h.repeat(1, batch).view(4, batch, 4),
+    "transpose": lambda h, batch: h.expand(batch, -1, -1).transpose(0, 1),
+    "arithmetic": lambda h, batch: torch.tanh(torch.ones(4, batch, 4) * h[:, None]),
+    "half zeros": lambda h, batch: torch.cat([h[:2, None].repeat(1, batch, 1), torch.zeros(2, batch, 4)]),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("state", FIRST_STATES)
+def test_a_learned_first_state_in_pytorchs_export(state, load):
+    model = WithFirstState(FIRST_STATES[state])
+    layer, params = in_turn(load(model.exported()))
     assert_close(run(layer, params)[0], model(torch.tensor(XS)).numpy())
 
 
-def test_a_first_state_that_differs_by_row_is_left_out_with_a_warning(load):
-    model = onnx_model([gru(inputs=[*"XWRB", "", "h"])], onnx_weights("GRU") | {"h": np.eye(2, 4, dtype="f")[None]})
-    with pytest.warns(UserWarning, match="first state 'h' is not one state for all rows"):
-        assert load(model)["gru_0"][0] == fr.gru(4, reset="before")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("opset", [7, 11, 20])
+def test_pytorchs_export_with_weights_left_unfolded(opset, load):
+    model = WithFirstState(None)
+    loaded = load(model.exported(opset_version=opset, do_constant_folding=False))
+    layer, params = fr.interop.from_module(model.rnn)
+    assert_same(list(loaded.values()), [(member, params[name]) for name, member in layer.members])
+
+
+def test_weights_may_take_a_fixed_size_from_a_state_but_none_from_the_batch(load):
+    weights = onnx_weights("GRU")
+    constants = weights | {"wide": np.tile(weights["R"], 2), "row": np.ones((1, 4), "f")}
+    constants |= {"zero": np.int64([0]), "one": np.int64([1]), "two": np.int64([2])}
+
+    def model(axis):
+        nodes = [
+            make_node("Shape", ["X"], ["batch"], start=1, end=2),
+            make_node("Concat", ["batch", "one"], ["repeats"], axis=0),
+            make_node("Tile", ["row", "repeats"], ["h"]),
+            make_node("Shape", ["h"], ["size"], start=axis, end=axis + 1),
+            make_node("Slice", ["wide", "zero", "size", "two"], ["V"]),
+        ]
+        return onnx_model([*nodes, gru(inputs="XWVB")], constants)
+
+    assert_same(load(model(axis=1))["gru_0"], fr.interop.from_arrays("onnx", *weights.values()))
+    with pytest.raises(ValueError, match="'V' depends on the size of an input"):
+        load(model(axis=0))
+
+
+@pytest.mark.parametrize(("operator", "reason"), [("Identity", "for all rows"), ("Cos", "from a Cos node")])
+def test_a_first_state_that_cannot_be_kept_is_left_out_with_a_warning(operator, reason, load):
+    nodes = [make_node(operator, "e", "h"), gru(inputs=[*"XWRB", "", "h"])]
+    with pytest.warns(UserWarning, match=f"first state 'h' is left out.*{reason}"):
+        loaded = load(onnx_model(nodes, onnx_weights("GRU") | {"e": np.eye(2, 4, dtype="f")[None]}))
+    assert loaded["gru_0"][0] == fr.gru(4, reset="before")
 
 
 @pytest.mark.parametrize(
