@@ -70,6 +70,8 @@ def _zip_format(names: list[str]) -> Format:
         return "PyTorch", torch_file.read_zip
     if any(name.rpartition("/")[2] == keras_archive.WEIGHTS for name in names):
         return "Keras", keras_archive.read_zip
+    if any(name.endswith("/archive_format") for name in names):
+        raise Refusal("it is a `torch.export` archive; save `torch.export.load(path).state_dict` with `torch.save`")
     if not names or any(name.endswith(".npy") for name in names):
         return "npz", array_files.read_npz
     raise Refusal(f"it is a zip of other files, such as {names[0]!r}; unpack it and pass the model's file")

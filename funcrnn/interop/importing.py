@@ -56,9 +56,7 @@ def load(
     )
     with _opened(source) as (_, contents):
         layers = _layers(contents, choices)
-    for name, notes in choices.notes.items():
-        for note in notes:
-            warnings.warn(printable(f"layer {name!r}: {note}", limit=1000), stacklevel=2)
+    _warn(choices)
     return layers
 
 
@@ -116,16 +114,17 @@ def from_module(
     (gru(8), ['b', 'b_hn', 'u', 'w'])
     """
     choices = Choices(activation=activation, gate_activation=gate_activation)
+    if params is not None and live.holds_weights(module):
+        raise Refusal(f"a {type(module).__name__} holds its own weights, so `params` must be left out")
     if not live.is_model(module):
         network = live.from_jax_library(module, params)
         choices.check_all_used()
         return to_layer(network)
-    if params is not None:
-        raise Refusal(f"a {type(module).__name__} holds its own weights, so `params` must be left out")
     with _opened(module) as (_, contents):
         layers = _layers(contents, choices)
         if len(layers) > 1:
             raise Refusal(f"it holds the recurrent layers {list(layers)}, not one; `load` returns them all")
+    _warn(choices)
     return next(iter(layers.values()))
 
 
@@ -173,10 +172,18 @@ def _layers(contents: Contents, choices: Choices) -> dict[str, tuple[Layer, Para
     networks = contents.networks(choices)
     if not networks:
         shown = ", ".join(repr(name[:60]) for name in list(contents.tensors)[:4])
-        among = f" (such as {shown}); for weights under other names, use `tensors` and `from_arrays`" if shown else ""
-        raise Refusal(f"there is no recurrent layer among its {_counted(len(contents.tensors), 'tensor')}{among}")
+        fix = f" (such as {shown}); for weights under other names, use `tensors` and `from_arrays`"
+        if not shown:
+            fix = "; save the model's own weights, as a state dict in PyTorch, before quantising or freezing it"
+        raise Refusal(f"there is no recurrent layer among its {_counted(len(contents.tensors), 'tensor')}{fix}")
     choices.check_all_used()
     return {name: to_layer(network) for name, network in networks.items()}
+
+
+def _warn(choices: Choices) -> None:
+    for name, notes in choices.notes.items():
+        for note in notes:
+            warnings.warn(printable(f"layer {name!r}: {note}", limit=1000), stacklevel=3)
 
 
 def _inputs(params: Mapping[str, Any]) -> int:

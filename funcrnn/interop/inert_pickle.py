@@ -25,6 +25,7 @@ _FRESH = {
 }
 # Safety does not rest on this list. It tells the owner of a file that `torch.load` would have run something.
 _HOSTILE_MODULES = {"os", "posix", "nt", "subprocess", "sys", "shutil", "socket", "runpy", "importlib", "io", "_io"}
+_HARMLESS = {"BytesIO", "StringIO", "stat_result"}
 _HOSTILE_BUILTINS = {"eval", "exec", "compile", "open", "__import__"}
 
 
@@ -111,7 +112,8 @@ def _named(module: str, name: str) -> Record:
     if len(module) + len(name) > 1000:
         raise Refusal("its pickle names a class of over 1,000 characters; the file is damaged")
     full_name = module + "." + name
-    if module in _HOSTILE_MODULES or (module in ("builtins", "__builtin__") and name in _HOSTILE_BUILTINS):
+    hostile_builtin = module in ("builtins", "__builtin__") and name in _HOSTILE_BUILTINS
+    if hostile_builtin or (module in _HOSTILE_MODULES and name not in _HARMLESS):
         raise Refusal(f"it asks to run {full_name!r}, which no checkpoint needs; nothing was run, but do not trust it")
     return Record(full_name)
 

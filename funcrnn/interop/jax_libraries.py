@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from funcrnn.interop import recurrence as form
@@ -41,11 +42,11 @@ def from_flax(cell: Any, params: Any) -> Recurrence:
     if getattr(cell, "residual", False):
         raise Refusal("`fr.elman` cannot express residual=True; run the Flax cell itself under `fr.unroll`")
     gates = [""] if kind == "elman" else form.GATES[kind]
+    names = [side + gate for side in "ih" for gate in gates]
     if "nnx" in type(cell).__module__:
-        names = ["dense_i", "dense_h"] if hasattr(cell, "dense_i") else [side + gate for side in "ih" for gate in gates]
+        names = ["dense_i", "dense_h"] if hasattr(cell, "dense_i") else names
         layers = [_nnx_linear(getattr(cell, "if_" if name == "if" else name)) for name in names]
     else:
-        names = [side + gate for side in "ih" for gate in gates]
         layers = [_own(params, set(names))[name] for name in names]
     w, b = _joined(layers[: len(layers) // 2])
     u, recurrent_b = _joined(layers[len(layers) // 2 :])
@@ -60,6 +61,7 @@ def _nnx_linear(linear: Any) -> dict[str, Any]:
 
 def _joined(layers: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Dense layers side by side, with zeros where one has no bias."""
+    layers = [{key: jax.tree.leaves(boxed)[0] for key, boxed in layer.items()} for layer in layers]  # `Partitioned`
     kernels = [form.floats(layer["kernel"]) for layer in layers]
     biases = [form.floats(layer.get("bias", 0 * kernel[0])) for layer, kernel in zip(layers, kernels, strict=True)]
     return np.hstack(kernels), np.hstack(biases)
@@ -75,10 +77,10 @@ def _own(params: Any, keys: set[str]) -> Mapping[str, Any]:
     return params
 
 
-def from_haiku(cell: Any, params: Any) -> Recurrence:
+def from_haiku(cell: Any, params: Mapping[str, Any]) -> Recurrence:
     """`cell` may be the class itself, since an instance can be made only inside `hk.transform`."""
     name = (cell if isinstance(cell, type) else type(cell)).__name__
-    if isinstance(params, Mapping) and not isinstance(cell, type):
+    if not isinstance(cell, type):
         params = {key: own for key, own in params.items() if f"{key}/".startswith(f"{cell.module_name}/")} or params
     if name == "LSTM":
         own = _own(params, {"w", "b"})

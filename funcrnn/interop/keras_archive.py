@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from funcrnn.interop import hdf5, keras_layout, keras_model
@@ -17,6 +17,8 @@ from funcrnn.interop.recurrence import Network
 
 WEIGHTS = "model.weights.h5"
 
+_OLD_LAYERS = "_layer_checkpoint_dependencies"
+_COUNTED = re.compile(r"(.+?)(?:_(\d{1,6}))?")
 _VARIABLE = re.compile(r"(.*/)?vars/(\d{1,6})", re.DOTALL)
 _CELL_NAME = re.compile(r"cell|\w*(lstm|gru|rnn)_cell(_\d+)?")
 _INSIDE_LAYER = re.compile(r"(?<![^/])((forward|backward)_layer/)?(cell/(cells/[^/]+/)?)?$")
@@ -50,19 +52,30 @@ def read_folder(source: Source) -> Contents:
 
 def contents(tree: hdf5.Tree, model: Layer | None, version: str) -> Contents:
     groups: dict[str, list[str]] = defaultdict(list)
+    modern = _modern_groups(tree)
     for name in sorted(tree.arrays, key=_in_natural_order):
         if (match := _VARIABLE.fullmatch(name)) and not name.startswith(("optimizer/", "metrics/")):
-            groups[_modern(match[1] or "")].append(name)
+            groups[modern.get(match[1], match[1] or "")].append(name)
 
     def networks(choices: Choices) -> dict[str, Network]:
-        declared = keras_model.declared_layers(model) if model else []
-        return keras_model.networks(_match(tree, groups, declared), Dialect.of(version), choices)
+        return keras_model.networks(_match(tree, groups, model), Dialect.of(version), choices)
 
     return Contents(_tensors(tree, groups, model) if groups else tree.arrays, networks)
 
 
-def _modern(group: str) -> str:
-    return group.replace("_layer_checkpoint_dependencies/", "layers/")  # Keras 2.12 and 2.13
+def _modern_groups(tree: hdf5.Tree) -> dict[str, str]:
+    """Keras 2.12 and 2.13 have another name for `layers`, and count a layer with weights twice: lstm, lstm_2."""
+    weighted = {name[: end.start()] for name in tree.arrays for end in re.finditer("/", name)}
+    weightless: Counter[tuple[str, str]] = Counter()
+    modern = {"": ""}
+    for group in sorted(filter(None, tree.attributes), key=lambda name: _in_natural_order(name + "/")):
+        parent, _, step = group.rpartition("/")
+        if _last(parent) == _OLD_LAYERS and (match := _COUNTED.fullmatch(step)):
+            count = (int(match[2] or 0) + weightless[parent, match[1]]) // 2
+            weightless[parent, match[1]] += group not in weighted
+            step = f"{match[1]}_{count}" if count else match[1]
+        modern[group] = f"{modern.get(parent, parent + '/')}{'layers' if step == _OLD_LAYERS else step}/"
+    return {f"{group}/": name for group, name in modern.items()}
 
 
 def _in_natural_order(name: str) -> list[Any]:
@@ -118,25 +131,30 @@ def _stored_layers(tree: hdf5.Tree, groups: dict[str, list[str]]) -> dict[str, D
     return {layer: layers[layer] for layer in sorted(layers, key=positions.__getitem__)}
 
 
-def _match(tree: hdf5.Tree, groups: dict[str, list[str]], declared: list[keras_model.Declared]) -> Matched:
+def _match(tree: hdf5.Tree, groups: dict[str, list[str]], model: Layer | None) -> Matched:
+    declared = keras_model.declared_layers(model) if model else []
     stored = _stored_layers(tree, groups)
     # A subclassed model keeps a layer under an attribute, whose name its config does not give.
     by_name = {tree.text(group + "vars", "name"): group for group in stored}
-    matched: Matched = []
-    used, seen = set(), set()
+    found: dict[str, tuple[str, Layer]] = {}
+    seen = set()
     for entry in declared:
         name, group = "/".join(entry.names), entry.group if entry.group in stored else by_name.get(entry.names[-1])
-        if group is None and entry.names[-1] not in seen:
+        if group is not None:
+            found.setdefault(group, (name, entry.layer))
+        elif entry.names[-1] not in seen:  # a shared layer is stored once
             raise Refusal(f"layer {name!r} has no weights in the file; was the model built?")
-        if group is not None and group not in used:  # a shared layer is stored once
-            matched.append((name, entry.layer, _cells_in_order(name, entry.layer, stored[group])))
-        used.add(group)
         seen.add(entry.names[-1])
     for group, directions in stored.items():
-        if group not in used:
-            name, layer = _name(tree, group), keras_layout.bare_layer([len(cells) for cells in directions.values()])
-            matched.append((name, layer, _cells_in_order(name, layer, directions)))
-    return matched
+        if group not in found:
+            found[group] = _name(tree, group), keras_layout.bare_layer([len(cells) for cells in directions.values()])
+    places = {group: place for place, group in enumerate(keras_model.layer_names(model) if model else ())}
+
+    def place(group: str) -> int:
+        """That of the innermost layer in the config which holds the group."""
+        return max((places.get(group[: end.end()], -1) for end in re.finditer("/", group)), default=-1)
+
+    return [(*found[group], _cells_in_order(*found[group], stored[group])) for group in sorted(found, key=place)]
 
 
 def _cells_in_order(name: str, layer: Layer, directions: Directions) -> list[StoredCell]:

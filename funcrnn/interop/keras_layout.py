@@ -21,6 +21,7 @@ KINDS = {
     **dict.fromkeys(["GRU", "GRUCell", "CuDNNGRU"], "gru"),
     **dict.fromkeys(["LSTM", "LSTMCell", "CuDNNLSTM"], "lstm"),
 }
+_WRAPPERS = ("RNN", "Bidirectional", "StackedRNNCells")
 _GATES = {"elman": "h", "gru": "zrn", "lstm": "ifgo"}
 _MERGES = {"concat": "concat", "sum": "sum", "mul": "product", "ave": "mean", None: form.both}
 
@@ -70,11 +71,25 @@ def cells_of(direction: Layer) -> list[Layer]:
     return cell["config"]["cells"] if cell.get("class_name") in ("StackedRNNCells", None) else [cell]
 
 
+def is_built_in(layer: Layer) -> bool:
+    """Users call their own classes RNN and LSTMCell too. Older files do not record a class's module."""
+    return str(layer.get("module", "keras")).partition(".")[0] in ("keras", "tf_keras")
+
+
 def check_supported(layer: Layer) -> None:
+    _check_class(layer, *_WRAPPERS)
     for direction in directions_of(layer):
+        _check_class(direction, *_WRAPPERS)
         for cell in cells_of(direction):
-            if "class_name" in cell and cell["class_name"] not in KINDS:
-                raise Refusal(f"it is a {cell['class_name']}, and only Keras's own SimpleRNN, GRU and LSTM can be read")
+            _check_class(cell)
+
+
+def _check_class(layer: Layer, *wrappers: str) -> None:
+    name = layer.get("class_name")
+    known = name in (*KINDS, *wrappers)
+    if name is not None and not (known and is_built_in(layer)):
+        what = f"custom {name}" if known else name
+        raise Refusal(f"it is a {what}, and only Keras's own SimpleRNN, GRU and LSTM can be read")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,12 +171,14 @@ class Reader:
 
     def _activation(self, recorded: Any, setting: str, default: str) -> Activation:
         names = self.dialect.activations
+        if callable(recorded):
+            return chosen(recorded)
         if recorded is None or recorded in list(names):
             return names[recorded or "linear"]
         choice = self.choices.take(self.name, setting, default if recorded is ... else None)
         if choice is None:
             label = _custom_name(recorded)
-            raise Refusal(f"its {setting} {label!r} is not one of Keras's own; pass a JAX function as `{setting}=`")
+            raise Refusal(f"its {setting} {label!r} is not one that funcrnn knows; pass a JAX function as `{setting}=`")
         return chosen(choice, names)
 
 
@@ -184,7 +201,7 @@ def weight_list(network: Network) -> list[np.ndarray]:
     if isinstance(network, Stateless):
         return list(network.arrays.values())
     if isinstance(network, Chain):
-        return [array for name, member in network.members.items() for array in _member(name, member)]
+        return [array for own in network.map(weight_list).values() for array in own]
     if isinstance(network, Backwards):
         if not network.running_order:
             raise Refusal("Keras cannot express `reverse` without running_order=True: `go_backwards` flips its outputs")
@@ -194,11 +211,6 @@ def weight_list(network: Network) -> list[np.ndarray]:
             raise Refusal(f"Keras cannot express merge={network.merge!r} in its Bidirectional layer")
         return weight_list(network.forward) + weight_list(network.backward)
     return _weights(network)
-
-
-def _member(name: str, member: Network) -> list[np.ndarray]:
-    with about(f"member {name!r}"):
-        return weight_list(member)
 
 
 def _weights(cell: Recurrence) -> list[np.ndarray]:

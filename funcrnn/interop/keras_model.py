@@ -98,8 +98,8 @@ def _is_layer(value: Any) -> bool:
 
 
 def _is_recurrent(layer: Layer) -> bool:
-    known = layer["class_name"] in (*keras_layout.KINDS, "RNN", "Bidirectional")
-    return known or "go_backwards" in layer["config"]
+    wrapper = layer["class_name"] in ("RNN", "Bidirectional") and keras_layout.is_built_in(layer)
+    return wrapper or layer["class_name"] in list(keras_layout.KINDS) or "go_backwards" in layer["config"]
 
 
 def _snake_case(name: str) -> str:
@@ -163,9 +163,8 @@ def without_config(cells: list[StoredCell], outer: str | None = None) -> Matched
     """Groups cells into layers by their scopes alone. `outer` is the top-level layer that holds them all, if known."""
     directions: dict[tuple[str, ...], list[StoredCell]] = defaultdict(list)
     for cell in cells:
-        directions[(*cell.scope[:1], *(name for name in cell.scope[1:] if not _CELL_SCOPE.fullmatch(name)))].append(
-            cell
-        )
+        inner = (name for name in cell.scope[1:] if not _CELL_SCOPE.fullmatch(name))
+        directions[(*cell.scope[:1], *inner)].append(cell)
     siblings = Counter(scope[:-1] for scope in directions)
     pairs = {scope[:-1] for scope in directions if scope[1:] and scope[-1].startswith("forward_")}
     layers: dict[tuple[str, ...], list[list[StoredCell]]] = defaultdict(list)

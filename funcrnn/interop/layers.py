@@ -33,16 +33,7 @@ _ACTIVATION_SETTINGS = {
     "gru": ("gate_activation", "activation"),
     "lstm": ("gate_activation", "activation", "output_activation"),
 }
-_CARRIED_SETTINGS = {
-    "size",
-    "bias",
-    "reset",
-    "peephole",
-    "projection",
-    "coupled",
-    "clip",
-    *_ACTIVATION_SETTINGS["lstm"],
-}
+_CARRIED_SETTINGS = {"size", "bias", "reset", "peephole", "projection", "coupled", "clip"}
 _INIT_SETTINGS = {"w_init", "u_init", "b_init", "dtype", "forget_bias", "chrono"}
 
 
@@ -115,6 +106,8 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         return to_network(layer.layer, params, target)
     if type(layer) is Dropout:
         return Stateless("dropout", {})
+    if isinstance(layer, Mapping):
+        raise Refusal("the layer comes first and its parameters second; got a dict as the layer")
     raise Refusal(
         f"{target} cannot express {layer!r}; elman, gru, lstm, embedding, affine, activations and dropout can be "
         "exported, in stacks and in either or both directions"
@@ -134,9 +127,10 @@ def _arrays(layer: Any, params: Params, shapes: dict[str, Any]) -> dict[str, np.
 
 
 def _recurrence(cell: Any, params: Params, target: str) -> Recurrence:
+    handled = {*_CARRIED_SETTINGS, *_ACTIVATION_SETTINGS[cell.kind], *_INIT_SETTINGS}
     for field in dataclasses.fields(cell):
         value = getattr(cell, field.name)
-        if field.name not in _CARRIED_SETTINGS | _INIT_SETTINGS and value != field.default:
+        if field.name not in handled and value != field.default:
             raise Refusal(f"{target} cannot express {field.name}={value!r} in its {cell.kind} layer")
     coupled = getattr(cell, "coupled", False)
     width = np.shape(params["w"])[:1] if isinstance(params, Mapping) and "w" in params else (1,)

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from funcrnn.interop import jax_libraries, keras_layout, onnx_layout, torch_layout
+from funcrnn.interop import jax_libraries, keras_layout, keras_live, onnx_layout, torch_layout
 from funcrnn.interop import recurrence as form
 from funcrnn.interop.activations import chosen
 from funcrnn.interop.choices import Choices
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files import Contents, check_depth, unused_name
+from funcrnn.interop.files import Contents, check_depth
 from funcrnn.interop.keras_layout import Dialect, Reader
 from funcrnn.interop.recurrence import Network, Recurrence
 
 # Each layout's arrays in order, and how many of them may be given.
-LAYOUTS = {
+_LAYOUTS = {
     "torch": ("weight_ih, weight_hh[, bias_ih, bias_hh][, weight_hr]", (2, 3, 4, 5)),
     "keras": ("kernel, recurrent_kernel[, bias]", (2, 3)),
     "onnx": ("W, R[, B[, P]]", (2, 3, 4)),
@@ -28,81 +27,60 @@ LAYOUTS = {
     "equinox": ("weight_ih, weight_hh[, bias[, bias_n]]", (2, 3, 4)),
     "haiku": ("w, b of an LSTM, or w_i, w_h, b of a GRU", (2, 3)),
 }
-_KERAS = ("keras", "tf_keras")
 
 
 def is_model(model: Any) -> bool:
-    libraries = {_library(owner) for owner in type(model).__mro__}
-    return isinstance(model, Mapping) or bool(libraries & {"torch", *_KERAS})
+    return isinstance(model, Mapping) or bool(keras_live.library_of(model)) or _comes_from(model, "torch")
 
 
-def _library(owner: type) -> str:
-    return owner.__module__.partition(".")[0]
+def holds_weights(model: Any) -> bool:
+    return is_model(model) or _comes_from(model, "equinox", "flax.nnx")
+
+
+def _comes_from(model: Any, *packages: str) -> bool:
+    return any(f"{owner.__module__}.".startswith(f"{name}.") for owner in type(model).__mro__ for name in packages)
 
 
 def contents(model: Any) -> Contents:
     """A state dict, a PyTorch module, or a Keras layer or model."""
     if isinstance(model, Mapping):
         return torch_layout.contents(dict(_flattened(model, "", 0)))
-    if any(_library(owner) in _KERAS for owner in type(model).__mro__):
-        tensors: dict[str, Any] = {}
-        for variable in model.weights:
-            name = getattr(variable, "path", variable.name).removesuffix(":0")
-            tensors[unused_name(name, tensors)] = functools.partial(np.array, variable)
-        return Contents(tensors, functools.partial(_keras_networks, model))
-    known = {name: module.nonlinearity for name, module in model.named_modules() if hasattr(module, "nonlinearity")}
+    if keras_live.library_of(model):
+        return keras_live.contents(model)
+    if not hasattr(model, "named_modules"):
+        raise Refusal("it is not a module or a state dict; for one layer's bare tensors, use `from_arrays`")
+    members = model.named_modules(remove_duplicate=False)
+    known = {name: each.nonlinearity for name, each in members if getattr(each, "nonlinearity", "") in ("tanh", "relu")}
     return torch_layout.contents(dict(_flattened(model.state_dict(), "", 0)), known)
 
 
-def _flattened(tree: Mapping[Any, Any], prefix: str, depth: int) -> Any:
+def _flattened(tree: Any, prefix: str, depth: int) -> Any:
     check_depth(depth)
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
+    for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        if isinstance(value, (Mapping, list, tuple)):
             yield from _flattened(value, f"{prefix}{key}.", depth + 1)
         elif hasattr(value, "shape"):
-            yield f"{prefix}{key}", functools.partial(as_array, value)
+            yield f"{prefix}{key}", functools.partial(_as_array, f"{prefix}{key}", value)
 
 
-def as_array(value: Any) -> np.ndarray:
+def _as_array(name: str, value: Any) -> np.ndarray:
     """A copy, so that further training in the other library changes nothing here."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
-    return np.array(value)
-
-
-def _keras_networks(model: Any, choices: Choices) -> dict[str, Network]:
-    networks: dict[str, Network] = {}
-    for names, layer in _keras_layers(model, ()):
-        library = importlib.import_module(next(_library(c) for c in type(layer).__mro__ if _library(c) in _KERAS))
-        reader = Reader(unused_name("/".join(names) or layer.name, networks), Dialect.of(library.__version__), choices)
-        config = library.saving.serialize_keras_object(layer)
-        networks[reader.name] = reader.network(
-            config, [cell.get_weights() for cell in _keras_cells(layer) if cell.built]
-        )
-    return networks
-
-
-def _keras_layers(layer: Any, names: tuple[str, ...]) -> Any:
-    if any(hasattr(layer, mark) for mark in ("go_backwards", "forward_layer", "state_size")):
-        yield names, layer
-    else:
-        for member in layer._flatten_layers(include_self=False, recursive=False):
-            yield from _keras_layers(member, (*names, member.name))
-
-
-def _keras_cells(layer: Any) -> list[Any]:
-    if hasattr(layer, "forward_layer"):
-        return _keras_cells(layer.forward_layer) + _keras_cells(layer.backward_layer)
-    cell = getattr(layer, "cell", layer)
-    return list(getattr(cell, "cells", [cell]))
+    if not hasattr(value, "detach"):
+        return np.array(value)
+    try:
+        narrow = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+        return np.array((value.float() if narrow else value).numpy(force=True))
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise Refusal(f"{name!r} must be a dense tensor that holds its values: {error}") from error
 
 
 def from_jax_library(cell: Any, params: Any) -> Recurrence:
     owner = cell if isinstance(cell, type) else type(cell)
-    match _library(owner), owner.__name__:
+    if isinstance(cell, type) and not owner.__module__.startswith("haiku"):
+        raise Refusal(f"got the class {owner.__name__}; pass a layer that was made from it")
+    match owner.__module__.partition(".")[0], owner.__name__:
         case "haiku", name if name in jax_libraries.HAIKU_CELLS:
-            return jax_libraries.from_haiku(cell, {} if params is None else params)
+            return jax_libraries.from_haiku(cell, params if isinstance(params, Mapping) else {})
         case "flax", name if name in jax_libraries.FLAX_CELLS:
             return jax_libraries.from_flax(cell, params)
         case "equinox", name if name in jax_libraries.EQUINOX_CELLS:
@@ -114,11 +92,13 @@ def from_jax_library(cell: Any, params: Any) -> Recurrence:
 
 
 def from_arrays(layout: str, given: tuple[Any, ...], choices: Choices) -> Network:
-    if layout not in LAYOUTS:
-        raise Refusal(f"the layout must be one of {', '.join(LAYOUTS)}; got {layout!r}")
-    if len(given) not in LAYOUTS[layout][1]:
-        raise Refusal(f"the {layout} layout takes the arrays {LAYOUTS[layout][0]}; got {len(given)}")
-    arrays = [as_array(array) for array in given]
+    if layout not in _LAYOUTS:
+        raise Refusal(f"the layout must be one of {', '.join(_LAYOUTS)}; got {layout!r}")
+    while given and given[-1] is None:  # a layer without a bias
+        given = given[:-1]
+    if len(given) not in _LAYOUTS[layout][1]:
+        raise Refusal(f"the {layout} layout takes the arrays {_LAYOUTS[layout][0]}; got {len(given)}")
+    arrays = [_as_array(f"array {index}", array) for index, array in enumerate(given)]
     match layout:
         case "torch":
             names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * (len(arrays) > 3), "weight_hr"]

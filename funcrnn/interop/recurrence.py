@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.interop.activations import SIGMOID, TANH
-from funcrnn.interop.errors import Refusal
+from funcrnn.interop.errors import Refusal, about
 from funcrnn.layers.activation import Activation
 
 KINDS = {1: "elman", 3: "gru", 4: "lstm"}
@@ -82,6 +83,14 @@ class Backwards:
 @dataclasses.dataclass(frozen=True)
 class Chain:
     members: dict[str, Network]
+
+    def map(self, convert: Callable[[Network], Any]) -> dict[str, Any]:
+        """A refusal names the member that it is about."""
+        converted = {}
+        for name, member in self.members.items():
+            with about(f"member {name!r}"):
+                converted[name] = convert(member)
+        return converted
 
 
 @dataclasses.dataclass(frozen=True)

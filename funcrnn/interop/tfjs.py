@@ -29,7 +29,9 @@ def read(source: Source) -> Contents:
     for group in model["weightsManifest"]:
         tensors |= _group(source, group)
         check_count(len(tensors), "tensors")
-    return Contents(tensors, functools.partial(_networks, model.get("modelTopology") or {}, tensors))
+    # An optimiser's slots are named after their weights, as in `gru/kernel/m`.
+    weights = {name: read for name, read in tensors.items() if name.rpartition("/")[0] not in tensors}
+    return Contents(tensors, functools.partial(_networks, model.get("modelTopology") or {}, weights))
 
 
 def _networks(topology: dict[str, Any], tensors: dict[str, LazyArray], choices: Choices) -> dict[str, Network]:

@@ -23,7 +23,8 @@ from funcrnn.interop.inert_pickle import Record
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 MAX_NAME = 1000
 
-_TENSORS = {"torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"}
+_TYPED_TENSOR = "torch._utils._rebuild_tensor_v3"  # names its own type, since its storage has none
+_TENSORS = {"torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2", _TYPED_TENSOR}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _DTYPES = {
     "DoubleStorage": np.float64,
@@ -41,6 +42,8 @@ _DTYPES = {
     "QInt8Storage": np.int8,
     "QUInt8Storage": np.uint8,
     "QInt32Storage": np.int32,
+    "UntypedStorage": np.uint8,
+    **{name: getattr(jnp, name) for name in ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")},
 }
 
 
@@ -58,7 +61,7 @@ def read_legacy(source: Source) -> Contents:
     """Five pickles (magic, version, system, the object, its storages' keys), then each storage after its length."""
     stream = source.enter_context(mmap.mmap(source.open().fileno(), 0, access=mmap.ACCESS_READ))
     _, _, _, (root, storages), (keys, _) = (inert_pickle.load(stream) for _ in range(5))
-    itemsizes = {_text(storage[2]): _dtype(storage).itemsize for storage in storages if storage[0] == "storage"}
+    itemsizes = {_text(storage[2]): _dtype(storage[1]).itemsize for storage in storages if storage[0] == "storage"}
     spans = {}
     for key in keys:
         size = itemsizes[_text(key)] * int.from_bytes(stream.read(8), "little")
@@ -117,12 +120,18 @@ class _Search:
         state = value.state if isinstance(value.state, dict) else {}
         if state.get("nonlinearity") in ("tanh", "relu"):
             self.activations[name] = state["nonlinearity"]
-        if "_modules" in state:
+        if _is_module(value):
             parts = (state.get(part) for part in ("_parameters", "_buffers", "_modules"))
             return (item for part in parts for item in (part.items if isinstance(part, Record) else part or {}).items())
         if value.name.startswith("__torch__."):  # TorchScript
             return (item for item in state.items() if item[0] != "_flat_weights")
-        return value.items.items()
+        if value.name == "torch._dynamo.eval_frame.OptimizedModule":  # from `torch.compile`
+            return [("_orig_mod", value.arguments[0])]
+        return [*value.items.items(), *(item for item in state.items() if _is_module(item[1]))]
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Record) and isinstance(value.state, dict) and "_modules" in value.state
 
 
 def _join(prefix: str, key: Any) -> str:
@@ -133,8 +142,9 @@ def _join(prefix: str, key: Any) -> str:
 
 def _array(source: Source, read_storage: Callable[[str], bytes], name: str, tensor: Record) -> np.ndarray:
     reference, offset, shape, strides = tensor.arguments[:4]
-    storage, dtype = reference.arguments, _dtype(reference.arguments)
-    if any(tensor.arguments[6:]):
+    storage, metadata = reference.arguments, tensor.arguments[6:]
+    dtype = _dtype(metadata.pop(0) if tensor.name == _TYPED_TENSOR else storage[1])
+    if any(metadata):
         raise Refusal(f"{name!r} is a lazily negated or conjugated view; save a `.clone()` of it")
     if len(storage) > 5 and storage[5] is not None:  # a view of a storage, before PyTorch 0.4
         offset += storage[5][1]
@@ -149,8 +159,8 @@ def _array(source: Source, read_storage: Callable[[str], bytes], name: str, tens
     return np.ndarray(shape, dtype, data, offset * dtype.itemsize, [n * dtype.itemsize for n in strides]).copy()
 
 
-def _dtype(storage: list[Any]) -> np.dtype:
-    kind = storage[1].name.rpartition(".")[2]
+def _dtype(named: Record) -> np.dtype:
+    kind = named.name.rpartition(".")[2]
     if kind not in _DTYPES:
         raise Refusal(f"it holds a {kind!r}, which is not supported; convert the model to float32")
     return np.dtype(_DTYPES[kind])

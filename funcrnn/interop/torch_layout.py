@@ -15,12 +15,13 @@ from funcrnn.interop import recurrence as form
 from funcrnn.interop.activations import RELU, chosen, name_of
 from funcrnn.interop.choices import Choices
 from funcrnn.interop.errors import Refusal, about
-from funcrnn.interop.files import Contents, LazyArray
+from funcrnn.interop.files import MAX_DEPTH, Contents, LazyArray
 from funcrnn.interop.recurrence import Backwards, Chain, Network, Pair, Recurrence, Stateless
 
 # The short names, as in `enc_w_ih`, are the ones in PyTorch's equations.
 _WEIGHT = re.compile(r"(?:(.*)[._/])?(w|b)(?:eight|ias)?_(ih|hh|hr)(?:_l(\d{1,4}))?(_reverse)?", re.DOTALL)
 _OTHER_WEIGHT = re.compile(r"(?:(.*?)\.)??(?:parametrizations\.(\w+)\.original\d?|((?:weight|bias)\w*))", re.DOTALL)
+_NORM = re.compile(r"norm|(?<![a-z])[lb]n(?![a-z])", re.IGNORECASE)
 
 Direction = dict[str, LazyArray]
 Module = dict[tuple[int, bool], Direction]
@@ -32,31 +33,59 @@ def contents(tensors: dict[str, LazyArray], activations: Mapping[str, str] | Non
 
 
 def _networks(tensors: dict[str, LazyArray], activations: Mapping[str, str], choices: Choices) -> dict[str, Network]:
-    networks = {}
-    for name, module in _modules(tensors).items():
+    tensors = _without_weight_drop(tensors)
+    modules, networks = _modules(tensors), {}
+    for name, further in _further_tensors(tensors, modules).items():
+        choices.notes[name].append(
+            f"it also holds {further[:4]}; if they act inside the recurrence, it is not the same"
+        )
+    for name, module in modules.items():
         with about(f"layer {name!r}"):
             networks[name] = _network(module, name, activations.get(name), choices)
     return networks
 
 
+def _without_weight_drop(tensors: dict[str, LazyArray]) -> dict[str, LazyArray]:
+    """AWD-LSTM trains `weight_hh_l0_raw`. The module's own weight is absent, or is the last draw of its dropout."""
+    plain = dict(tensors)
+    for raw in tensors:
+        if raw.endswith("_raw") and _WEIGHT.fullmatch(name := raw.removesuffix("_raw")):
+            wrapper, dot, own_name = name.rpartition(".")
+            inside = f"{wrapper}{dot}module."  # fastai keeps it on a wrapper
+            plain[inside + own_name if inside + "weight_ih_l0" in tensors else name] = plain.pop(raw)
+    return plain
+
+
 def _modules(tensors: dict[str, LazyArray]) -> dict[str, Module]:
     modules: dict[str, Module] = defaultdict(lambda: defaultdict(dict))
-    others = []
     for name, tensor in tensors.items():
         if match := _WEIGHT.fullmatch(name):
             prefix, what, side, layer, reverse = match.groups()
             direction = modules[prefix or ""][int(layer or 0), bool(reverse)]
             if direction.setdefault(f"{'weight' if what == 'w' else 'bias'}_{side}", tensor) is not tensor:
                 raise Refusal(f"{name!r} is there twice, under two spellings; use `from_arrays` with the right one")
-        elif (match := _OTHER_WEIGHT.fullmatch(name)) and not name.endswith("_raw"):  # AWD-LSTM keeps a raw copy
-            others.append((name, match[1] or "", match[2] or match[3]))
-    for name, prefix, own_name in others:
-        if prefix in modules or own_name.startswith(("weight_ih", "weight_hh")):
+    return modules
+
+
+def _further_tensors(tensors: dict[str, LazyArray], modules: dict[str, Module]) -> dict[str, list[str]]:
+    """Those inside a recurrent module, where PyTorch's own have none. One that is surely part of a cell is refused."""
+    further = defaultdict(list)
+    for name in (name for name in tensors if not _WEIGHT.fullmatch(name)):
+        match = _OTHER_WEIGHT.fullmatch(name)
+        if match and ((match[1] or "") in modules or (match[2] or match[3]).startswith(("weight_ih", "weight_hh"))):
             raise Refusal(
                 f"{name!r} is no weight of a plain PyTorch RNN, GRU or LSTM; remove pruning and weight normalisation "
                 "before saving, or build the layer with `tensors` and `from_arrays`"
             )
-    return modules
+        steps = name.split(".", MAX_DEPTH)
+        for owner in filter(modules.__contains__, (".".join(steps[:end]) for end in range(len(steps)))):
+            if _NORM.search(name, len(owner)):
+                raise Refusal(
+                    f"{name!r} is a normalisation inside a recurrent cell, and custom cells cannot be read; "
+                    "write the cell's step, and take its weights from `tensors`"
+                )
+            further[owner].append(name)
+    return further
 
 
 def _network(module: Module, name: str, activation: str | None, choices: Choices) -> Network:
@@ -108,23 +137,16 @@ def state_dict(network: Network) -> dict[str, np.ndarray]:
     if isinstance(network, Stateless):
         names = {"w": "weight", "b": "bias"}
         return {names[key]: array.T if network.kind == "affine" else array for key, array in network.arrays.items()}
-    members = network.members if isinstance(network, Chain) else {"": network}
-    layers = [member for member in members.values() if not isinstance(member, Stateless) or member.kind != "dropout"]
+    members = network.members.values() if isinstance(network, Chain) else [network]
+    layers = [member for member in members if not isinstance(member, Stateless) or member.kind != "dropout"]
     if isinstance(network, Chain) and not _fit_one_module(layers):
-        return {
-            f"{name}.{key}": array for name, member in members.items() for key, array in _member(name, member).items()
-        }
+        return {f"{name}.{key}": array for name, own in network.map(state_dict).items() for key, array in own.items()}
     return {
         f"{key}_l{index}{suffix}": array
         for index, layer in enumerate(layers)
         for suffix, cell in zip(("", "_reverse"), _directions(layer), strict=False)
         for key, array in _weights(cell).items()
     }
-
-
-def _member(name: str, member: Network) -> dict[str, np.ndarray]:
-    with about(f"member {name!r}"):
-        return state_dict(member)
 
 
 def _fit_one_module(layers: list[Any]) -> bool:

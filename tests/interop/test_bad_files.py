@@ -96,6 +96,7 @@ def test_a_file_cut_anywhere_is_called_truncated(form, sound, path):
         (gzip.compress(b"weights", mtime=0), "unpack it"),
         (zipped({"model.onnx": b""}), "such as 'model.onnx'; unpack it"),
         (zipped({"m/data.pkl": b"N."}, zipfile.ZIP_BZIP2), "other than deflate"),
+        (zipped({"m/archive_format": b"pt2"}), "torch.export"),
         (pickle.dumps({"a": 1}), "plain pickle"),
         (saved(np.save, np.ones(3)), "one unnamed array"),
         (saved(np.savez, model={"a": 1}), "only pickled objects"),

@@ -52,7 +52,7 @@ def test_onnxruntime_runs_an_export_as_we_do(name, ragged):
     model = fr.interop.to_onnx(layer, params, lengths=ragged)
     onnx.checker.check_model(model, full_check=True)
 
-    ys, final = run(layer, params, xs, state, **lengths)
+    ys, final = run(layer, params, xs, state, lengths=lengths.get("lengths", np.int32([5, 5, 5])))
     assert_close(in_onnxruntime(model, x=xs, **by_name(state), **lengths), {"y": ys} | by_name(final, "next_state"))
 
 
@@ -145,5 +145,7 @@ def test_another_layers_parameters_are_refused():
     with pytest.raises(ValueError, match=r"lstm\(4\)"):
         fr.interop.to_keras(fr.lstm(4), random_params(fr.gru(4), XS))
     params = {name: random_params(fr.gru(4), XS) for name in "ab"}
+    with pytest.raises(ValueError, match="the layer comes first"):
+        fr.interop.to_torch(params["a"], fr.gru(4))
     with pytest.raises(ValueError, match="take 3 features, but it is given 4"):
         fr.interop.to_onnx(fr.stack(a=fr.gru(4), b=fr.gru(4)), params)

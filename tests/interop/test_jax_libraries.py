@@ -54,6 +54,8 @@ def test_linen_cells(name, options):
     variables = randomized(jax.eval_shape(cell.init, KEY, (C, H) if "LSTM" in name else H, XS[:, 0]))
     imported = fr.interop.from_module(cell, variables)
     assert_same(fr.interop.from_module(cell, variables["params"]), imported)
+    boxed = jax.tree.map(lambda leaf: nn.Partitioned(leaf, (None,) * leaf.ndim), variables)
+    assert_same(fr.interop.from_module(cell, boxed), imported)
     check_flax(name, imported, lambda variables, x, carry: cell.apply(variables, carry, x)[::-1], variables)
 
 
@@ -62,6 +64,8 @@ def test_nnx_cells(name, options):
     graph, params = nnx.split(nnx.eval_shape(lambda: getattr(nnx, name)(3, 4, rngs=nnx.Rngs(0), **options)))
     params = randomized(params)
     imported = fr.interop.from_module(nnx.merge(graph, params))
+    with pytest.raises(ValueError, match="holds its own weights"):
+        fr.interop.from_module(nnx.merge(graph, params), params)
     check_flax(name, imported, lambda params, x, carry: nnx.merge(graph, params)(carry, x)[::-1], params)
 
 

@@ -55,7 +55,8 @@ def with_settings():
 @pytest.fixture(scope="module")
 def keras2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keras2")
-    shutil.unpack_archive(DATA / "keras2.zip", folder)
+    for name in ("keras2.zip", "keras213.zip"):
+        shutil.unpack_archive(DATA / name, folder)
     return folder
 
 
@@ -143,9 +144,38 @@ def test_a_custom_activation_must_be_given(tmp_path):
 
     model = sequential(layers.SimpleRNN(3, ripple, **EVERY_STEP))
     model.save(path := tmp_path / "m.keras")
-    with pytest.raises(ValueError, match=r"'ripple' is not one of Keras's own.*activation="):
+    with pytest.raises(ValueError, match=r"'ripple' is not one that funcrnn knows.*activation="):
         fr.interop.load(path)
     assert_close(run(*in_turn(fr.interop.load(path, activation=jnp.sin)))[0], outputs(model))
+
+
+def test_a_live_layers_activation_is_not_taken_by_its_name():
+    def hard_sigmoid(x):
+        return jnp.clip(0.2 * x + 0.5, 0, 1)
+
+    model = sequential(layers.GRU(3, jax.nn.gelu, hard_sigmoid), layers.Reshape((1, 3)), layers.SimpleRNN(3, jnp.tanh))
+    with pytest.raises(ValueError, match="gate_activation 'hard_sigmoid' is not one"):
+        fr.interop.load(model)
+    loaded = [layer for layer, _ in fr.interop.load(model, gate_activation=hard_sigmoid).values()]
+    assert loaded == [fr.gru(3, activation=jax.nn.gelu, gate_activation=hard_sigmoid), fr.elman(3)]
+
+
+def test_a_layer_inside_a_custom_one_keeps_its_place(tmp_path):
+    class RNN(layers.Layer):
+        def build(self, shape):
+            self.inner = layers.LSTM(3, name="inner", **EVERY_STEP)
+            self.inner.build(shape)
+
+        def call(self, xs):
+            return self.inner(xs)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = sequential(RNN(name="block"), layers.GRU(3, name="last"))
+    model.save(tmp_path / "m.keras")
+    assert list(fr.interop.load(tmp_path / "m.keras")) == ["block/inner", "last"]
+    assert_same(fr.interop.load(tmp_path / "m.keras"), fr.interop.load(model))
 
 
 def test_every_named_activation_is_kerass():
@@ -161,8 +191,12 @@ def test_other_recurrent_layers_are_refused_by_name(tmp_path):
     class Peephole(layers.LSTMCell):
         pass
 
+    class GRUCell(layers.GRUCell):
+        pass
+
     convolutional = keras.Sequential([keras.Input((2, 4, 1)), layers.ConvLSTM1D(2, 2)])
-    for model, name in [(sequential(layers.RNN(Peephole(3))), "Peephole"), (convolutional, "ConvLSTM1D")]:
+    custom = [(sequential(layers.RNN(Peephole(3))), "Peephole"), (sequential(layers.RNN(GRUCell(3))), "custom GRUCell")]
+    for model, name in [*custom, (convolutional, "ConvLSTM1D")]:
         model.save(tmp_path / "m.keras")
         for source in (model, tmp_path / "m.keras"):
             with pytest.raises(ValueError, match=f"it is a {name}"):
@@ -194,6 +228,13 @@ def test_files_from_keras_2_give_its_outputs(keras2, name):
     recorded = np.load(keras2 / "outputs.npz")
     expected = recorded[name.partition(".")[0].removesuffix("_weights")]
     assert_close(run(*in_turn(fr.interop.load(keras2 / name)), recorded["xs"])[0], expected)
+
+
+def test_keras_2_13_numbers_its_layers_in_twos(keras2):
+    loaded, expected = fr.interop.load(keras2 / "twos.keras"), fr.interop.load(keras2 / "twos.h5")
+    assert list(loaded) == list(expected)
+    assert_same(loaded, expected)
+    assert_same(*(fr.interop.tensors(keras2 / name)["head/kernel"] for name in ("twos.keras", "twos.h5")))
 
 
 def test_weights_are_matched_by_position_where_scopes_were_renumbered(keras2, tmp_path):
@@ -232,6 +273,15 @@ def test_a_keras_file_that_was_unpacked_and_zipped_again(keras2, tmp_path):
 def test_a_file_from_tensorflow_js_gives_its_outputs():
     recorded = {name: np.float32(value) for name, value in json.loads((DATA / "tfjs/outputs.json").read_text()).items()}
     assert_close(run(*in_turn(fr.interop.load(DATA / "tfjs/model.json")), recorded["xs"])[0], recorded["ys"])
+
+
+def test_a_tensorflow_js_model_saved_with_its_optimiser(tmp_path):
+    model, data = json.loads((DATA / "tfjs/model.json").read_text()), (DATA / "tfjs/weights.bin").read_bytes()
+    weights = model["weightsManifest"][0]["weights"]
+    weights += [weight | {"name": weight["name"] + "/rms", "group": "optimizer"} for weight in weights]
+    written(tmp_path / "weights.bin", data + bytes(len(data)))
+    written(tmp_path / "model.json", json.dumps(model).encode())
+    assert_same(fr.interop.load(tmp_path), fr.interop.load(DATA / "tfjs"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,6 +1,7 @@
 import argparse
 import collections
 import enum
+import io
 import os
 import pathlib
 
@@ -101,6 +102,7 @@ def test_a_training_checkpoint_is_searched_in_order(form, path):
     sum(weight.sum() for weight in model.parameters()).backward()
     optimizer.step()
     checkpoint = {"args": argparse.Namespace(out=pathlib.Path("x")), "best": np.float64(1), "seen": {1, 2}}
+    checkpoint |= {"extra_state": io.BytesIO(b"x")}
     checkpoint |= {"phase": Phase.TRAIN, "counts": collections.Counter("ab"), "optimizer": optimizer.state_dict()}
     checkpoint |= {"model": model.state_dict(prefix="module.", keep_vars=True), "itself": checkpoint}
     SAVERS[form](checkpoint, path)
@@ -115,6 +117,27 @@ def test_a_whole_module_is_read_as_data(save, path):
     model = tagger()
     save(model, path)
     assert_same(fr.interop.load(path), fr.interop.load(model))
+
+
+def test_modules_inside_other_objects(path):
+    model = tagger()
+    torch.save({"learner": argparse.Namespace(model=model), "fast": torch.compile(model, backend="eager")}, path)
+    loaded = fr.interop.load(path)
+    for name in ("learner.model.rnn", "fast._orig_mod.rnn"):
+        assert_same(loaded[name], fr.interop.from_module(model["rnn"]))
+
+
+def test_a_module_under_two_names_keeps_its_activation():
+    loaded = fr.interop.load(torch.nn.ModuleList([tagger()["rnn"]] * 2))
+    assert [layer for layer, _ in loaded.values()] == [fr.elman(4, activation="relu")] * 2
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy"])
+def test_types_that_have_no_storage_class(form, path):
+    state = {"ids": torch.tensor([1, 60_000], dtype=torch.uint16), "w": torch.tensor([-1.5]).to(torch.float8_e4m3fn)}
+    SAVERS[form]({"all": [state]}, path)
+    for source in (path, {"all": [state]}):
+        assert_same(fr.interop.tensors(source), {"all.0.ids": np.array([1, 60_000]), "all.0.w": np.array([-1.5])})
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy"])
@@ -168,6 +191,8 @@ def test_an_unrecorded_activation_is_tanh_unless_chosen():
         ({"weight_hh_l0": (4, 12)}, r"must have shape \(GH, H\).*another layout"),
         ({"bias_hh_l0": (1,)}, r"bias_hh_l0 must have shape \(12\)"),
         ({"weight_peephole": (4,)}, "'rnn.weight_peephole' is no weight of a plain"),
+        ({"layernorm_i.weight": (12,)}, "'rnn.layernorm_i.weight' is a normalisation"),
+        ({"ln_cell.gamma": (4,)}, "'rnn.ln_cell.gamma' is a normalisation"),
         ({"w_ih": (12, 3)}, "there twice"),
     ],
 )
@@ -181,6 +206,38 @@ def test_weight_normalisation_is_not_ignored():
     module = torch.nn.utils.parametrizations.weight_norm(torch.nn.GRU(3, 4), "weight_hh_l0")
     with pytest.raises(ValueError, match="weight normalisation"):
         fr.interop.load(torch.nn.ModuleDict({"rnn": module}).state_dict())
+
+
+def test_further_tensors_in_a_cell_are_named_in_a_warning():
+    state = {**torch_module("LSTMCell", 3, 4).state_dict(), "peephole_i": torch.ones(4)}
+    with pytest.warns(UserWarning, match=r"also holds \['peephole_i'\]"):
+        fr.interop.from_module(state)
+
+
+@pytest.mark.parametrize("raw", ["rnn.weight_hh_l0_raw", "rnn.module.weight_hh_l0_raw"])
+@pytest.mark.parametrize("last_draw", [True, False])
+def test_weight_drop_gives_the_trained_weight(raw, last_draw):
+    module = torch_module("LSTM", 3, 4)
+    state = module.state_dict(prefix="rnn.module.")
+    state[raw] = state.pop("rnn.module.weight_hh_l0")
+    if last_draw:
+        state["rnn.module.weight_hh_l0"] = torch.nn.functional.dropout(state[raw])
+    assert_same(fr.interop.from_module(state), fr.interop.from_module(module))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(torch.nn.GRU(3, 4, device="meta"), "holds its values"), (torch.ones(2), "from_arrays"), (torch.nn.GRU, "class")],
+)
+def test_what_holds_no_weights_is_named(given, message):
+    with pytest.raises(ValueError, match=message):
+        fr.interop.from_module(given)
+
+
+def test_the_biases_of_a_cell_without_any_may_be_passed():
+    cell = torch_module("GRUCell", 3, 4, bias=False)
+    arrays = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
+    assert_same(fr.interop.from_arrays("torch", *arrays), fr.interop.from_module(cell))
 
 
 def test_imported_weights_are_copies():
