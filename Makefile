@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 400
+# `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX. Byte-compiling all of PyTorch would take a minute.
+INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 
 .PHONY: notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
@@ -63,10 +65,10 @@ $(VENV)/.created:
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.created $(BUILD_FILES) $(NATIVE)
-	$(BIN)/python -m pip install -q --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 # One of pyproject.toml's dependency groups.
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.package
-	$(BIN)/python -m pip install -q --group $*
+	$(INSTALL) --group $*
 	@touch $@

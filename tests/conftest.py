@@ -8,8 +8,10 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
-# Compiling takes nearly all of the suite's time.
+# Compiling takes most of the suite's time. JAX 0.10's older emitters are quicker; JAX 0.12 refuses the flag.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
