@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 400
-# `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX. Byte-compiling all of PyTorch would take a minute.
+# `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX.
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
+# Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
