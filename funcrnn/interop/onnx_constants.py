@@ -95,7 +95,7 @@ class Scope:
             self._values[key] = self.stored[name]()
         elif name in self._makers:
             node = self._makers[name]
-            results = self._run(node, self._arguments(node, size, depth + 1))
+            results = self._results(node, size, depth + 1)
             self._values |= {(output, size): result for output, result in zip(node.output, results, strict=True)}
         elif self.outer is not None and name not in self._inputs:
             return self.outer._value(name, size, depth + 1)
@@ -103,13 +103,18 @@ class Scope:
             raise Varies(f"{name!r} is an input of the graph, not a constant; export with the weights included")
         return self._values[key]
 
-    def _arguments(self, node: Any, size: int | None, depth: int) -> dict[str, np.ndarray]:
+    def _results(self, node: Any, size: int | None, depth: int) -> list[np.ndarray]:
+        inputs: dict[str, np.ndarray] = {}
         try:
-            return {name: self._value(name, size, depth) for name in node.input if name}
+            for name in filter(None, node.input):
+                inputs[name] = self._value(name, size, depth)
+            return self._run(node, inputs)
         except NotConstant:
-            if node.op_type != "Shape" or size is None:
-                raise
-            return {node.input[0]: np.zeros([size] * _TRIAL_RANK, np.float32)}
+            if size and node.op_type == "Shape":
+                return self._run(node, {node.input[0]: np.zeros([size] * _TRIAL_RANK, np.float32)})
+            if size and node.op_type == "Expand" and inputs:  # it may already have the rows of a fixed batch
+                return [inputs[node.input[0]]]
+            raise
 
     def _run(self, node: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         if node.op_type == "ConstantFill" and not any(attribute.f for attribute in node.attribute):

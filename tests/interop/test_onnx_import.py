@@ -179,10 +179,10 @@ class WithFirstState(torch.nn.Module):
     def forward(self, xs):
         return self.rnn(xs, self.state and tuple(self.state(part, xs.shape[0]) for part in (self.h, self.c)))[0]
 
-    def exported(self, **options):
-        file, axes = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
+    def exported(self, free_axes=(0, 1), **options):
+        file, axes = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": list(free_axes)} if free_axes else None}
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(self, (torch.tensor(XS),), file, dynamo=False, **axes, **options)
+            torch.onnx.export(self, (torch.ones(7, 5, 3),), file, dynamo=False, **axes, **options)
         return file.getvalue()
 
 
@@ -204,10 +204,10 @@ def test_a_learned_first_state_in_pytorchs_export(state, load):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("opset", [7, 11, 20])
-def test_pytorchs_export_with_weights_left_unfolded(opset, load):
+@pytest.mark.parametrize(("opset", "free_axes"), [(7, [0, 1]), (11, [0]), (20, [])])
+def test_pytorchs_export_with_weights_left_unfolded(opset, free_axes, load):
     model = WithFirstState(None)
-    loaded = load(model.exported(opset_version=opset, do_constant_folding=False))
+    loaded = load(model.exported(free_axes, opset_version=opset, do_constant_folding=False))
     layer, params = fr.interop.from_module(model.rnn)
     assert_same(list(loaded.values()), [(member, params[name]) for name, member in layer.members])
 
