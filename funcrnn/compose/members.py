@@ -67,12 +67,7 @@ def entries(owner: Builtin, names: Collection[str], params: Params, state: State
             f"A {owner.constructor}'s parameters are a dict by member, from {list(names)}; "
             f"received {describe(params)}. Pass what its `init` returned."
         )
-    if unused := [name for name in present(params) if name not in names]:
-        warnings.warn(
-            f"The parameters have {unused}, which this {owner.constructor} does not use: its members are "
-            f"{list(names)}. Is it the model that they were made for? If so, leave those entries out.",
-            stacklevel=1,
-        )
+    warn_of_unused(owner, names, params)
     state = {} if state is None else state
     if not isinstance(state, Mapping) or state.keys() - names:
         raise ValueError(
@@ -80,6 +75,15 @@ def entries(owner: Builtin, names: Collection[str], params: Params, state: State
             "Pass None to start, or the state that the last call returned."
         )
     return {name: (params.get(name, {}), state.get(name)) for name in names}
+
+
+def warn_of_unused(owner: Builtin, names: Collection[str], params: Params) -> None:
+    if unused := [name for name in present(params) if name not in names]:
+        warnings.warn(
+            f"The parameters have {unused}, which this {owner.constructor} does not use: its members are "
+            f"{list(names)}. Is it the model that they were made for? If so, leave those entries out.",
+            stacklevel=1,
+        )
 
 
 def present(by_name: Mapping[str, PyTree]) -> dict[str, PyTree]:

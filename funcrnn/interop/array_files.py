@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import io
 import zipfile
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from funcrnn.interop import torch_layout
+from funcrnn.interop.choices import Choices
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files import Contents, Source, check_count, open_member
+from funcrnn.interop.files import Contents, LazyArray, Source, check_count, open_member
 
 _MAX_NPY_HEADER = 10_000
 
@@ -30,7 +31,12 @@ def read_safetensors(source: Source) -> Contents:
         source.reserve(name, declared.get_shape(), 8 if declared.get_dtype().endswith("64") else 4)
         return file.get_tensor(name)
 
-    return torch_layout.contents({name: functools.partial(read, name) for name in names})
+    tensors: dict[str, LazyArray] = {name: functools.partial(read, name) for name in names}
+    return Contents(tensors, _refuse_ours) if "funcrnn" in (file.metadata() or {}) else torch_layout.contents(tensors)
+
+
+def _refuse_ours(_: Choices) -> NoReturn:
+    raise Refusal("it was written by funcrnn, and holds parameters but no layers; read it with `fr.load`")
 
 
 def read_npz(source: Source) -> Contents:

@@ -14,13 +14,21 @@ from funcrnn.interop.files import require
 from funcrnn.interop.layers import to_network
 
 
-def to_onnx(layer: Layer, params: Params, path: str | os.PathLike[str] | None = None, *, lengths: bool = False) -> Any:
+def to_onnx(
+    layer: Layer,
+    params: Params,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    lengths: bool = False,
+    state: bool = True,
+) -> Any:
     """An `onnx.ModelProto` of real RNN, GRU and LSTM nodes, in float32. It is also written to `path`, if one is given.
 
     The input `x` is (batch, time, D), or (batch, time) int64 before an embedding, and the output `y` is
     (batch, time, width). Both axes are free. Each leaf of the state is an input named by its path, as in
     `state.lstm_0.h`, and an output, `next_state.lstm_0.h`: start with zeros, and pass it on to stream.
     With `lengths=True` there is also an int32 input `lengths`, (batch), with its meaning in `unroll`.
+    With `state=False` the model takes no state, and starts each call from zeros.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model = fr.stack(fr.lstm(8), fr.affine(2))
@@ -28,7 +36,7 @@ def to_onnx(layer: Layer, params: Params, path: str | os.PathLike[str] | None = 
     >>> [value.name for value in exported.graph.input]
     ['x', 'state.lstm_0.h', 'state.lstm_0.c']
     """
-    model = onnx_graph.model(to_network(layer, params, "ONNX"), lengths=lengths)
+    model = onnx_graph.model(to_network(layer, params, "ONNX"), lengths=lengths, takes_state=state)
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model

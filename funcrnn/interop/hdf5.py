@@ -58,7 +58,7 @@ def read(source: Source, file: Any) -> Tree:
         for key in group:
             name = _join((*path, key))
             check_count(len(tree.arrays) + len(tree.attributes), "groups and arrays")
-            link = group.id.links.get_info(key if isinstance(key, bytes) else key.encode())
+            link = group.id.links.get_info(key.encode())
             if link.type != h5py.h5l.TYPE_HARD:
                 raise Refusal(f"{name!r} is a link to somewhere else, which Keras does not write")
             sizes.check_object(link.u)
@@ -115,6 +115,4 @@ def _check_chunks(sizes: Sizes, name: str, dataset: Any, chunk_bytes: int) -> No
             limit = chunk_bytes + _FILTER_BYTES
             stored = dataset.id.read_direct_chunk(chunk.chunk_offset)[1]
             if len(zlib.decompressobj().decompress(stored, limit)) == limit:
-                raise Refusal(
-                    f"a chunk of {name!r} unpacks past its {chunk_bytes:,} bytes; the file is damaged"
-                )
+                raise Refusal(f"a chunk of {name!r} unpacks past its {chunk_bytes:,} bytes; the file is damaged")

@@ -15,6 +15,7 @@ from funcrnn.cells.gru import GRU
 from funcrnn.cells.lstm import LSTM
 from funcrnn.compose.direction import Bidirectional, Reverse, bidirectional
 from funcrnn.compose.learned_state import learned_state
+from funcrnn.compose.members import warn_of_unused
 from funcrnn.compose.stack import Stack, stack
 from funcrnn.compose.weight_noise import DropConnect, RecurrentDropout
 from funcrnn.compose.zoneout import Zoneout
@@ -26,6 +27,7 @@ from funcrnn.layers.affine import Affine
 from funcrnn.layers.checks import check_params
 from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.embedding import Embedding
+from funcrnn.layers.function import Function
 
 _CELLS: dict[str, Any] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
 _ACTIVATION_SETTINGS = {
@@ -87,6 +89,8 @@ def _regated(arrays: dict[str, np.ndarray], source: str, target: str) -> dict[st
 def to_network(layer: Any, params: Params, target: str) -> Network:
     """Subclasses are refused with everything else unknown, since they may compute anything."""
     if isinstance(layer, Stack):
+        if isinstance(params, Mapping):
+            warn_of_unused(layer, dict(layer.members), params)
         return Chain({name: _member(name, member, params, target) for name, member in layer.members})
     if type(layer) is Bidirectional:
         forward = _member("forward", layer.forward_layer, params, target)
@@ -102,6 +106,8 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         return Stateless("affine", _arrays(layer, params, {"w": (None, layer.size)} | bias))
     if type(layer) is Activation:
         return Stateless("activation", {}, layer)
+    if type(layer) is Function:
+        return Stateless("activation", {}, _known_activation(layer, target))
     if type(layer) in (Zoneout, DropConnect, RecurrentDropout):  # which do nothing without a key
         return to_network(layer.layer, params, target)
     if type(layer) is Dropout:
@@ -112,6 +118,16 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         f"{target} cannot express {layer!r}; elman, gru, lstm, embedding, affine, activations and dropout can be "
         "exported, in stacks and in either or both directions"
     )
+
+
+def _known_activation(layer: Function, target: str) -> Activation:
+    activation = Activation(layer.function)
+    if activation.name is None:
+        raise Refusal(
+            f"{target} cannot express the function {layer!r}, whose code cannot be seen; "
+            "if it is an activation, write `fr.activation(name)` in its place"
+        )
+    return activation
 
 
 def _member(name: str, layer: Layer, params: Params, target: str) -> Network:

@@ -22,8 +22,8 @@ _PLAIN_ACTIVATIONS = {"identity": "Identity", "softmax": "Softmax", "exp": "Exp"
 Path = tuple[str, ...]
 
 
-def model(network: Network, *, lengths: bool) -> Any:
-    graph = _Graph(lengths)
+def model(network: Network, *, lengths: bool, takes_state: bool) -> Any:
+    graph = _Graph(lengths, takes_state)
     x = graph.declare_input(network)
     y = graph.without_padding(graph.run(network, x, (), backwards=False))
     graph.node("Transpose", [y], ["y"], perm=[1, 0, 2])
@@ -38,8 +38,8 @@ def model(network: Network, *, lengths: bool) -> Any:
 
 
 class _Graph:
-    def __init__(self, lengths: bool) -> None:
-        self.onnx = import_onnx()
+    def __init__(self, lengths: bool, takes_state: bool) -> None:
+        self.onnx, self.takes_state = import_onnx(), takes_state
         self.lengths = "lengths" if lengths else ""
         self.nodes, self.constants, self.inputs, self.outputs = [], [], [], []
         self.width: int | None = None  # of the last sequence written; None for token ids
@@ -142,6 +142,9 @@ class _Graph:
         weights = {role: self.constant(f"{name}.{role}", array) for role, array in node.weights.items()}
         parts = [("h",), ("c",)] if first.kind == "lstm" else [()]
         states = [[".".join(("state", *own_path, *part)) for own_path in cells] for part in parts]
+        for leaf in (leaf for each in states for leaf in each if not self.takes_state):
+            shape = self.node("Concat", [self.node("Shape", ["x"], end=1), [first.size]], axis=0)
+            self.node("ConstantOfShape", [shape], [leaf])
         initial = [self.node("Concat", [self.node("Unsqueeze", [s, [0]]) for s in each], axis=0) for each in states]
         inputs = [x, weights["W"], weights["R"], weights.get("B", ""), self.lengths, *initial]
         y, *final = (self.fresh(f"{name}.{output}") for output in ("Y", "Y_h", "Y_c")[: 1 + len(parts)])
@@ -157,7 +160,8 @@ class _Graph:
             moved = self.node("Greater", [self.node("Unsqueeze", [self._long_lengths(), [1]]), 0])
             final = self.node("Where", [moved, final, name])
         self.node("Identity", [final], [f"next_{name}"])
-        self.inputs.append(self.value(name, np.float32, ["batch", size]))
+        if self.takes_state:
+            self.inputs.append(self.value(name, np.float32, ["batch", size]))
         self.outputs.append(self.value(f"next_{name}", np.float32, ["batch", size]))
 
     def _resize(self, expected: int | None, width: int) -> None:

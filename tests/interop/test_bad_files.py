@@ -269,3 +269,9 @@ def test_reading_pytorchs_file_imports_no_framework_and_no_extra(sound, path):
     script = f"import sys, funcrnn as fr; fr.interop.load(sys.argv[1]); print({heavy} & set(sys.modules))"
     command = [sys.executable, "-c", script, written(path, sound["zip"])]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+def test_our_own_file_points_to_our_own_reader(path):
+    fr.save(path, {"w": np.ones(2)})
+    assert_refused(path, "read it with `fr.load`")
+    assert list(fr.interop.tensors(path)) == ["params/w"]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -149,3 +150,23 @@ def test_another_layers_parameters_are_refused():
         fr.interop.to_torch(params["a"], fr.gru(4))
     with pytest.raises(ValueError, match="take 3 features, but it is given 4"):
         fr.interop.to_onnx(fr.stack(a=fr.gru(4), b=fr.gru(4)), params)
+
+
+@pytest.mark.parametrize("lengths", [None, np.int32([5, 0])])
+def test_an_export_with_no_state_and_with_jaxs_own_activations(lengths):
+    model = fr.stack(fr.bidirectional(fr.lstm(2)), jax.nn.relu, fr.gru(3), jnp.tanh)
+    params = random_params(model, XS)
+    exported = fr.interop.to_onnx(model, params, lengths=lengths is not None, state=False)
+    onnx.checker.check_model(exported, full_check=True)
+    ragged = {} if lengths is None else {"lengths": lengths}
+    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    ys, state = run(model, params, **ragged)
+    assert_close(session.run(["y", "next_state.gru_0"], {"x": XS, **ragged}), [ys, state["gru_0"]])
+
+
+def test_what_an_export_would_leave_out_is_named():
+    cell = fr.gru(3)
+    with pytest.raises(ValueError, match=r"the function <lambda>.*fr\.activation"):
+        fr.interop.to_onnx(fr.stack(cell, lambda y: 2 * y), {"gru_0": random_params(cell, XS)})
+    with pytest.warns(UserWarning, match="gru_1"):
+        fr.interop.to_torch(fr.stack(cell), random_params(fr.stack(cell, cell), XS))
