@@ -29,6 +29,4 @@ if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
 endif()
 
 add_subdirectory(funcrnn/engine/cpu)
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/funcrnn/engine/cuda/CMakeLists.txt")
-  add_subdirectory(funcrnn/engine/cuda)
-endif()
+add_subdirectory(funcrnn/engine/cuda)

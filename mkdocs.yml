@@ -4,7 +4,7 @@ theme:
   name: material
   font: false
 nav:
-  - index.md
+  - Home: index.md
   - Guides:
       - sequences.md
       - cells.md
@@ -23,6 +23,7 @@ nav:
       - file-format.md
       - compatibility.md
       - architecture.md
+extra_css: [extra.css]
 exclude_docs: "*.py"
 validation:
   anchors: warn
@@ -35,10 +36,12 @@ plugins:
       handlers:
         python:
           options:
-            extensions: [docs/fence_examples.py]
+            extensions: [docs/docstrings.py]
+            filters: ["!^_", "!^(activations|pullback|advice_on_arguments)$"]
             show_root_heading: true
             show_source: false
             show_bases: false
+            docstring_section_style: list
             separate_signature: true
             docstring_options:
               warn_unknown_params: false

@@ -23,7 +23,7 @@ def draw(ratios: dict[str, dict[tuple[str, str], float]], machine: str, path: pa
             bars = axes.bar(
                 places, [table[name, shape] for name in names], 0.92 * width, color=_BLUES[index % 4], label=shape
             )
-            axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=1)
+            axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=1, bbox={"color": "white", "pad": 0.3})
         axes.axhline(1, color="#444444", linewidth=1, linestyle="--")
         axes.set_xticks(range(len(names)), names)
         axes.set_title(title, fontsize=11)

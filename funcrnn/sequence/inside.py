@@ -96,6 +96,8 @@ class _Nudged(Cell):
 class _TracedStep:
     """A step as a graph. `arguments` are those of its inputs that stand for x and the state."""
 
+    structure: Any
+
     def __init__(self, cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> None:
         leaves, structure = jax.tree.flatten((x, state))
 
