@@ -236,3 +236,11 @@ def test_history_draws_any_metric():
         history.plot(metric="accuracy")
     with pytest.raises(TypeError, match="by keyword"):
         history.plot("$x$")
+
+
+def test_gates_are_found_inside_a_steps_own_loop():
+    def twice(_, x, h):
+        h = jax.lax.fori_loop(0, 2, lambda _, h: jax.nn.sigmoid(x + h), h)
+        return h, h
+
+    assert len(fr.plot.gates(twice, None, jnp.ones((3, 2)), jnp.zeros(2)).get_yticklabels()) == 2

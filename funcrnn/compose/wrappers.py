@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from jax import Array
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
-from funcrnn.compose.members import Composite, Wrapper
+from funcrnn.compose.members import Wrapper
 from funcrnn.layers.affine import AffineRecurrent
 from funcrnn.layers.base import Stateless
 from funcrnn.layers.function import LayerLike, as_layer
@@ -41,9 +41,9 @@ def around_cells(layer: LayerLike, owner: str, wrap: Callable[[Cell], Cell], *, 
     """
     wrapped = []
 
-    def visit(layer: Layer, *, inside: bool = True) -> Layer:
+    def visit(layer: Any, *, inside: bool = True) -> Layer:
         whole = getattr(layer, "innermost", False) or (getattr(layer, "has_delays", False) and not for_weights)
-        if isinstance(layer, Composite) and not whole:
+        if hasattr(layer, "map_layers") and not whole:
             return layer.map_layers(visit)
         if inside and isinstance(layer, Stateless) and not (for_weights and isinstance(layer, AffineRecurrent)):
             return layer

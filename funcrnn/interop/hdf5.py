@@ -110,9 +110,8 @@ def _check_chunks(sizes: Sizes, name: str, dataset: Any, chunk_bytes: int) -> No
     chunks: list[Any] = []
     dataset.id.chunk_iter(chunks.append)
     for chunk in chunks:
-        sizes.check_span(f"a chunk of {name!r}", chunk.byte_offset, chunk.size)
+        stored = sizes.read(f"a chunk of {name!r}", chunk.byte_offset, chunk.size)
         if dataset.compression == "gzip" and not chunk.filter_mask:
             limit = chunk_bytes + _FILTER_BYTES
-            stored = dataset.id.read_direct_chunk(chunk.chunk_offset)[1]
             if len(zlib.decompressobj().decompress(stored, limit)) == limit:
                 raise Refusal(f"a chunk of {name!r} unpacks past its {chunk_bytes:,} bytes; the file is damaged")

@@ -46,9 +46,12 @@ class Sizes:
                 "it is truncated or damaged, so save or download it again"
             )
 
+    def read(self, what: str, start: int, size: int) -> bytes:
+        self.check_span(what, start, size)
+        return self._data[start : start + size]
+
     def _number(self, start: int, width: int) -> int:
-        self.check_span("a header", start, width)
-        return int.from_bytes(self._data[start : start + width], "little")
+        return int.from_bytes(self.read("a header", start, width), "little")
 
     def _messages(self, address: int) -> Iterator[tuple[int, int]]:
         """The kind and the start of each message in an object's header, which is a chain of blocks."""
@@ -110,8 +113,8 @@ class Sizes:
         stride, total = 8 + self._address, 0
         self.check_span("an attribute", start, count * stride)
         for entry in range(start, start + count * stride, stride):
-            total += max(1, self._number(entry, 4)) * character
-            self.check_span("a text attribute", 0, total)
+            total += self._number(entry, 4) * character
+            self.check_span("a text attribute", 0, max(total, character))
             if heap := self._number(entry + 4, self._address):
                 self._check_heap(heap)
 

@@ -106,5 +106,6 @@ class _TracedStep:
             results, self.structure = jax.tree.flatten(call_step(cell, params, x, state, key))
             return results
 
-        self.graph, captured = trace_open(flat, leaves)
+        with jax.disable_jit():  # so that what an inner loop computes is in sight
+            self.graph, captured = trace_open(flat, leaves)
         self.operands, self.arguments = [*captured, *leaves], self.graph.inputs[len(captured) :]

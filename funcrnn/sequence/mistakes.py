@@ -30,7 +30,7 @@ def _cause(params: Params, xs: PyTree) -> str | None:
     if _is_ours(xs, "Batch"):
         return "xs is a whole Batch: pass the inputs from `batch.data`, with `lengths=batch.lengths`."
     if isinstance(xs, list) and all(hasattr(item, "shape") for item in xs):
-        return "xs is a list, which means several inputs. To make a batch of sequences, use `fr.pad_sequences`."
+        return "A list as xs means several inputs. If it is a batch of sequences, use `fr.pad_sequences`."
     if any(type(leaf).__module__.partition(".")[0] in ("torch", "pandas") for leaf in jax.tree.leaves(xs)):
         return "xs must hold NumPy or JAX arrays: convert it with `np.asarray`."
     return None

@@ -96,8 +96,8 @@ class Timeline:
         moments = wrappers.Moment(xs, None if active is self.mask else self.mask, resets, self.probes.every)
         handwritten = with_handwritten_passes(cell) if self.backward == "auto" and has_handwritten_pass(cell) else None
         run = Run(
-            step=self._step(cell, resets),
-            handwritten=None if handwritten is None else self._step(handwritten, resets),
+            step=self._step(cell, cell, resets),
+            handwritten=None if handwritten is None else self._step(handwritten, cell, resets),
             constants=(params, step_key),
             carry=state,
             inputs=Inputs(active, time, moments),
@@ -124,14 +124,16 @@ class Timeline:
             return None
         return self.mask if resets is None else self.mask | resets
 
-    def _step(self, cell: Cell, resets: jax.Array | None) -> Step:
+    def _step(self, cell: Cell, original: Cell, resets: jax.Array | None) -> Step:
+        """Resets go to the initial state of `original`: a graph cannot size its wires through wrapped nodes."""
+
         def plain(params: Params, now: wrappers.Moment, state: State) -> tuple[PyTree, State]:
             y, state = call_step(cell, params, now.x, state, now.key)
             return jax.tree.map(jnp.asarray, (y, state))
 
         step = plain if self.mask is None else wrappers.masked(plain)
         step = wrappers.probed(step) if self.needs_every_state else step
-        step = step if resets is None else wrappers.resetting(step, cell, self.reverse)
+        step = step if resets is None else wrappers.resetting(step, original, self.reverse)
 
         def for_engine(constants: Any, state: State, inputs: Inputs) -> tuple[State, PyTree]:
             params, key = constants

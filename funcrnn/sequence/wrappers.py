@@ -127,5 +127,7 @@ class _WithStates(Cell):
     def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
         return _WithStates(change(self.cell))
 
+    map_layers = map_members  # so that zoneout and the like go inside, and the states shown are those carried
+
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.cell.check_values(xs, mask)

@@ -38,7 +38,7 @@ def check_batches(name: str, source: Any) -> None:
     if isinstance(source, Batch | Mapping | str) or not isinstance(source, Iterable):
         raise TypeError(f"{name} must be an iterable of batches; got a {type(source).__name__}. For one, pass [batch].")
     shapes = [getattr(item, "shape", None) for item in source] if type(source) is tuple else []
-    if all(shapes) and len({(len(shape), shape[2:]) for shape in shapes if shape}) > 1:
+    if all(shapes) and len({len(shape) for shape in shapes if shape}) > 1:
         raise TypeError(
             f"{name} must be an iterable of like batches; got a tuple of arrays of shapes {shapes}. "
             "For inputs and targets, pass [(xs, ys)], or `fr.bucket_batches(zip(xs, ys), batch_size)`."

@@ -83,7 +83,8 @@ def fit(
     _check_key(loss, key)
     step, score = train_step(loss, optimizer, clip=clip, mesh=mesh), validation_step(loss, mesh)
     fresh = Checkpoint(params, optimizer.init(params), key, dict(START), state, metadata=metadata)
-    run = Run(resumed(path, fresh, mesh) if resume and path is not None else History(fresh), step)
+    history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path is not None else History(fresh)
+    run = Run(history, step)
     held_out = list(validation) if isinstance(validation, Iterator) else validation
     validate = None if held_out is None else lambda: run.validate(score, held_out, state, keep_best=bool(patience))
     total = total_steps(batches, steps, epochs)
@@ -91,28 +92,26 @@ def fit(
         periods = Periods(report_every, validate_every, save_every)
         loop = Loop(run, periods, validate, patience, callback, path, mesh, bar, interrupt)
         loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
-    if message := _bad_news(run, steps if epochs is None else None, path):
+    for message in _bad_news(run, steps if epochs is None else None, path):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    last = run.history.checkpoint
-    return last.params if patience is None else last.result, run.history
+    return history.checkpoint.result, history
 
 
-def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> str | None:
+def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> Iterator[str]:
     kept = "kept" if path is None else f"saved in {path}"
     if run.history.stopped == "non-finite":
         cause = "the update is not finite" if math.isfinite(run.failed_loss) else f"the loss is {run.failed_loss}"
-        return (
+        yield (
             f"Training stopped at step {run.step + 1}: {cause}. The parameters from before it are {kept}. "
             "Look for NaN in the data or for a token or class out of range, lower the learning rate, or clip the "
             "gradient."
         )
     if run.history.stopped == "interrupted":
-        return f"Training was interrupted after step {run.step}. The parameters are {kept}."
+        yield f"Training was interrupted after step {run.step}. The parameters are {kept}."
     if not all(map(math.isfinite, run.history.validation["loss"])):
-        return "A validation loss was not finite. Look for NaN in its data, or for a token or class out of range."
+        yield "A validation loss was not finite. Look for NaN in its data, or for a token or class out of range."
     if run.history.stopped == "finished" and run.step < (1 if steps is None else steps):
-        return f"The batches ran out after {run.step} steps. A generator gives one epoch: pass a list, or a function."
-    return None
+        yield f"The batches ran out after {run.step} steps. A generator gives one epoch: pass a list, or a function."
 
 
 def _check_counts(**counts: int | None) -> None:

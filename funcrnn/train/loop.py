@@ -58,11 +58,15 @@ class Loop:
 
     def _until_stopped(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
         run, history = self.run, self.run.history
+        item = next(batches, None) if run.step < steps else None
         if self._validation_is_due():  # a resumed run may have been broken off in the middle of it
             self._pause(validate=True)
+        elif item and self.validate and (self.every.validate is not None or item[2] is not END_OF_EPOCH):
+            run.forget_closing_validation()
         self._check_patience()
-        while not history.stopped and run.step < steps and (item := next(batches, None)):
+        while item and not history.stopped:
             self._take(*item)
+            item = next(batches, None) if not history.stopped and run.step < steps else None
         run.settle()
         if self.validate and not history.stopped:
             self.validate()

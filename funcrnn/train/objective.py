@@ -17,23 +17,27 @@ _RESERVED = ("step", "applied")
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The loss on one batch. `axes` are those of the mesh that split the batch, inside `shard_map`."""
+    """The loss on one batch. `axes` are those of the mesh that split the batch, inside `shard_map`.
+
+    `on_no_weight` is called, while tracing, if the loss gives no weight.
+    """
 
     loss: Callable[..., Any]
     batch: PyTree
     state: State
     key: jax.Array | None
     axes: tuple[str, ...]
+    on_no_weight: Callable[[], None]
 
     def evaluate(self, params: Params) -> tuple[Metrics, State]:
         metrics, state = self._on_this_device(params)[1]
-        return self._pooled(metrics, ())[0], state
+        return self._pooled(metrics, ())[0], self._agreed(state, metrics)
 
     def differentiate(self, params: Params) -> tuple[Metrics, State, PyTree]:
         """Also gives the gradient, as `jax.grad` would."""
         grads, (metrics, state) = jax.grad(self._on_this_device, has_aux=True)(params)
-        metrics, grads = self._pooled(metrics, grads)
-        return metrics, state, grads
+        pooled, grads = self._pooled(metrics, grads)
+        return pooled, self._agreed(state, metrics), grads
 
     def as_function(self) -> Callable[[Params], jax.Array]:
         """The whole batch's loss, for a line search. Differentiating the pooled value would give one device's part."""
@@ -52,6 +56,8 @@ class Objective:
             result, state = self.loss(params, self.batch, **self._key_argument()), None
         else:
             result, state = _as_pair(self.loss(params, self.batch, self.state, **self._key_argument()), self.state)
+        if not isinstance(result, Mapping) or "weight" not in result:
+            self.on_no_weight()
         metrics = _as_metrics(result, self.batch)
         return metrics["loss"], (metrics, state)
 
@@ -62,6 +68,18 @@ class Objective:
             return {}
         own = self.key is not None and self.axes
         return {"key": jax.random.fold_in(self.key, jax.lax.axis_index(self.axes)) if own else self.key}  # type: ignore
+
+    def _agreed(self, state: State, metrics: Metrics) -> State:
+        """A scalar has no rows to split, so where the devices' differ it is their mean."""
+
+        def agreed(leaf: Any) -> Any:
+            if not self.axes or jnp.ndim(leaf) or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+                return leaf
+            leaf = jax.lax.stop_gradient(jnp.asarray(leaf))
+            same = jax.lax.pmax(leaf, self.axes) == jax.lax.pmin(leaf, self.axes)
+            return jnp.where(same, leaf, self._pooled(metrics, leaf)[1])
+
+        return jax.tree.map(agreed, state)
 
     def _pooled(self, metrics: Metrics, grads: PyTree) -> tuple[Metrics, PyTree]:
         """Means over the devices, each by its weight. One with only padding has a mean of 0/0, which is dropped."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +12,6 @@ from jax.sharding import Mesh
 
 from funcrnn.cell import PyTree
 from funcrnn.train import checkpoint, devices, tree_codec
-from funcrnn.train.batch import Batch
 from funcrnn.train.checkpoint import Checkpoint, FilePath
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.objective import Metrics
@@ -27,7 +25,6 @@ class Run:
     def __init__(self, history: History, step: Callable[..., Any]) -> None:
         self.history, self.now, self._step = history, history.checkpoint, step
         self.failed_loss = np.nan
-        self._filler_checked = False
         self._enabled: Any = np.True_
         self._unread: list[tuple[dict[str, int], Metrics]] = []
 
@@ -39,7 +36,6 @@ class Run:
         now = self.now
         key = None if now.key is None else jax.random.fold_in(now.key, self.step)
         params, opt_state, state, metrics = self._step(now.params, now.opt_state, batch, now.state, key, self._enabled)
-        self._check_filler(batch, metrics)
         position = {"step": self.step + 1, "epoch": epoch, "batch": index + 1}
         self.now = now._replace(params=params, opt_state=opt_state, state=state, position=position)
         self._unread.append((now.position, metrics))
@@ -62,26 +58,18 @@ class Run:
         results = []
         for batch in batches:
             metrics, state = step(self.now.params, batch, state)
-            self._check_filler(batch, metrics)
             results.append(metrics)
         append(self.history.validation, self.step, _weighted_means(jax.device_get(results)))
         if keep_best and validations_since_best(self.history) == 0:
             self.now = self.now._replace(best_params=self.now.params)
             self.settle()
 
-    def _check_filler(self, batch: PyTree, metrics: Metrics) -> None:
-        """A plain mean over the rows counts the empty ones too, each with a label of 0."""
-        if self._filler_checked or not isinstance(batch, Batch) or np.all(real := batch.row_mask):
-            return
-        self._filler_checked = True
-        if float(metrics["weight"]) == len(real) != batch.mask.sum():
-            warnings.warn(
-                f"A batch has {len(real) - real.sum()} empty rows that only fill it up, and the loss gives no weight. "
-                "Take means with `where=batch.row_mask` (or `batch.mask`, for a loss at each step), and return a dict "
-                'with that mask\'s sum as "weight".',
-                RuntimeWarning,
-                stacklevel=1,
-            )
+    def forget_closing_validation(self) -> None:
+        """A run that goes on would not have validated where it last ended. If that found a new best, it stands."""
+        table = self.history.validation
+        if self.step in table["step"][-1:] and (self.now.best_params is None or validations_since_best(self.history)):
+            for column in table.values():
+                column.pop()
 
     def save(self, path: FilePath) -> None:
         tables = {"training": self.history.training, "validation": self.history.validation}
@@ -89,11 +77,18 @@ class Run:
         checkpoint.write(path, self.history.checkpoint, arrays)
 
 
-def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None) -> History:
+def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: bool) -> History:
     """The run in the file, held against `fresh`; or, if there is no file yet, the start of `fresh`."""
     history = _history_in(path, fresh) if os.path.exists(path) else History(fresh)
     if len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
         raise ValueError(f"Every process must resume from the same {path}; they found it at steps {steps}.")
+    if not keep_best:
+        history.checkpoint = history.checkpoint._replace(best_params=None)
+    elif history.checkpoint.best_params is None and np.isfinite(history.validation["loss"]).any():
+        raise ValueError(
+            f"{path} was trained without `patience`, so its best parameters were not kept. "
+            "Resume without it, or pass the file's `params` to a new run."
+        )
     return history
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.train import devices
+from funcrnn.train.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
 
 
@@ -78,10 +80,12 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
 
+    filler = _FillerWatch()
+
     @functools.partial(jax.jit, static_argnums=0)
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-            return body(Objective(loss, batch, state, key, axes), *shared)
+            return body(Objective(loss, batch, state, key, axes, filler.note_no_weight), *shared)
 
         if mesh is None:
             return on_device(shared, batch, state, key)
@@ -93,11 +97,38 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
     def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         batch = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
         if mesh is None:
-            return run((), shared, batch, state, key)
-        axes = devices.dividing_axes((batch, state), mesh)
-        return run(axes, devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
+            results = run((), shared, batch, state, key)
+        else:
+            axes = devices.dividing_axes((batch, state), mesh)
+            results = run(axes, devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
+        filler.check(batch)
+        return results
 
     return call
+
+
+class _FillerWatch:
+    """Warns once of a loss that is a plain mean over rows, some of which only fill up a batch and have labels of 0."""
+
+    def __init__(self) -> None:
+        self._no_weight = self._warned = False
+
+    def note_no_weight(self) -> None:
+        self._no_weight = True
+
+    def check(self, batch: PyTree) -> None:
+        if self._warned or not self._no_weight or not isinstance(batch, Batch):
+            return
+        real = batch.mask if batch.lengths is None else batch.lengths
+        if isinstance(real, np.ndarray) and real.ndim == 1 and not real.all():
+            self._warned = True
+            warnings.warn(
+                "A batch has empty rows that only fill it up, and the loss gives no weight. Take means with "
+                "`where=batch.row_mask` (or `batch.mask`, for a loss at each step), and return a dict with that mask's "
+                'sum as "weight".',
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _clipped(grads: PyTree, limit: float) -> PyTree:

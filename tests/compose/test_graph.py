@@ -8,7 +8,7 @@ import pytest
 import funcrnn as fr
 from benchmarks.nerv_graphs import gru_graph, gru_graph_params, lstm_graph, lstm_graph_params
 from tests.cells.catalog import example
-from tests.support import assert_close, normal, random_params, weighted_sum
+from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients, weighted_sum
 
 KEY = jax.random.key(0)
 XS = np.random.default_rng(0).normal(size=(2, 5, 3)).astype("float32")
@@ -226,3 +226,11 @@ def test_the_drawing_has_every_node_and_wire_and_keeps_names_as_text():
     drawing = ElementTree.fromstring(graph._repr_svg_())
     assert {"x", "f", "rnn", "x[t-2]", r"<b>&\x1b"} <= {text.text for text in drawing.findall(".//{*}text")}
     assert len(drawing.findall(".//{*}path[@class='wire']")) == 3 and "\x1b" not in str(graph)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_gradient_of_a_delayed_wire_under_resets(reverse):
+    rnn = fr.graph({"sum": fr.affine(4), "h": fr.tanh()}, ["x, h[t-1] -> sum -> h"], outputs="h")
+    model, xs = fr.with_states(fr.stack(rnn, fr.affine(2))), normal(0, 2, 5, 3)
+    arguments, options = (model, random_params(model, xs), xs), {"resets": np.eye(2, 5, 2, bool), "reverse": reverse}
+    assert_close(value_and_gradients(*arguments, **options), value_and_gradients(*arguments, **options, **ORACLE))

@@ -218,3 +218,7 @@ def through_dot(params, x, h):
 def test_bad_input_is_explained(layer, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fr.unroll(layer(), {"u": jnp.eye(WIDTH)}, ONES, ONES[:, 0], key=KEY)
+
+
+def test_zoneout_around_with_states_shows_the_states_that_are_carried():
+    assert fr.zoneout(fr.with_states(fr.gru(4)), 0.5) == fr.with_states(fr.zoneout(fr.gru(4), 0.5))

@@ -36,7 +36,12 @@ def assert_refused(path, message):
 
 
 @pytest.mark.parametrize(
-    "storage", [{}, {"compression": "gzip", "shuffle": True, "fletcher32": True}, {"chunks": (2, 2)}]
+    "storage",
+    [
+        {},
+        {"compression": "gzip", "shuffle": True, "fletcher32": True},
+        {"chunks": (2, 2), "maxshape": (3, None), "compression": "gzip"},
+    ],
 )
 @pytest.mark.parametrize("layout", [{}, {"libver": "v108", "track_order": True}, {"libver": "latest"}])
 def test_every_way_to_store_an_array_gives_the_array(layout, storage, path):

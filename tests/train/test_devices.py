@@ -95,3 +95,12 @@ def test_devices_draw_different_noise(mesh):
 def test_a_batch_must_start_with_its_rows(mesh):
     with pytest.raises(ValueError, match="must start with B"):
         fr.train_step(lambda w, x: w, optax.identity(), mesh=mesh)(0.0, (), (ROWS, ROWS.T))
+
+
+def test_a_scalar_state_is_the_mean_over_the_devices():
+    def loss(w, x, state):
+        return ((w - x) ** 2).mean(), {"mean": x.mean(), "count": state["count"] + 1}
+
+    state, mesh = {"mean": np.float32(0), "count": np.int32(0)}, jax.make_mesh((2,), ("data",))
+    history = fr.fit(loss, 0.0, fr.rmsprop(0.1), [np.arange(4.0)], state=state, mesh=mesh, progress=False)[1]
+    assert history.checkpoint.state == {"mean": 1.5, "count": 1}

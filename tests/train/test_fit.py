@@ -226,7 +226,7 @@ def test_errors(options, message):
 
 
 def test_a_loss_that_counts_the_rows_which_fill_a_batch_is_warned_of():
-    batches = fr.bucket_batches([(np.ones(2), 1.0)] * 5, 4)
+    batches = fr.bucket_batches([(np.ones(2), 1.0)] * 6, 4)
 
     def counting_filler(w, batch):
         return jnp.mean((w - batch.data[1]) ** 2)
@@ -234,7 +234,7 @@ def test_a_loss_that_counts_the_rows_which_fill_a_batch_is_warned_of():
     def right(w, batch):
         return {"loss": jnp.mean((w - batch.data[1]) ** 2, where=batch.row_mask), "weight": batch.row_mask.sum()}
 
-    with pytest.warns(RuntimeWarning, match="3 empty rows.*row_mask") as caught:
+    with pytest.warns(RuntimeWarning, match="empty rows.*row_mask") as caught:
         fit(counting_filler, params=1.0, batches=batches, epochs=2)
     assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
@@ -262,3 +262,21 @@ def test_swapped_or_unbatched_arguments_are_named(tmp_path):
         fr.save({"w": START}, tmp_path / "model")
     with pytest.raises(TypeError, match="mask would be lost"):
         fr.pad_sequences([np.ma.masked_equal([1.0, -999.0], -999)])
+
+
+@pytest.mark.parametrize("schedule", [{"validate_every": 4}, {}], ids=str)
+def test_extending_a_run_uses_up_no_patience(schedule, tmp_path):
+    options = {"batches": [START + 1] * 4, "validation": [START], "patience": 3, **schedule}
+    for steps in (6, 10, 40):
+        extended = fit(**options, steps=steps, path=tmp_path / "run", resume=True)[1]
+    assert extended.validation == fit(**options, steps=40)[1].validation
+    assert extended.validation["step"] == [4, 8, 12, 16]
+
+
+def test_patience_may_be_dropped_on_resuming_but_not_added(tmp_path):
+    options = {"validation": [START], "path": tmp_path / "run", "resume": True}
+    fit(**options, steps=2, patience=5)
+    last, _ = fit(**options, steps=9)
+    assert (fr.load(tmp_path / "run").result == last).all()
+    with pytest.raises(ValueError, match="best parameters were not kept"):
+        fit(**options, steps=12, patience=5)
