@@ -49,10 +49,11 @@ class Columns:
         return np.concatenate(runs).reshape(operands[0].shape)
 
     def reduce(self, operation: str, groups: np.ndarray) -> np.ndarray:
-        """Reduces the second of two axes."""
+        """Reduces the second of two axes: each group alone, or all side by side, whichever takes fewer values."""
         count, size = groups.shape
-        limit(min(count, size))
-        if count < size:
+        alone, side_by_side = count * _pieces(groups[0]), size * _pieces(groups[:, 0])
+        limit(count if alone < side_by_side else size)
+        if alone < side_by_side:
             return np.concatenate([self.emit(ir.Reduce(operation, self.contiguous(group))) for group in groups])
         result = groups[:, 0]
         for column in groups.T[1:]:
@@ -130,6 +131,11 @@ class Columns:
         if neutral is not None and numbers[1] == neutral:
             return spans[0]
         return spans[1] if operation in ("add", "mul") and numbers[0] == neutral else None
+
+
+def _pieces(columns: np.ndarray) -> int:
+    """About how many spans these columns make."""
+    return 1 + int(np.isin(np.diff(columns), (0, 1), invert=True).sum())
 
 
 def limit(pieces: int) -> None:

@@ -6,6 +6,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.cpu import tuning
+from tests.support import ORACLE, assert_close, normal
 
 
 def shapes(layer, rows, steps, features):
@@ -19,10 +20,24 @@ def lowered(layer, *sizes):
 
 @pytest.mark.parametrize(
     ("size", "rows", "steps", "fused"),
-    [(8, 1, 1, False), (8, 1, 2, True), (8, 32, 1, True), (512, 1, 1, True), (2, 64, 64, False), (8, 64, 64, True)],
+    [
+        *[(8, 1, 1, False), (8, 1, 2, True), (8, 32, 1, True), (512, 1, 1, True), (512, 64, 1, False)],
+        *[(512, 64, 2, True), (2, 64, 64, False), (8, 64, 64, True)],
+    ],
 )
 def test_auto_leaves_single_steps_and_narrow_states_to_the_scan(size, rows, steps, fused):
     assert ("funcrnn_cpu_loop" in lowered(fr.lstm(size), rows, steps, size)) == fused
+
+
+@pytest.mark.parametrize(("width", "path"), [(4, "scan"), (32, "fused")])
+def test_attention_over_a_long_memory_stays_fused_unless_its_pieces_are_narrow(width, path):
+    def attend(memory, x, h):
+        h = x + (jax.nn.softmax((h[:, None] * memory).sum(-1))[..., None] * memory).sum(1)
+        return h, h
+
+    arguments = (attend, normal(0, 2, 100, width), normal(1, 2, 3, width), normal(2, 2, width))
+    assert fr.explain(*arguments).forward == path
+    assert_close(fr.unroll(*arguments, backend="fused"), fr.unroll(*arguments, **ORACLE))
 
 
 @pytest.fixture

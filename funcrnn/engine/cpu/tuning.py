@@ -63,6 +63,8 @@ class Load(NamedTuple):
     sums: int
     columns: int
     """Computed by row operations, for one row and step."""
+    operations: int
+    """With one for each piece that is joined."""
 
     @classmethod
     def of(cls, program: ir.Program) -> Load:
@@ -78,6 +80,7 @@ class Load(NamedTuple):
             *(sum(sizes.get(index, 0) for index in among) for among in (sizes, feeding, feeding & recurrent)),
             sums=sum(term.left.width * term.right.width for term in program.sums if term.left),
             columns=sum(max(ir.operands_of(v)[0].width, 16) for _, v in values if isinstance(v, ir.Map | ir.Reduce)),
+            operations=sum(len(v.pieces) if isinstance(v, ir.Concat) else bool(ir.operands_of(v)) for _, v in values),
         )
 
     def work(self, rows: int, steps: int) -> int:
@@ -107,6 +110,10 @@ def slower_than_scan(program: ir.Program, rows: int, steps: int) -> str | None:
         return "one small step of one row is quicker as plain XLA code than as a native call"
     if all(span.width <= 2 for span in program.next_states) and load.weights < 100 and rows * steps >= 128:
         return "states of one or two numbers leave the fused loop's vectors empty, and XLA fills its own with rows"
+    if steps == 1 and rows >= 64 and load.weights >= 1_000_000:
+        return "one step of many rows is only large products, which XLA does as well"
+    if load.operations >= 400 and load.columns <= 16 * load.operations:
+        return "the step breaks a row into hundreds of narrow pieces, which XLA takes as whole arrays"
     return None
 
 
