@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Layer, Params, PyTree, State, Timeline, member_key
-from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, over_features, present, refuse_step
+from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, present, refuse_step
 from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
 from funcrnn.layers.checks import check_choice
 from funcrnn.layers.function import LayerLike, as_layer
+from funcrnn.layers.products import over_features
 
 Merge = str | Callable[[Any, Any], Any]
 

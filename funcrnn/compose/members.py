@@ -16,6 +16,7 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
+from funcrnn.layers.products import over_features
 
 
 class Composite(Builtin):
@@ -78,7 +79,7 @@ def entries(owner: Builtin, names: Collection[str], params: Params, state: State
 
 
 def warn_of_unused(owner: Builtin, names: Collection[str], params: Params) -> None:
-    if unused := [name for name in present(params) if name not in names]:
+    if unused := [name for name, tree in params.items() if name not in names and jax.tree.leaves(tree)]:
         warnings.warn(
             f"The parameters have {unused}, which this {owner.constructor} does not use: its members are "
             f"{list(names)}. Is it the model that they were made for? If so, leave those entries out.",
@@ -107,10 +108,6 @@ def masked(timeline: Timeline, ys: PyTree) -> PyTree:
     if mask is None:
         return ys
     return jax.tree.map(lambda y: jnp.where(over_features(mask, y), y, jnp.zeros((), y.dtype)), ys)
-
-
-def over_features(per_step: Array, like: Array) -> Array:
-    return jnp.expand_dims(per_step, tuple(range(per_step.ndim, like.ndim)))
 
 
 def member_stepper(key: Array | None) -> Callable[..., tuple[Any, Any]]:

@@ -189,10 +189,7 @@ class Lowering:
             *(span for _, span in outputs),
             *(s for total in sums for s in (total.left, total.right) if s),
         ]
-        live = {span.value for span in roots}
-        for index in reversed(range(len(rows.columns.values))):
-            if index in live:
-                live.update(span.value for span in ir.operands_of(rows.columns.values[index]))
+        live = ir.needed_by(roots, rows.columns.values)
         if len(live) > _MOST_VALUES:
             raise Unfit(f"the step needs more than {_MOST_VALUES} operations")
         number = {old: new for new, old in enumerate(sorted(live))}

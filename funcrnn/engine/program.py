@@ -9,7 +9,7 @@ when written. A boolean is 0 or 1. `reference.py` states the meaning in NumPy.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -201,3 +201,12 @@ def operands_of(value: Value) -> tuple[Span, ...]:
             return (value.operand,)
         case _:
             return ()
+
+
+def needed_by(spans: Iterable[Span], values: Sequence[Value]) -> set[int]:
+    """The indices of the values that the spans read, directly or through others."""
+    needed = {span.value for span in spans}
+    for index in reversed(range(len(values))):
+        if index in needed:
+            needed.update(span.value for span in operands_of(values[index]))
+    return needed

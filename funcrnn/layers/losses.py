@@ -15,7 +15,7 @@ from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import check_same_shapes, features, several
 from funcrnn.layers.embedding import check_ids
-from funcrnn.layers.products import sum_type
+from funcrnn.layers.products import over_features, sum_type
 
 
 class _Loss(Stateless):
@@ -122,7 +122,7 @@ class MSE(_Loss):
 def _kept(mask: Array | None, a: Array) -> Array:
     if mask is None:
         return a
-    return jnp.where(jnp.expand_dims(mask, tuple(range(mask.ndim, a.ndim))), a, jnp.zeros_like(a))
+    return jnp.where(over_features(mask, a), a, jnp.zeros_like(a))
 
 
 def _like(x: PyTree, dprediction: Array, dtarget: Array | None) -> PyTree:

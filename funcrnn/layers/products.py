@@ -32,6 +32,11 @@ def along_rows(vector: Any, like: Array) -> Array:
     return jnp.broadcast_to(jnp.asarray(vector).astype(like.dtype), like.shape)
 
 
+def over_features(per_row: Array, like: Array) -> Array:
+    """A value for each row, with an axis of size 1 for each of the further axes of `like`."""
+    return jnp.expand_dims(per_row, tuple(range(per_row.ndim, like.ndim)))
+
+
 def sum_rows(x: Array) -> Array:
     return widened(x).sum(tuple(range(x.ndim - 1)))
 

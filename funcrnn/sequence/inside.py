@@ -62,7 +62,8 @@ class _Gates(Cell):
         varying = graph.downstream(step.arguments)
         sigmoids = [node.outputs[0] for node in graph.nodes if node.name == "logistic"]
         gates = [var for var in sigmoids if var in varying and var.shape[:1] == rows]
-        return graph.between(graph.inputs, gates)(*step.operands), step.structure.unflatten(graph(*step.operands))[1]
+        values = dataclasses.replace(graph, outputs=(*gates, *graph.outputs))(*step.operands)
+        return values[: len(gates)], step.structure.unflatten(values[len(gates) :])[1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,8 +31,7 @@ def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, 
             if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
                 return state  # a step that is being debugged may look at its values
             raise
-        _check_order(state, y, new)
-        _check_shapes(state, new)
+        _check_shapes(state, y, new)
         if all(a.dtype == b.dtype for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(new), strict=True)):
             break
         state = jax.tree.map_with_path(_promoted, state, new, loose)
@@ -86,17 +85,14 @@ def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Ar
         raise
 
 
-def _check_order(state: State, y: PyTree, new: State) -> None:
-    taken, first, second = ((jax.tree.structure(t), [a.shape for a in jax.tree.leaves(t)]) for t in (state, y, new))
-    if taken == first != second and state is not None and taken[0] != second[0]:
-        raise TypeError(
-            f"A step must return (output, new state), with a state of one structure; it took {describe(state)} and "
-            f"returned {describe((y, new))}. Swap the two, or use the same containers for both states."
-        )
-
-
-def _check_shapes(state: State, new: State) -> None:
+def _check_shapes(state: State, y: PyTree, new: State) -> None:
     if jax.tree.structure(state) != jax.tree.structure(new):
+        if state is not None and _layout(y) == _layout(state):
+            raise TypeError(
+                "A step must return (output, new state), with a state of one structure; it took "
+                f"{describe(state)} and returned {describe((y, new))}. "
+                "Swap the two, or use the same containers for both states."
+            )
         fix = "Pass the first state to unroll" if state is None else "Use the same containers for both"
         raise TypeError(f"{_STATE_RULE}; it took {describe(state)} and returned {describe(new)}. {fix}.")
     for (path, old), leaf in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(new), strict=True):
@@ -106,6 +102,10 @@ def _check_shapes(state: State, new: State) -> None:
                 f"{leaf.shape}. Start from a state of shape {leaf.shape}, look for an unintended broadcast, "
                 "or check that the step returns (output, new state) in that order."
             )
+
+
+def _layout(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
+    return jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]
 
 
 def _promoted(path: Any, leaf: jax.Array, new: Any, loose: bool) -> jax.Array:

@@ -8,7 +8,7 @@ import pytest
 
 import funcrnn as fr
 from tests.cells.catalog import example
-from tests.support import assert_close, weighted_sum
+from tests.support import ORACLE, assert_close, value_and_gradients
 
 MASK = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
 RESETS = np.array([[0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [1, 0, 0, 0, 1]], bool)
@@ -30,11 +30,7 @@ def test_values_and_gradients_equal_the_loops(cell, options):
     xs = np.where(options["mask"][..., None], xs, np.nan) if "mask" in options else xs
 
     def results(cell):
-        def loss(*arguments):
-            result = fr.unroll(cell, *arguments, backend="scan", backward="autodiff", **options)
-            return weighted_sum(result), result
-
-        return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(params, xs, state)
+        return value_and_gradients(cell, params, xs, state, **ORACLE, **options)
 
     assert_close(results(dataclasses.replace(cell, parallel=True)), results(cell))
 

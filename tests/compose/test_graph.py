@@ -230,7 +230,6 @@ def test_the_drawing_has_every_node_and_wire_and_keeps_names_as_text():
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_the_gradient_of_a_delayed_wire_under_resets(reverse):
-    rnn = fr.graph({"sum": fr.affine(4), "h": fr.tanh()}, ["x, h[t-1] -> sum -> h"], outputs="h")
-    model, xs = fr.with_states(fr.stack(rnn, fr.affine(2))), normal(0, 2, 5, 3)
+    model, xs = fr.with_states(fr.stack(RNN, fr.affine(2))), normal(0, 2, 5, 3)
     arguments, options = (model, random_params(model, xs), xs), {"resets": np.eye(2, 5, 2, bool), "reverse": reverse}
     assert_close(value_and_gradients(*arguments, **options), value_and_gradients(*arguments, **options, **ORACLE))

@@ -7,7 +7,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine import cuda, paths
-from tests.support import assert_close, normal, random_params, weighted_sum
+from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients
 
 B, T, D = 3, 5, 4
 MASK = np.array([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0], [0, 1, 1, 1, 1]], bool)
@@ -42,13 +42,7 @@ def test_values_and_gradients_match_the_scan(launches, cell, dtype, options):
     if "mask" in options:
         xs = np.where(MASK[..., None], xs, np.nan)
 
-    def with_gradients(**how):
-        def loss(params, xs):
-            results = fr.unroll(cell, params, xs, **options, **how)
-            return weighted_sum(results), results
-
-        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, xs)
-
-    actual = with_gradients(backend="fused")
+    actual = value_and_gradients(cell, params, xs, backend="fused", **options)
     assert len(launches) == 2
-    assert_close(actual, with_gradients(backend="scan", backward="autodiff"), 3e-2 if dtype == jnp.bfloat16 else 5e-5)
+    expected = value_and_gradients(cell, params, xs, **ORACLE, **options)
+    assert_close(actual, expected, 3e-2 if dtype == jnp.bfloat16 else 5e-5)

@@ -3,6 +3,7 @@ import functools
 import jax
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
@@ -32,6 +33,13 @@ def assert_same(actual, expected):
     assert got_structure == want_structure
     for a, b in zip(got, want, strict=True):
         assert a == b if isinstance(b, fr.Layer) else np.array_equal(a, b)
+
+
+def assert_refused(path, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        fr.interop.load(path)
+    assert str(caught.value).startswith(str(path))
+    assert str(caught.value).isprintable()
 
 
 def torch_module(kind, *arguments, **options):

@@ -17,7 +17,7 @@ import torch
 from onnx.helper import make_node
 
 import funcrnn as fr
-from tests.interop.helpers import onnx_model, onnx_weights, torch_module, written
+from tests.interop.helpers import assert_refused, onnx_model, onnx_weights, torch_module, written
 
 DATA = pathlib.Path(__file__).parent / "data"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -69,13 +69,6 @@ def sound():
 def path(tmp_path):
     """A model's file, in a folder that has the shard of the TensorFlow.js model."""
     return shutil.copytree(DATA / "tfjs", tmp_path / "folder") / "model.json"
-
-
-def assert_refused(path, message):
-    with pytest.raises(ValueError, match=message) as caught:
-        fr.interop.load(path)
-    assert str(caught.value).startswith(str(path))
-    assert str(caught.value).isprintable()
 
 
 @pytest.mark.parametrize("form", FORMS)

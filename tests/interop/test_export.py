@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 
@@ -159,9 +158,9 @@ def test_an_export_with_no_state_and_with_jaxs_own_activations(lengths):
     exported = fr.interop.to_onnx(model, params, lengths=lengths is not None, state=False)
     onnx.checker.check_model(exported, full_check=True)
     ragged = {} if lengths is None else {"lengths": lengths}
-    session = onnxruntime.InferenceSession(exported.SerializeToString())
+    results = in_onnxruntime(exported, x=XS, **ragged)
     ys, state = run(model, params, **ragged)
-    assert_close(session.run(["y", "next_state.gru_0"], {"x": XS, **ragged}), [ys, state["gru_0"]])
+    assert_close([results["y"], results["next_state.gru_0"]], [ys, state["gru_0"]])
 
 
 def test_what_an_export_would_leave_out_is_named():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.interop.helpers import written
+from tests.interop.helpers import assert_refused, written
 
 WEIGHTS = dict(zip(("kernel:0", "recurrent_kernel:0"), np.random.default_rng(0).normal(size=(2, 3, 3)), strict=True))
 HUGE = 0x4F000000
@@ -28,11 +28,6 @@ def keras_file(libver="earliest", track_order=False, **storage):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.h5"
-
-
-def assert_refused(path, message):
-    with pytest.raises(ValueError, match=message):
-        fr.interop.load(path)
 
 
 @pytest.mark.parametrize(

@@ -69,12 +69,10 @@ class Load(NamedTuple):
     @classmethod
     def of(cls, program: ir.Program) -> Load:
         values = list(enumerate(program.values))
-        recurrent, feeding = set[int](), {span.value for span in program.next_states}
+        recurrent, feeding = set[int](), ir.needed_by(program.next_states, program.values)
         for index, value in values:
             if isinstance(value, ir.Carried) or any(span.value in recurrent for span in ir.operands_of(value)):
                 recurrent.add(index)
-        for index, value in reversed(values):
-            feeding.update(span.value for span in ir.operands_of(value) if index in feeding)
         sizes = {index: value.operand.width * value.width for index, value in values if isinstance(value, ir.Product)}
         return cls(
             *(sum(sizes.get(index, 0) for index in among) for among in (sizes, feeding, feeding & recurrent)),

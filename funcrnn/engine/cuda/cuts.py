@@ -31,11 +31,7 @@ def cuts_of(program: ir.Program) -> list[set[int]]:
 
 def live_values(program: ir.Program) -> list[int]:
     """The values on which a state or an output depends."""
-    live = {span.value for span in (*program.next_states, *(span for _, span in program.outputs))}
-    for index in reversed(range(len(program.values))):
-        if index in live:
-            live.update(span.value for span in ir.operands_of(program.values[index]))
-    return sorted(live)
+    return sorted(ir.needed_by([*program.next_states, *(span for _, span in program.outputs)], program.values))
 
 
 def between(cuts: Iterable[int], start: int, width: int) -> list[tuple[int, int]]:
