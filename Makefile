@@ -38,7 +38,7 @@ package-check:
 gpu-check: $(if $(GPU_PYTHON),in-place,$(VENV)/.group-gpu)
 	export PYTHONPATH=. XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu; \
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -q -n auto --maxprocesses 12 --dist worksteal \
-		tests/cuda tests/sequence tests/engine tests/cells/test_contract.py && \
+		tests/sequence tests/engine tests/cells/test_contract.py && \
 	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu.py
 
 in-place:
@@ -55,7 +55,7 @@ sanitize: $(VENV)/.group-test
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/cpu/libfuncrnn_cpu.so $(BIN)/python -m pytest -q -s tests/cpu
+	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so $(BIN)/python -m pytest -q -s tests/engine/backends/cpu
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

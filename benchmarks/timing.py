@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from funcrnn.engine.cpu import library, tuning
+from funcrnn.engine.backends.cpu import library, tuning
 
 Call = Callable[[], Any]
 

@@ -47,7 +47,7 @@ import sys, jax, optax
 settings, modules = dict(jax.config.values), set(sys.modules)
 import funcrnn
 assert dict(jax.config.values) == settings
-extras = {"matplotlib", "onnx", "h5py", "torch", "keras", "flax", "equinox", "haiku", "funcrnn.engine.cuda"}
+extras = {"matplotlib", "onnx", "h5py", "torch", "keras", "flax", "equinox", "haiku", "funcrnn.engine.backends.cuda"}
 extras |= {"jax.extend"}  # no extra, but slow
 assert not extras & (set(sys.modules) - modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused if the import has started a backend

@@ -8,7 +8,8 @@ import math
 import warnings
 from typing import NamedTuple
 
-from funcrnn.engine import cpu, fused
+from funcrnn.engine import fused
+from funcrnn.engine.backends import cpu
 from funcrnn.engine.columns import Unfit
 from funcrnn.engine.hoisted import HoistedScan
 from funcrnn.engine.loop import FlatFunction, Loop, scan, under_maps, with_unwritten_filled
@@ -77,7 +78,7 @@ def _on_cpu(loop: Loop) -> FlatFunction:
 
 
 def _on_cuda(loop: Loop) -> FlatFunction:
-    cuda = importlib.import_module("funcrnn.engine.cuda")
+    cuda = importlib.import_module("funcrnn.engine.backends.cuda")
     lowering = Lowering(loop, recurrence_only=True, skip=False)
     case = (lowering.program, _rows(loop), loop.steps, fused.matrix_types(lowering))
     if reason := (loop.backend == "auto" and cuda.slower_than_scan(*case)) or cuda.refusal(*case):

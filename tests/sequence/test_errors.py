@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import cpu, paths
+from funcrnn.engine import paths
+from funcrnn.engine.backends import cpu
 from tests.support import ORACLE, assert_close, random_params
 
 KEY = jax.random.key(0)

@@ -1,0 +1,42 @@
+option(FUNCRNN_SANITIZE "Build with AddressSanitizer and UBSan, and with 64-byte vectors on any processor" OFF)
+
+add_compile_options(-O2 -ftree-vectorize -Wall -Wextra -fno-math-errno)
+if(FUNCRNN_SANITIZE)
+  add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+  add_compile_definitions(FUNCRNN_SANITIZE)
+endif()
+
+set(sources crew ffi frame group instruction_sets interpreter memory plan product sums timetable)
+list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
+add_library(funcrnn_cpu MODULE ${sources})
+set_target_properties(funcrnn_cpu PROPERTIES SUFFIX ".so")
+target_include_directories(funcrnn_cpu SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+
+# One build of the kernels: its name, the bytes of a vector, the registers that hold a product's sums, and its flags.
+function(add_instruction_set name vector_bytes accumulators)
+  add_library(kernels_${name} OBJECT native/kernels/kernels.cc)
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-trapping-math -Wno-psabi ${ARGN})
+  target_compile_definitions(
+    kernels_${name} PRIVATE FUNCRNN_SET=${name} FUNCRNN_VECTOR_BYTES=${vector_bytes} FUNCRNN_ACCUMULATORS=${accumulators})
+  target_link_libraries(funcrnn_cpu PRIVATE kernels_${name})
+  target_compile_definitions(funcrnn_cpu PRIVATE FUNCRNN_HAS_${name})
+endfunction()
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FUNCRNN_X86_64)
+check_cxx_symbol_exists(__aarch64__ "" FUNCRNN_ARM64)
+if(FUNCRNN_X86_64)
+  add_instruction_set(avx512 64 24 -mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma)
+  add_instruction_set(avx2 32 12 -mavx2 -mfma)
+endif()
+if(FUNCRNN_ARM64)
+  add_instruction_set(neon 16 24)
+else()
+  add_instruction_set(portable 16 8)
+endif()
+if(FUNCRNN_SANITIZE)
+  add_instruction_set(emulated512 64 24)
+endif()
+
+install(TARGETS funcrnn_cpu LIBRARY DESTINATION funcrnn/engine/backends/cpu)

@@ -1,0 +1,56 @@
+"""Writes a plan as the words that native/plan.cc reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from funcrnn.engine import program as ir
+from funcrnn.engine.backends.cpu import library
+from funcrnn.engine.backends.cpu.code import OUTER, PRODUCT, TOTAL, Code, Instruction, Layout, Phase
+from funcrnn.engine.backends.cpu.tuning import Tuning
+
+_ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS = range(4)
+
+
+def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: int) -> np.ndarray:
+    """The header, the regions, the region of active steps, and the instructions of each phase."""
+    used = {span.value for each in code.instructions for span in each.spans}
+    regions = {buffer: index for index, buffer in enumerate(sorted(used | ({code.active} - {None})))}  # pyright: ignore
+    words = [library.chosen_instruction_set(), program.dtype == np.float64, rows, steps, program.reverse]
+    words += [tuning.groups, tuning.members, tuning.pipelined, tuning.rows_at_once, tuning.block_rows]
+    words += [_tile_rows(code, tuning), len(regions)]
+    for buffer in (code.buffers[index] for index in regions):
+        words += [buffer.layout, buffer.width, *([] if buffer.array is None else [buffer.array])]
+    words.append(-1 if code.active is None else regions[code.active])
+    for phase in Phase:
+        instructions = [each for each in code.instructions if each.phase == phase]
+        words += [len(instructions), *(word for each in instructions for word in _instruction(each, regions, tuning))]
+    return np.array(words, np.int64)
+
+
+def _tile_rows(code: Code, tuning: Tuning) -> int:
+    """Counts the tiles of the fullest phase, and twice the widest row for whatever else passes through the cache."""
+    columns = 1
+    for phase in Phase:
+        spans = [span for each in code.instructions if each.phase == phase and each.is_rowwise for span in each.spans]
+        tiles = {span.value for span in spans if code.buffers[span.value].layout == Layout.TILE}
+        widest = max((span.width for span in spans), default=0)
+        columns = max(columns, sum(max(code.buffers[tile].width, 16) for tile in tiles) + 2 * widest)
+    return min(max(tuning.tile_columns // columns, 1), 32)
+
+
+def _instruction(instruction: Instruction, regions: dict[int, int], tuning: Tuning) -> list[int]:
+    first, *others = operands = [(regions[span.value], span.start) for span in instruction.spans]
+    operation, matrices, width = instruction.operation, instruction.matrices, instruction.spans[0].width
+    if operation == TOTAL:
+        return [_TOTAL, width, *first, matrices[0][0]]
+    if operation not in (PRODUCT, OUTER):
+        width = max(span.width for span in instruction.spans)
+        return [_ROWWISE, width, library.loaded().operations.index(operation), *(w for pair in operands for w in pair)]
+    factors = zip(matrices, instruction.spans[1:], others, strict=False)
+    terms = [word for matrix, span, factor in factors for word in (*matrix, span.width, *factor)]
+    if operation == OUTER:
+        return [_OUTER_PRODUCTS, width, *first, len(matrices), *terms]
+    addend = [1, *others[-1]] if len(others) > len(matrices) else [0]
+    packs = tuning.packs_in_loop if instruction.phase == Phase.LOOP else tuning.packs_outside
+    return [_PRODUCT, width, *first, len(matrices), *terms, packs, *addend]

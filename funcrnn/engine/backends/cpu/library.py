@@ -1,0 +1,59 @@
+"""Finds and loads the native library."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+from typing import Any, NamedTuple
+
+import jax
+
+from funcrnn.engine.backends.installed import library_path
+
+TARGET = "funcrnn_cpu_loop"
+
+
+class Library(NamedTuple):
+    """What the library offers. A plan refers to each by its position."""
+
+    instruction_sets: tuple[str, ...]
+    """Those that this processor runs, widest first."""
+    operations: tuple[str, ...]
+
+
+@functools.cache
+def load() -> Library | str:
+    """The library, with its FFI target registered, or the reason why there is none."""
+    path = os.environ.get("FUNCRNN_CPU_LIBRARY") or library_path("cpu")
+    if path is None:
+        return "the native library was not built: install a C++ compiler, then install funcrnn again"
+    try:
+        native = ctypes.CDLL(path)
+    except OSError as error:
+        return f"the native library does not load: {error}"
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(native.funcrnn_run), platform="cpu")
+    return Library(_names(native.funcrnn_instruction_set), _names(native.funcrnn_operation))
+
+
+def loaded() -> Library:
+    """The library, or an error."""
+    library = load()
+    if isinstance(library, str):
+        raise RuntimeError(f"The fused loop cannot run on the CPU: {library}.")
+    return library
+
+
+def chosen_instruction_set() -> int:
+    """The widest instruction set, unless FUNCRNN_CPU_VECTORS names another when a loop is compiled."""
+    offered = loaded().instruction_sets
+    name = os.environ.get("FUNCRNN_CPU_VECTORS") or offered[0]
+    if name not in offered:
+        raise ValueError(f"FUNCRNN_CPU_VECTORS must be one of {', '.join(offered)} on this processor; it is {name!r}.")
+    return offered.index(name)
+
+
+def _names(function: Any) -> tuple[str, ...]:
+    function.restype = ctypes.c_char_p
+    return tuple(name.decode() for name in itertools.takewhile(bool, map(function, itertools.count())))

@@ -1,0 +1,12 @@
+# The launcher of generated CUDA kernels. It needs XLA's FFI headers (XLA_INCLUDE_DIR) and no CUDA toolkit.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  return()
+endif()
+
+add_library(funcrnn_cuda MODULE launcher.cc)
+target_compile_features(funcrnn_cuda PRIVATE cxx_std_17)
+target_compile_options(funcrnn_cuda PRIVATE -Wall -Wextra)
+target_include_directories(funcrnn_cuda SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
+target_link_libraries(funcrnn_cuda PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(funcrnn_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden)
+install(TARGETS funcrnn_cuda LIBRARY DESTINATION funcrnn/engine/backends/cuda)

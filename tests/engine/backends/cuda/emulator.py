@@ -1,0 +1,57 @@
+"""Runs a generated kernel on the CPU: the same source and headers, with shim/hardware.cuh in place of the GPU."""
+
+import ctypes
+import pathlib
+import subprocess
+import tempfile
+import threading
+
+import jax
+import numpy as np
+
+from funcrnn.engine.backends.cuda.arguments import as_results, operand_arrays, result_shapes
+from funcrnn.engine.backends.cuda.nvrtc import HEADERS
+from funcrnn.engine.backends.cuda.source import source_of
+
+SHIM = pathlib.Path(__file__).with_name("shim")
+ENTRY = """extern "C" __attribute__((visibility("default"))) int launch(int blocks, int shared_bytes, void** values) {
+  return shim::launch(loop, blocks, shared_bytes, values);
+}"""
+OUTCOMES = ("finished", "stuck", "bad address")
+GUARD = 64
+ONE_AT_A_TIME = threading.Lock()
+
+
+def emulate(layout, operands, edit=lambda source: source):
+    """Stands in for `launch`, and is traceable like it. `edit` may change the source first."""
+    rows, steps = operands.rows, operands.steps
+    library, shapes = _build(edit(source_of(layout)) + ENTRY), result_shapes(layout, rows, steps)
+
+    def run(*arrays):
+        buffers = [_guarded(like) for like in (*arrays, *shapes)]
+        for (_, copy), array in zip(buffers, arrays, strict=False):
+            copy[...] = array
+        values = [*(ctypes.c_void_p(a.ctypes.data) for _, a in buffers), ctypes.c_int(rows), ctypes.c_int(steps)]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        with ONE_AT_A_TIME:
+            outcome = library.launch(layout.teams(rows) * layout.team.blocks, layout.shared_bytes, pointers)
+        assert OUTCOMES[outcome] == "finished", OUTCOMES[outcome]
+        assert all((whole[:GUARD] == 255).all() and (whole[-GUARD:] == 255).all() for whole, _ in buffers)
+        return [array for _, array in buffers[len(arrays) :]]
+
+    arrays = jax.pure_callback(run, shapes, *operand_arrays(layout, operands), vmap_method="sequential")
+    return as_results(layout.lanes.program, arrays)
+
+
+def _guarded(like):
+    """An array of all ones, which is NaN in every floating type, and the larger buffer that it lies in."""
+    whole = np.full(like.size * like.dtype.itemsize + 2 * GUARD, 255, np.uint8)
+    return whole, whole[GUARD:-GUARD].view(like.dtype).reshape(like.shape)
+
+
+def _build(source):
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/loop.so"
+        flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{SHIM}", f"-I{HEADERS}"]
+        subprocess.run(["c++", *flags, "-xc++", "-", "-o", path], input=source.encode(), cwd=folder, check=True)
+        return ctypes.CDLL(path)
