@@ -53,3 +53,22 @@ assert not extras & (set(sys.modules) - modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused if the import has started a backend
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
+
+
+# From the top down. A part may import the levels below its own, so one foreign world never knows another.
+INTEROP_LEVELS = [
+    {"__init__"},
+    {"load", "export"},
+    {"formats"},
+    {"torch", "keras", "onnx", "jax_libraries"},
+    {"network"},
+    {"files"},
+    {"errors"},
+]
+
+
+@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("interop/[!.]*")} - {"__pycache__"}))
+def test_imports_inside_interop_go_down(part):
+    (level,) = (index for index, parts in enumerate(INTEROP_LEVELS) if part in parts)
+    imported = {name.split(".")[2] for name in imports_of(f"interop/{part}") if name.startswith("funcrnn.interop.")}
+    assert imported - {part} <= set().union(*INTEROP_LEVELS[level + 1 :])

@@ -1,28 +1,57 @@
-"""Tells a file's format from its content."""
+"""Tells which reader a source is for: a live object by its class, a file by its content."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
 
-from funcrnn.interop import array_files, keras_archive, keras_h5, onnx_file, tfjs, torch_file
 from funcrnn.interop.errors import Refusal, about, as_damage
-from funcrnn.interop.files import Contents, Source, as_text, first_bytes, refuse_placeholder
+from funcrnn.interop.files import arrays
+from funcrnn.interop.files.source import ModelFile, ascii_start, first_bytes, refuse_placeholder
+from funcrnn.interop.keras import archive as keras_archive
+from funcrnn.interop.keras import h5, tfjs
+from funcrnn.interop.keras import live as keras_live
+from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.onnx import read as onnx_file
+from funcrnn.interop.torch import checkpoint
+from funcrnn.interop.torch import layout as torch_layout
+from funcrnn.interop.torch import live as torch_live
 
-Path = str | os.PathLike[str]
-Format = tuple[str, Callable[[Source], Contents]]
+Format = tuple[str, Callable[[ModelFile], ModelContents]]
 
 _READABLE = "safetensors, npz, torch.save, .keras, Keras .h5, TensorFlow.js model.json or ONNX"
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[str, Contents]]:
-    """The format's name and the file's contents. Whatever goes wrong inside the block names the file."""
-    given = pathlib.Path(path)
-    with about(str(given)), Source(_model_in(given) if given.is_dir() else given) as source:
+def opened(source: Any) -> Iterator[tuple[str, ModelContents]]:
+    """The format's name and the model's contents. Whatever goes wrong inside the block names the source."""
+    if isinstance(source, (str, os.PathLike)):
+        yield from _opened_file(pathlib.Path(source))
+    elif is_model(source):
+        with about(f"this {type(source).__name__}"):
+            is_keras = not isinstance(source, Mapping) and keras_live.library_of(source)
+            yield type(source).__name__, (keras_live if is_keras else torch_live).contents(source)
+    else:
+        raise TypeError(
+            f"expected a path, a state dict, or a PyTorch or Keras model; got a {type(source).__name__}. "
+            "For a cell of Flax, Equinox or Haiku, use `from_module`."
+        )
+
+
+def is_model(source: Any) -> bool:
+    return isinstance(source, Mapping) or comes_from(source, "torch", "keras", "tf_keras")
+
+
+def comes_from(source: Any, *packages: str) -> bool:
+    return any(f"{owner.__module__}.".startswith(f"{name}.") for owner in type(source).__mro__ for name in packages)
+
+
+def _opened_file(given: pathlib.Path) -> Iterator[tuple[str, ModelContents]]:
+    with about(str(given)), ModelFile(_model_in(given) if given.is_dir() else given) as source:
         name, read = ("Keras", keras_archive.read_folder) if _is_keras_folder(given) else _format(source)
         with as_damage(name):
             yield name, read(source)
@@ -42,7 +71,7 @@ def _model_in(folder: pathlib.Path) -> pathlib.Path:
     raise Refusal("it is a folder with no model.json and no Keras model in it; pass the model's file")
 
 
-def _format(source: Source) -> Format:
+def _format(source: ModelFile) -> Format:
     if not source.path.is_file():
         raise Refusal("it is not a regular file")
     head = first_bytes(source.path)
@@ -53,12 +82,12 @@ def _format(source: Source) -> Format:
         with as_damage("zip"):
             return _zip_format(source.archive().namelist())
     if head.startswith(b"\x89HDF"):
-        return "Keras HDF5", keras_h5.read
+        return "Keras HDF5", h5.read
     if head[4:9] == b"\0\0\0\0{":
-        return "safetensors", array_files.read_safetensors
-    if torch_file.LEGACY_MAGIC in head[:32]:
-        return "PyTorch", torch_file.read_legacy
-    if as_text(head).startswith(("{", "[")):
+        return "safetensors", _read_safetensors
+    if checkpoint.LEGACY_MAGIC in head[:32]:
+        return "PyTorch", checkpoint.read_legacy
+    if ascii_start(head).startswith((b"{", b"[")):
         return "TensorFlow.js", tfjs.read
     if head.startswith(b"\x08"):  # a protocol buffer whose first field is the IR version
         return "ONNX", onnx_file.read
@@ -67,14 +96,23 @@ def _format(source: Source) -> Format:
 
 def _zip_format(names: list[str]) -> Format:
     if any(name.endswith("/data.pkl") for name in names):
-        return "PyTorch", torch_file.read_zip
+        return "PyTorch", checkpoint.read_zip
     if any(name.rpartition("/")[2] == keras_archive.WEIGHTS for name in names):
         return "Keras", keras_archive.read_zip
     if any(name.endswith("/archive_format") for name in names):
         raise Refusal("it is a `torch.export` archive; save `torch.export.load(path).state_dict` with `torch.save`")
     if not names or any(name.endswith(".npy") for name in names):
-        return "npz", array_files.read_npz
+        return "npz", lambda source: torch_layout.contents(arrays.read_npz(source))
     raise Refusal(f"it is a zip of other files, such as {names[0]!r}; unpack it and pass the model's file")
+
+
+def _read_safetensors(source: ModelFile) -> ModelContents:
+    tensors, metadata = arrays.read_safetensors(source)
+    return ModelContents(tensors, _refuse_ours) if "funcrnn" in metadata else torch_layout.contents(tensors)
+
+
+def _refuse_ours(_: Choices) -> NoReturn:
+    raise Refusal("it was written by funcrnn, and holds parameters but no layers; read it with `fr.load`")
 
 
 def _why_unreadable(head: bytes) -> str:

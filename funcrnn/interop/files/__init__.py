@@ -1,0 +1,1 @@
+"""Containers: zip, HDF5, pickle, safetensors, npz and JSON. Nothing here knows what a layer is."""

@@ -1,0 +1,1 @@
+"""Flax, Equinox and Haiku."""

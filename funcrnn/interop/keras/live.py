@@ -1,0 +1,89 @@
+"""Live layers and models of Keras 3, and of Keras 2 as `tf_keras`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.files.source import LazyArray, unused_name
+from funcrnn.interop.keras.layout import KerasLayerReader, LayerConfig
+from funcrnn.interop.keras.versions import KerasVersion
+from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.recurrence import Network
+
+_LIBRARIES = ("keras", "tf_keras")
+_SETTINGS = ("units", "use_bias", "reset_after", "go_backwards", "merge_mode")
+_ACTIVATIONS = ("activation", "recurrent_activation")
+_MEMBERS = {"forward_layer": "layer", "backward_layer": "backward_layer", "cell": "cell"}
+
+
+def library_of(layer: Any) -> str | None:
+    return next((name for name in map(_package, type(layer).__mro__) if name in _LIBRARIES), None)
+
+
+def _package(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def contents(model: Any) -> ModelContents:
+    try:
+        variables = model.weights
+    except ValueError as error:  # Keras 2
+        raise Refusal("it has no weights; was the model built?") from error
+    tensors: dict[str, LazyArray] = {}
+    for variable in variables:
+        name = getattr(variable, "path", variable.name).removesuffix(":0")
+        tensors[unused_name(name, tensors)] = functools.partial(np.array, variable)
+    return ModelContents(tensors, functools.partial(_networks, model))
+
+
+def _networks(model: Any, choices: Choices) -> dict[str, Network]:
+    version = KerasVersion.of(importlib.import_module(str(library_of(model))).__version__)
+    networks: dict[str, Network] = {}
+    for names, layer in _recurrent_layers(model, ()):
+        reader = KerasLayerReader(unused_name("/".join(names) or layer.name, networks), version, choices)
+        weights = [cell.get_weights() for cell in _cells(layer) if cell.built]
+        networks[reader.name] = reader.network(_serialised(layer), weights)
+    return networks
+
+
+def _recurrent_layers(layer: Any, names: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if any(hasattr(layer, mark) for mark in ("go_backwards", "forward_layer", "state_size")):
+        yield names, layer
+    else:
+        for member in layer._flatten_layers(include_self=False, recursive=False):
+            yield from _recurrent_layers(member, (*names, member.name))
+
+
+def _cells(layer: Any) -> list[Any]:
+    if hasattr(layer, "forward_layer"):
+        return _cells(layer.forward_layer) + _cells(layer.backward_layer)
+    cell = layer.cell if _is_layer(getattr(layer, "cell", None)) else layer
+    return list(getattr(cell, "cells", [cell]))
+
+
+def _is_layer(value: Any) -> bool:
+    return hasattr(value, "get_weights")  # a CuDNN layer's `cell` is only a record of its sizes
+
+
+def _serialised(layer: Any) -> LayerConfig:
+    """Keras's own serialiser fails on most of JAX's functions, and keeps only the names of others."""
+    own = {name: getattr(layer, name) for name in (*_SETTINGS, *_ACTIVATIONS, *_MEMBERS) if hasattr(layer, name)}
+    config = {name: own[name] for name in _SETTINGS if name in own}
+    config |= {name: _activation(own[name]) for name in _ACTIVATIONS if name in own}
+    config |= {key: _serialised(own[name]) for name, key in _MEMBERS.items() if _is_layer(own.get(name))}
+    config["cells"] = [_serialised(cell) for cell in getattr(layer, "cells", ())]
+    return {"class_name": type(layer).__name__, "module": type(layer).__module__, "config": config}
+
+
+def _activation(function: Any) -> Any:
+    """A user's `hard_sigmoid` need not be Keras's, and JAX's `gelu` is not."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if _package(function) == "jax":
+        return function
+    return name if _package(function) in (*_LIBRARIES, "tensorflow") else {"class_name": name}

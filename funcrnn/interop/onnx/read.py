@@ -1,0 +1,111 @@
+"""ONNX files: every RNN, GRU and LSTM node, in the main graph, in subgraphs and in the model's functions."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from funcrnn.interop.errors import Refusal, about
+from funcrnn.interop.files.source import LazyArray, ModelFile, check_depth, unused_name
+from funcrnn.interop.network import recurrence as form
+from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.onnx import layout as onnx_layout
+from funcrnn.interop.onnx.constants import DependsOnInput, GraphScope, NotConstant, import_onnx, subgraphs
+
+_WEIGHT_INPUTS = {1: "W", 2: "R", 3: "B", 7: "P"}
+_UNSUPPORTED = {"DynamicQuantizeLSTM", "AttnLSTM"}
+
+
+def read(source: ModelFile) -> ModelContents:
+    size = source.reserve("the model", [source.path.stat().st_size])
+    model = import_onnx().load_model_from_string(source.open().read(size))
+    opsets = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if not model.HasField("graph") or not model.opset_import:
+        raise Refusal("this ONNX file has no graph or no opset; it is truncated, or it is not ONNX")
+    opset = max(opsets, default=1)
+    opset = 9 if opset in (7, 8) else opset  # which only adds operators, and PyTorch uses them in the older two
+    nodes = list(GraphScope(source, opset, _inlined(source, model).graph).walk())
+    tensors: dict[str, LazyArray] = {}
+    for scope in (scope for scope, node in nodes if node is None):
+        for name, read_array in scope.stored.items():
+            tensors[unused_name(name, tensors)] = read_array
+    return ModelContents(tensors, functools.partial(_networks, [entry for entry in nodes if entry[1] is not None]))
+
+
+def _inlined(source: ModelFile, model: Any) -> Any:
+    if not model.functions:
+        return model
+    from onnx.inliner import inline_local_functions
+
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    sizes: dict[tuple[str, ...], int] = {}
+
+    def growth(nodes: Any, depth: int) -> int:
+        check_depth(depth)
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type, node.overload)
+            if key in functions and key not in sizes:
+                sizes[key] = functions[key].ByteSize() + growth(functions[key].node, depth + 1)
+            total += sizes.get(key, 0) + sum(growth(graph.node, depth + 1) for graph in subgraphs(node))
+        return total
+
+    source.reserve("the model's functions", [growth(model.graph.node, 0)], itemsize=16)  # as objects in memory
+    return inline_local_functions(model)
+
+
+def _networks(nodes: list[tuple[GraphScope, Any]], choices: Choices) -> dict[str, Network]:
+    networks: dict[str, Network] = {}
+    counts: Counter[str] = Counter()
+    for scope, node in nodes:
+        if node.op_type in onnx_layout.KINDS or node.op_type in _UNSUPPORTED:
+            name = unused_name(node.name or f"{node.op_type.lower()}_{counts[node.op_type]}", networks)
+            counts[node.op_type] += 1
+            with about(f"node {name!r}"):
+                networks[name] = _network(scope, node, choices.notes[name])
+    return networks
+
+
+def _network(scope: GraphScope, node: Any, notes: list[str]) -> Network:
+    if node.domain not in ("", "ai.onnx") or node.op_type in _UNSUPPORTED:
+        raise Refusal(f"{node.domain}.{node.op_type} is not ONNX's own; load the model from before it was quantised")
+    inputs = {_WEIGHT_INPUTS[index]: name for index, name in enumerate(node.input) if name and index in _WEIGHT_INPUTS}
+    if not {"W", "R"} <= set(inputs) or len(node.input) > (8 if node.op_type == "LSTM" else 6):
+        raise Refusal(f"its inputs {list(node.input)} are not those of an ONNX {node.op_type}")
+    attributes = {a.name: _decoded(import_onnx().helper.get_attribute_value(a)) for a in node.attribute}
+    weights = {role: scope.constant(name) for role, name in inputs.items()}
+    form.expect_shape("R", weights["R"], "directions", "GH", "H")
+    state = _first_state(scope, node, weights["R"].shape[::2], attributes.get("layout", 0), notes)
+    return onnx_layout.from_node(onnx_layout.KINDS[node.op_type], attributes, weights | state)
+
+
+def _first_state(scope: GraphScope, node: Any, shape: Any, layout: int, notes: list[str]) -> dict[str, np.ndarray]:
+    """The parts of the node's first state that are constant and not zero, each (directions, H)."""
+    state = {}
+    for part, name in zip("hc", node.input[5:7], strict=False):
+        try:
+            values = scope.values(name) if name else []
+            if any(value.any() for value in values):
+                state[part] = _common_row(values, shape, layout)
+        except DependsOnInput:
+            continue
+        except NotConstant as reason:
+            notes.append(f"its first state {name!r} is left out, so pass it as `state`: {reason}")
+    return state
+
+
+def _common_row(values: list[np.ndarray], shape: Any, layout: int) -> np.ndarray:
+    rows = [row for value in values for row in np.moveaxis(np.array(value, ndmin=3), 0 if layout else 1, 0)]
+    if not all(row.shape == shape and np.array_equal(row, rows[0]) for row in rows):
+        raise NotConstant(f"it is not one state of shape {shape} for all rows")
+    return rows[0]
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,1 @@
+"""PyTorch: state dicts, live modules, `torch.save` files and TorchScript archives."""
