@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import pathlib
+import runpy
 from typing import Any
 
-from nerv_graphs import gru_graph, lstm_graph
 from timing import SHAPES, Call, Shape, jax_call, machine, normal, print_table, race, random_params
 
 import funcrnn as fr
 
+NERV = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "tests" / "compose" / "nerv_graphs.py"))
 PAIRS = {
-    "gru": lambda size: (fr.gru(size, reset="before"), gru_graph(size)),
-    "lstm": lambda size: (fr.lstm(size, peephole="full"), lstm_graph(size)),
+    "gru": lambda size: (fr.gru(size, reset="before"), NERV["gru_graph"](size)),
+    "lstm": lambda size: (fr.lstm(size, peephole="full"), NERV["lstm_graph"](size)),
     "min_gru": lambda size: (fr.min_gru(size), fr.min_gru(size, parallel=True)),
     "lru": lambda size: (fr.lru(size), fr.lru(size, parallel=True)),
 }

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from funcrnn import testing
-from funcrnn.cell import Cell, Layer
+from funcrnn.cell import Cell, Layer, Timeline
 from funcrnn.cells.conv_lstm import ConvLSTM as conv_lstm
 from funcrnn.cells.elman import Elman as elman
 from funcrnn.cells.gru import GRU as gru
@@ -17,6 +17,7 @@ from funcrnn.cells.mgu import MGU as mgu
 from funcrnn.cells.min_gru import MinGRU as min_gru
 from funcrnn.cells.min_lstm import MinLSTM as min_lstm
 from funcrnn.cells.slstm import SLSTM as slstm
+from funcrnn.cells.slstm import SLSTMState
 from funcrnn.cells.sru import SRU as sru
 from funcrnn.compose.direction import Reverse as reverse
 from funcrnn.compose.direction import bidirectional
@@ -67,6 +68,8 @@ __all__ = [
     "LSTMState",
     "Layer",
     "RMSPropConfig",
+    "SLSTMState",
+    "Timeline",
     "activation",
     "affine",
     "affine_recurrent",

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
+import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,15 @@ State = Any
 
 
 class Timeline(Protocol):
-    """One call of `unroll`, as a layer sees it. Every sequence has a batch axis and a time axis, first and second."""
+    """One call of `unroll`, as a layer sees it. Every sequence has a batch axis and a time axis, first and second.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> class Ramp(fr.Layer):
+    ...     def over_time(self, timeline: fr.Timeline, params, xs, state):
+    ...         return jnp.cumsum(xs, timeline.time_axis), None
+    >>> fr.unroll(Ramp(), {}, jnp.ones((3, 1)))[0].tolist()
+    [[1.0], [2.0], [3.0]]
+    """
 
     @property
     def time_axis(self) -> int:
@@ -65,12 +75,19 @@ class Layer:
 
     A layer holds settings and no arrays. Write it as a frozen dataclass, so that equal settings give equal layers and
     share compiled code. Most layers are a `Cell`; one that needs the whole sequence defines `over_time` instead.
+    A composite, which is a layer made of layers, also defines `map_members`.
+
+    Attributes:
+        wrap_members: Whether `zoneout`, `learned_state`, `recurrent_dropout` and `drop_connect` go around each member,
+            and not around the whole. False for a `Cell`.
 
     >>> import funcrnn as fr
     >>> layer = fr.bidirectional(fr.gru(8))
     >>> isinstance(layer, fr.Layer), isinstance(layer, fr.Cell)
     (True, False)
     """
+
+    wrap_members: ClassVar[Any] = True
 
     @property
     def kind(self) -> str:
@@ -92,6 +109,10 @@ class Layer:
         """Runs over whole sequences. `state` is None for the initial state."""
         raise NotImplementedError(f"{type(self).__name__} must define `over_time`, or subclass `funcrnn.Cell`.")
 
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
+        """A copy with `change` applied to each layer inside. Wrappers and hand-written passes reach members so."""
+        return self
+
     def check_values(self, xs: PyTree, mask: Any) -> None:
         """Refuses inputs that are wrong by value. `unroll` calls it where `xs` and `mask` are concrete."""
 
@@ -108,6 +129,9 @@ class Cell(Layer):
     `backward` is the true derivative, with `dparams` summed over the batch and None for an integer input. A `forward`
     that draws noise takes a keyword `key`.
 
+    Attributes:
+        outputs_state: Whether the output is the state's first leaf, so that `zoneout` holds both.
+
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> class Total(fr.Cell):
     ...     def initial_state(self, params, x):
@@ -119,6 +143,9 @@ class Cell(Layer):
     >>> fr.unroll(Total(), {}, jnp.ones((3, 1)))[0].tolist()
     [[1.0], [2.0], [3.0]]
     """
+
+    wrap_members = False
+    outputs_state: Any = False
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
         """One step for a batch. `state=None` is the initial state; noise is on only with a `key`."""
@@ -147,13 +174,27 @@ class Cell(Layer):
         """Draws the noise that is fixed for a sequence; returns the cell and parameters to run in this one's place.
 
         `unroll` calls it once, before the loop, when it is given a key. Noise that is fresh at each step comes from
-        `step`'s own key.
+        `step`'s own key. By default, each member that draws such noise is given a key to hold.
         """
-        return self, params
+        positions = itertools.count()
 
-    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
-        """A copy with `change` applied to each cell that `step` calls. It lets their hand-written passes be used."""
-        return self
+        def holding(member: Layer) -> Layer:
+            noisy = isinstance(member, Cell) and (member.draws_noise or (self.wrap_members and members(member)))
+            return HeldNoise(member, jax.random.fold_in(key, next(positions)), self) if noisy else member
+
+        return (self if self.has_backward else self.map_members(holding)), params
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether `draw_noise` may draw anything."""
+        return overrides(self, "draw_noise") or any(isinstance(m, Cell) and m.draws_noise for m in members(self))
+
+    def with_dropout(self, params: Params, keep: jax.Array) -> Params:
+        """The parameters to run with under `recurrent_dropout`, whose mask `keep` is shaped like the first state leaf.
+
+        A cell that does not define this has the mask put on its recurrent matrices.
+        """
+        raise NotImplementedError
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         return timeline.loop(self, params, xs, state)
@@ -173,6 +214,43 @@ class FunctionCell(Cell):
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
         noise = {"key": key} if takes_key(self.function) else {}
         return self.function(params, x, state, **noise)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeldNoise(Cell):
+    """A member whose parameters are known only inside its owner's step: it draws from one key at every step."""
+
+    cell: Any
+    key: jax.Array
+    owner: Cell
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.cell.initial_state(params, x)
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
+        cell, state = self.cell, self.initial_state(params, x) if state is None else state
+        if key is None and self.owner.wrap_members:
+            warnings.warn(f"{self.owner.kind} does not pass its `key` on, so {cell!r} has no noise.", stacklevel=1)
+        if key is not None and cell.draws_noise:
+            cell, params = cell.draw_noise(self.key, params, x, state)
+        return call_step(cell, params, x, state, key)
+
+    def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
+        return self.cell.draw_noise(self.key, params, x, state)
+
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
+        return self if self.cell.draws_noise else dataclasses.replace(self, cell=change(self.cell))
+
+
+def members(layer: Layer) -> list[Layer]:
+    found: list[Layer] = []
+    layer.map_members(lambda member: found.append(member) or member)
+    return found
+
+
+def overrides(layer: Layer, method: str) -> bool:
+    """Whether the layer's class has its own version of one of the protocol's methods."""
+    return getattr(type(layer), method) is not getattr(Cell, method)
 
 
 def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:

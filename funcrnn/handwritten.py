@@ -8,23 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, Params, PyTree, State, key_argument
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, key_argument, members
 
 
-def with_handwritten_passes(cell: Cell) -> Cell:
+def with_handwritten_passes(cell: Any) -> Any:
     """The same cell for reverse mode. The result has no forward-mode derivative."""
-    return _Handwritten(cell) if cell.has_backward else cell.map_members(with_handwritten_passes)
+    if not isinstance(cell, Cell):  # a member that needs the whole sequence has loops of its own
+        return cell
+    return HandwrittenStep(cell) if cell.has_backward else cell.map_members(with_handwritten_passes)
 
 
-def has_handwritten_pass(cell: Cell) -> bool:
+def has_handwritten_pass(cell: Layer) -> bool:
     """Whether the cell has one, or any cell inside it."""
-    members: list[Cell] = []
-    cell.map_members(lambda member: members.append(member) or member)
-    return cell.has_backward or any(map(has_handwritten_pass, members))
+    return isinstance(cell, Cell) and (cell.has_backward or any(map(has_handwritten_pass, members(cell))))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Handwritten(Cell):
+class HandwrittenStep(Cell):
     cell: Cell
 
     def initial_state(self, params: Params, x: PyTree) -> State:

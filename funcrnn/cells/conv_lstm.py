@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from funcrnn.cell import Params, State
 from funcrnn.cells.lstm import LSTMState
-from funcrnn.cells.recurrent import Layout, Recurrent, dropped
+from funcrnn.cells.recurrent import Parameter, Recurrent, dropped
 from funcrnn.display import describe
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_sizes
@@ -43,28 +43,24 @@ class ConvLSTM(Recurrent):
     forget_bias: float = 1.0
     u_init: Initializer = orthogonal
 
+    gates = 4
+
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:
         h, c = self.checked_state(params, x, state)
 
-        a = plus_bias(
-            _convolved(x, params["w"], c.dtype) + _convolved(dropped(params, h), params["u"], c.dtype), params
-        )
-        a_i, a_f, a_g, a_o = split(a, 4)
+        a = _convolved(x, params["w"], c.dtype) + _convolved(dropped(params, h), params["u"], c.dtype)
+        a_i, a_f, a_g, a_o = split(plus_bias(a, params), 4)
         c = jax.nn.sigmoid(a_f) * c + jax.nn.sigmoid(a_i) * jnp.tanh(a_g)
         h = jax.nn.sigmoid(a_o) * jnp.tanh(c)
         return self.output(params, x, h), LSTMState(h, c)
 
-    @property
-    def gates(self) -> int:
-        return 4
-
     def zero_state(self, zeros: Any) -> LSTMState:
         return LSTMState(zeros(self.size), zeros(self.size))
 
-    def gate_blocks(self, width: int) -> Layout:
-        return super().gate_blocks(width) | {
-            "w": (self.w_init, (*self.kernel, width, self.size)),
-            "u": (self.u_init, (*self.kernel, self.size, self.size)),
+    def layout(self, width: int) -> dict[str, Parameter]:
+        return super().layout(width) | {
+            "w": Parameter(self.w_init, (*self.kernel, width, self.size), self.gates),
+            "u": Parameter(self.u_init, (*self.kernel, self.size, self.size), self.gates),
         }
 
     def gate_offsets(self, key: Array) -> list[Any]:

@@ -8,15 +8,15 @@ from typing import Any
 from jax import Array
 
 from funcrnn.cell import Params
-from funcrnn.cells.recurrent import FullyRecurrent
+from funcrnn.cells.recurrent import Parameter, Recurrent
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_bounds
+from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, plus_bias
 
 
 @settings
-class Elman(FullyRecurrent):
+class Elman(Recurrent):
     """The simple recurrent cell (Elman, 1990, "Finding structure in time").
 
         h' = φ(xW + hU + b)
@@ -39,13 +39,12 @@ class Elman(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     activation: ActivationLike = "tanh"
     clip: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_bounds(self, clip=self.clip)
-        as_activation(self.activation)
+    def layout(self, width: int) -> dict[str, Parameter]:
+        return super().layout(width) | self.recurrent_matrix(self.u_init)
 
     @property
     def activations(self) -> tuple[Activation]:

@@ -8,15 +8,16 @@ from typing import Any, Literal
 from jax import Array
 
 from funcrnn.cell import Params
-from funcrnn.cells.recurrent import FullyRecurrent, Layout
+from funcrnn.cells.recurrent import Parameter, Recurrent
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_bounds, check_choice
+from funcrnn.layers.checks import check_choice
+from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, join, plus_bias, split
 
 
 @settings
-class GRU(FullyRecurrent):
+class GRU(Recurrent):
     """The gated recurrent unit (Cho et al., 2014, arXiv:1406.1078).
 
         r  = σ(xW_r + b_r + hU_r)
@@ -43,68 +44,77 @@ class GRU(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     reset: Literal["after", "before"] = "after"
     activation: ActivationLike = "tanh"
     gate_activation: ActivationLike = "sigmoid"
     clip: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice(self, "reset", self.reset, ("after", "before"))
-        check_bounds(self, clip=self.clip)
-        _ = self.activations
+    gates = 3
 
-    @property
-    def gates(self) -> int:
-        return 3
+    def forward(self, params: Params, x: Array, state: Array) -> tuple[tuple[Array, Array], Any]:
+        h = self.checked_state(params, x, state)
+        if self.reset == "before":
+            return _reset_before(self, params, x, h)
+        sigma, phi = self.activations
+
+        x_r, x_z, x_n = split(plus_bias(dot(x, params["w"]), params), 3)
+        h_r, h_z, h_n = split(dot(h, params["u"]), 3)
+        a_r, a_z = x_r + h_r, x_z + h_z
+        r, z = sigma(a_r), sigma(a_z)
+        h_n = plus_bias(h_n, params, "b_hn")
+        n = phi(a_n := x_n + r * h_n)
+        h_new = z * h + (1 - z) * n
+        return (self.output(params, x, h_new), h_new), (x, h, h_n, (a_r, a_z, a_n), (r, z, n))
+
+    def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Params, Array, Array]:
+        dh_new = cotangents[1] + cotangents[0].astype(cotangents[1].dtype)
+        if self.reset == "before":
+            return _reset_before_backward(self, params, residuals, dh_new)
+        x, h, h_n, (a_r, a_z, a_n), (r, z, n) = residuals
+        sigma, phi = self.activations
+
+        da_n = phi.pullback(a_n, n, dh_new * (1 - z))
+        da_z = sigma.pullback(a_z, z, dh_new * (h - n))
+        da_r = sigma.pullback(a_r, r, da_n * h_n)
+        dh_n = da_n * r
+        dh, du = dot_backward(h, params["u"], join([da_r, da_z, dh_n]))
+        db_hn = bias_gradient(dh_n, params, "b_hn")
+        dx, dw = dot_backward(x, params["w"], da := join([da_r, da_z, da_n]))
+        return {"w": dw, "u": du} | bias_gradient(da, params) | db_hn, dx, dh + dh_new * z
 
     @property
     def activations(self) -> tuple[Activation, Activation]:
         """σ and φ."""
         return as_activation(self.gate_activation, self.clip), as_activation(self.activation, self.clip)
 
-    def extras(self, width: int) -> Layout:
-        return {"b_hn": (self.b_init, (self.size,))} if self.bias and self.reset == "after" else {}
+    def layout(self, width: int) -> dict[str, Parameter]:
+        b_hn = {"b_hn": Parameter(self.b_init, (self.size,))} if self.bias and self.reset == "after" else {}
+        return super().layout(width) | self.recurrent_matrix(self.u_init) | b_hn
 
-    def forward(self, params: Params, x: Array, state: Array) -> tuple[tuple[Array, Array], Any]:
-        h = self.checked_state(params, x, state)
-        sigma, phi = self.activations
-        u, after = params["u"], self.reset == "after"
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self, "reset", self.reset, ("after", "before"))
 
-        x_r, x_z, x_n = split(plus_bias(dot(x, params["w"]), params), 3)
-        h_r, h_z, *h_n = split(dot(h, u), 3) if after else split(dot(h, u[:, : -self.size]), 2)
-        a_r, a_z = x_r + h_r, x_z + h_z
-        r, z = sigma(a_r), sigma(a_z)
-        if after:
-            gated = plus_bias(h_n[0], params, "b_hn")
-            a_n = x_n + r * gated
-        else:
-            gated = h
-            a_n = x_n + dot(r * gated, u[:, -self.size :])
-        n = phi(a_n)
-        h_new = z * h + (1 - z) * n
-        return (self.output(params, x, h_new), h_new), (x, h, gated, (a_r, a_z, a_n), (r, z, n))
 
-    def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Params, Array, Array]:
-        x, h, gated, (a_r, a_z, a_n), (r, z, n) = residuals
-        dy, dh_new = cotangents
-        sigma, phi = self.activations
-        u = params["u"]
+def _reset_before(cell: GRU, params: Params, x: Array, h: Array) -> tuple[tuple[Array, Array], Any]:
+    sigma, phi = cell.activations
+    x_r, x_z, x_n = split(plus_bias(dot(x, params["w"]), params), 3)
+    h_r, h_z = split(dot(h, params["u"][:, : -cell.size]), 2)
+    a_r, a_z = x_r + h_r, x_z + h_z
+    r, z = sigma(a_r), sigma(a_z)
+    n = phi(a_n := x_n + dot(r * h, params["u"][:, -cell.size :]))
+    h_new = z * h + (1 - z) * n
+    return (cell.output(params, x, h_new), h_new), (x, h, (a_r, a_z, a_n), (r, z, n))
 
-        dh_new = dh_new + dy.astype(h.dtype)
-        da_n = phi.pullback(a_n, n, dh_new * (1 - z))
-        da_z = sigma.pullback(a_z, z, dh_new * (h - n))
-        if self.reset == "after":
-            da_r = sigma.pullback(a_r, r, da_n * gated)
-            dgated = da_n * r
-            dh, du = dot_backward(h, u, join([da_r, da_z, dgated]))
-            dparams = {"u": du, **bias_gradient(dgated, params, "b_hn")}
-        else:
-            dproduct, du_n = dot_backward(r * gated, u[:, -self.size :], da_n)
-            da_r = sigma.pullback(a_r, r, dproduct * gated)
-            dh, du_rz = dot_backward(h, u[:, : -self.size], join([da_r, da_z]))
-            dh = dh + dproduct * r
-            dparams = {"u": join([du_rz, du_n])}
-        da = join([da_r, da_z, da_n])
-        dx, dw = dot_backward(x, params["w"], da)
-        return {"w": dw, **dparams, **bias_gradient(da, params)}, dx, dh + dh_new * z
+
+def _reset_before_backward(cell: GRU, params: Params, residuals: Any, dh_new: Array) -> tuple[Params, Array, Array]:
+    x, h, (a_r, a_z, a_n), (r, z, n) = residuals
+    sigma, phi = cell.activations
+    da_n = phi.pullback(a_n, n, dh_new * (1 - z))
+    da_z = sigma.pullback(a_z, z, dh_new * (h - n))
+    drh, du_n = dot_backward(r * h, params["u"][:, -cell.size :], da_n)
+    da_r = sigma.pullback(a_r, r, drh * h)
+    dh, du_rz = dot_backward(h, params["u"][:, : -cell.size], join([da_r, da_z]))
+    dx, dw = dot_backward(x, params["w"], da := join([da_r, da_z, da_n]))
+    return {"w": dw, "u": join([du_rz, du_n])} | bias_gradient(da, params), dx, dh + drh * r + dh_new * z

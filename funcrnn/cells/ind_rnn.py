@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import Layout, Recurrent, dropped
+from funcrnn.cells.recurrent import Parameter, Recurrent, dropped
 from funcrnn.layers.activation import ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_bounds
 from funcrnn.layers.initializers import Initializer
 from funcrnn.layers.products import along_rows, dot, plus_bias
 
@@ -33,7 +32,8 @@ class IndRNN(Recurrent):
     Args:
         size: H.
         activation: φ.
-        max_gain: Bounds |u| in the step. For sequences of T steps the paper uses 2^(1/T).
+        max_gain: Bounds |u| in the step. For sequences of T steps the paper uses 2^(1/T). An element past the bound
+            gets the gradient that it would have at the bound, so that training can bring it back.
         u_init: By default uniform on [0, 1). Other settings are as for `fr.elman`.
 
     >>> import funcrnn as fr, jax.numpy as jnp
@@ -52,14 +52,10 @@ class IndRNN(Recurrent):
         phi, u = as_activation(self.activation), params["u"].astype(h.dtype)
 
         if self.max_gain is not None:
-            u = jnp.where(jnp.abs(u) > self.max_gain, self.max_gain * jnp.sign(u), u)
+            fixed = lax.stop_gradient(u)
+            u = jnp.clip(fixed, -self.max_gain, self.max_gain) + (u - fixed)
         h = phi(dropped(params, plus_bias(dot(x, params["w"]), params)) + along_rows(u, h) * h)
         return self.output(params, x, h), h
 
-    def extras(self, width: int) -> Layout:
-        return {"u": (self.u_init, (self.size,))}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_bounds(self, max_gain=self.max_gain)
-        as_activation(self.activation)
+    def layout(self, width: int) -> dict[str, Parameter]:
+        return super().layout(width) | {"u": Parameter(self.u_init, (self.size,))}

@@ -8,16 +8,16 @@ import jax
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import FullyRecurrent, Layout
+from funcrnn.cells.recurrent import Parameter, Recurrent
 from funcrnn.layers.activation import ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.initializers import ones
+from funcrnn.layers.initializers import Initializer, ones, orthogonal
 from funcrnn.layers.normalize import normalized
 from funcrnn.layers.products import dot, plus_bias, split
 
 
 @settings
-class LightGRU(FullyRecurrent):
+class LightGRU(Recurrent):
     """The light GRU (Ravanelli et al., 2018, arXiv:1803.10225): no reset gate, and a ReLU candidate.
 
         z  = σ(N(xW_z) + b_z + hU_z)
@@ -35,8 +35,11 @@ class LightGRU(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     activation: ActivationLike = "relu"
     layer_norm: bool = False
+
+    gates = 2
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Array]:
         h = self.checked_state(params, x, state)
@@ -49,13 +52,6 @@ class LightGRU(FullyRecurrent):
         h = z * h + (1 - z) * phi(a_n)
         return self.output(params, x, h), h
 
-    @property
-    def gates(self) -> int:
-        return 2
-
-    def extras(self, width: int) -> Layout:
-        return {"gain_w": (ones, (2 * self.size,))} if self.layer_norm else {}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        as_activation(self.activation)
+    def layout(self, width: int) -> dict[str, Parameter]:
+        gain = {"gain_w": Parameter(ones, (2 * self.size,))} if self.layer_norm else {}
+        return super().layout(width) | self.recurrent_matrix(self.u_init) | gain

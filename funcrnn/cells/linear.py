@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -50,6 +51,7 @@ class LinearRecurrent(Recurrent):
         mask, resets = (None if flags is None else flags[..., None] for flags in (timeline.mask, timeline.resets))
 
         a, b = self.coefficients(params, xs)
+        chex.assert_trees_all_equal_shapes(a, b)
         if mask is not None:
             a, b = _where(mask, a, self.one()), _where(mask, b, _zero(b))
         cuts, last_cut = _cuts(resets, axis, timeline.reverse)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array
 
 from funcrnn.cell import Params, PyTree
 from funcrnn.cells.linear import LinearRecurrent
-from funcrnn.cells.recurrent import Layout, dropped
+from funcrnn.cells.recurrent import Parameter, dropped
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import is_number
 from funcrnn.layers.initializers import Initializer, standard_normal, zeros
@@ -26,8 +26,11 @@ class Complex(NamedTuple):
     im: Any
 
 
-half_lecun: Initializer = jax.nn.initializers.variance_scaling(0.5, "fan_in", "normal")
-double_lecun: Initializer = jax.nn.initializers.variance_scaling(2.0, "fan_in", "normal")
+jax.export.register_namedtuple_serialization(Complex, serialized_name="funcrnn.Complex")
+
+
+def half_lecun(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.nn.initializers.variance_scaling(0.5, "fan_in", "normal")(key, shape, dtype)
 
 
 @settings
@@ -60,7 +63,8 @@ class LRU(LinearRecurrent):
     bias: bool = False
     w_init: Initializer = half_lecun
 
-    outputs_state: ClassVar[bool] = False
+    gates = 2
+    outputs_state = False
 
     def coefficients(self, params: Params, x: Array) -> tuple[Complex, Complex]:
         re, im = split(plus_bias(dot(x, params["w"]), params), 2)
@@ -79,20 +83,16 @@ class LRU(LinearRecurrent):
     def one(self) -> Complex:
         return Complex(1, 0)
 
-    @property
-    def gates(self) -> int:
-        return 2
-
     def zero_state(self, zeros: Any) -> Complex:
         return Complex(zeros(self.size), zeros(self.size))
 
-    def extras(self, width: int) -> Layout:
-        return {
-            "nu": (self._draw_nu, (self.size,)),
-            "theta": (self._draw_theta, (self.size,)),
-            "gamma": (zeros, (self.size,)),
-            "w_out": (double_lecun, (2 * self.size, width)),
-            "d": (standard_normal, (width,)),
+    def layout(self, width: int) -> dict[str, Parameter]:
+        return super().layout(width) | {
+            "nu": Parameter(self._draw_nu, (self.size,)),
+            "theta": Parameter(self._draw_theta, (self.size,)),
+            "gamma": Parameter(zeros, (self.size,)),
+            "w_out": Parameter(jax.nn.initializers.variance_scaling(2.0, "fan_in", "normal"), (2 * self.size, width)),
+            "d": Parameter(standard_normal, (width,)),
         }
 
     def init(self, key: Array, xs: PyTree) -> Params:

@@ -8,15 +8,17 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.nn import sigmoid
+from jax.numpy import tanh
 
 from funcrnn.cell import Params
-from funcrnn.cells.recurrent import FullyRecurrent, Layout
+from funcrnn.cells import lstm_variants
+from funcrnn.cells.recurrent import Parameter, Recurrent
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_bounds, check_choice, check_sizes, is_number
-from funcrnn.layers.initializers import ones, zeros
-from funcrnn.layers.normalize import normalized
-from funcrnn.layers.products import along_rows, bias_gradient, dot, dot_backward, join, plus_bias, split, sum_rows
+from funcrnn.layers.checks import check_choice, check_sizes, is_number
+from funcrnn.layers.initializers import Initializer, orthogonal
+from funcrnn.layers.products import bias_gradient, dot, dot_backward, join, plus_bias, split
 
 
 class LSTMState(NamedTuple):
@@ -30,28 +32,33 @@ class LSTMState(NamedTuple):
     c: Array
 
 
+jax.export.register_namedtuple_serialization(LSTMState, serialized_name="funcrnn.LSTMState")
+
+
 @settings
-class LSTM(FullyRecurrent):
+class LSTM(Recurrent):
     """Long short-term memory (Hochreiter and Schmidhuber, 1997; Gers, Schmidhuber and Cummins, 2000).
 
-        i  = σ(xW_i + hU_i + b_i + cP_i)
-        f  = σ(xW_f + hU_f + b_f + cP_f)
+        i  = σ(xW_i + hU_i + b_i)
+        f  = σ(xW_f + hU_f + b_f)
         g  = φ(xW_g + hU_g + b_g)
         c' = f ⊙ c + i ⊙ g
-        o  = σ(xW_o + hU_o + b_o + c'P_o)
+        o  = σ(xW_o + hU_o + b_o)
         h' = o ⊙ ψ(c')
 
     x is (B, D), the output is h', (B, H), and the state is `LSTMState(h', c')`. The parameters are `w` (D, 4H),
-    `u` (H, 4H) and `b` (4H), in the order i, f, g, o. The terms in P are there only with a `peephole`.
+    `u` (H, 4H) and `b` (4H), in the order i, f, g, o. φ and ψ are tanh by default.
 
     Args:
         size: H.
-        peephole: "diagonal" adds `p` (3H) and "full" adds `p` (H, 3H), in the order i, f, o. It starts at zero.
+        peephole: Adds cP_i, cP_f and c'P_o to the gates. `p` is (3H) if "diagonal" and (H, 3H) if "full", in the
+            order i, f, o. It starts at zero.
         projection: A width P. h' is multiplied by `w_proj` (H, P), and `u` is (P, 4H) (Sak et al., arXiv:1402.1128).
         coupled: f = 1 − i. No parameter then has a block for f.
         cell_clip: Bounds c'.
         layer_norm: Normalises xW, hU and the argument of ψ (Ba et al., arXiv:1607.06450), with the gains `gain_w`,
-            `gain_u` and `gain_c` and the bias `b_c`.
+            `gain_u` and `gain_c` and the bias `b_c`. Where c' is the same in every unit, as in leading silence, no
+            gradient passes through its norm.
         activation, gate_activation, output_activation: φ, σ and ψ, each a name, a function or an `fr.activation`.
             By default ψ is φ.
         clip: Bounds the arguments of σ and φ.
@@ -70,6 +77,7 @@ class LSTM(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     peephole: Literal["diagonal", "full"] | None = None
     projection: int | None = None
     coupled: bool = False
@@ -84,86 +92,46 @@ class LSTM(FullyRecurrent):
 
     def forward(self, params: Params, x: Array, state: LSTMState) -> tuple[tuple[Array, LSTMState], Any]:
         h, c = self.checked_state(params, x, state)
-        sigma, phi, psi = self.activations
+        if not self._is_plain:
+            h_new, c_new, residuals = lstm_variants.forward(self, params, x, h, c)
+            return (self.output(params, x, h_new), LSTMState(h_new, c_new)), residuals
 
-        xw, hu = dot(x, params["w"]), dot(h, params["u"])
-        if self.layer_norm:
-            xw, hu = normalized(xw, params["gain_w"]), normalized(hu, params["gain_u"])
-        a = dict(zip(self._order, split(plus_bias(xw + hu, params), self.gates), strict=True))
-        a |= self._peep(params, c, a, self._order[:-2])
-        i = sigma(a["i"])
-        f = 1 - i if self.coupled else sigma(a["f"])
-        g = phi(a["g"])
-        c_sum = f * c + i * g
-        c_new = self._bound(c_sum)
-        a |= self._peep(params, c_new, a, "o")
-        o = sigma(a["o"])
-        s = psi(plus_bias(normalized(c_new, params["gain_c"]), params, "b_c") if self.layer_norm else c_new)
-        h_new = dot(o * s, params["w_proj"]) if self.projection else o * s
-        return (self.output(params, x, h_new), LSTMState(h_new, c_new)), (x, h, c, a, (i, f, g, o), c_sum, c_new, s)
+        a_i, a_f, a_g, a_o = split(plus_bias(dot(x, params["w"]) + dot(h, params["u"]), params), 4)
+        i = sigmoid(a_i)
+        f = sigmoid(a_f)
+        g = tanh(a_g)
+        c_new = f * c + i * g
+        o = sigmoid(a_o)
+        h_new = o * (s := tanh(c_new))
+        return (self.output(params, x, h_new), LSTMState(h_new, c_new)), (x, h, c, i, f, g, o, s)
 
     def backward(self, params: Params, residuals: Any, cotangents: Any) -> tuple[Params, Array, LSTMState]:
-        if self.layer_norm:
-            raise NotImplementedError("An LSTM with layer norm has no hand-written backward pass: use `jax.vjp`.")
-        x, h, c, a, (i, f, g, o), c_sum, c_new, s = residuals
         dy, (dh_new, dc_new) = cotangents
-        sigma, phi, psi = self.activations
-        dparams, da = {}, {}
+        dh_new = dh_new + dy.astype(dh_new.dtype)
+        if not self._is_plain:
+            dparams, dx, dh, dc = lstm_variants.backward(self, params, residuals, dh_new, dc_new)
+            return dparams, dx, LSTMState(dh, dc)
 
-        dh_new = dh_new + dy.astype(h.dtype)
-        if self.projection:
-            dh_new, dparams["w_proj"] = dot_backward(o * s, params["w_proj"], dh_new)
-        da["o"] = sigma.pullback(a["o"], o, dh_new * s)
-        dc_new = dc_new + psi.pullback(c_new, s, dh_new * o)
-        dc_new, dp_o = self._peep_backward(params, c_new, dc_new, da, "o")
-        dc_sum = self._bound.pullback(c_sum, c_new, dc_new)
-        da["g"] = phi.pullback(a["g"], g, dc_sum * i)
-        if not self.coupled:
-            da["f"] = sigma.pullback(a["f"], f, dc_sum * c)
-        da["i"] = sigma.pullback(a["i"], i, dc_sum * (g - c if self.coupled else g))
-        dc, dp_if = self._peep_backward(params, c, dc_sum * f, da, self._order[:-2])
-        if self.peephole:
-            dparams["p"] = join([dp_if, dp_o])
-        da = join([da[gate] for gate in self._order])
-        dh, dparams["u"] = dot_backward(h, params["u"], da)
-        dx, dparams["w"] = dot_backward(x, params["w"], da)
-        return dparams | bias_gradient(da, params), dx, LSTMState(dh, dc)
-
-    def _peep(self, params: Params, c: Array, a: dict[str, Array], gates: str) -> dict[str, Array]:
-        """a + cP, for the named gates."""
-        if not self.peephole:
-            return {}
-        p = self._peepholes(params, gates)
-        if self.peephole == "full":
-            terms = split(dot(c, p), len(gates))
-        else:
-            terms = [c * along_rows(p_gate, c) for p_gate in split(p, len(gates))]
-        return {gate: a[gate] + term for gate, term in zip(gates, terms, strict=True)}
-
-    def _peep_backward(
-        self, params: Params, c: Array, dc: Array, da: dict[str, Array], gates: str
-    ) -> tuple[Array, Any]:
-        """dc with the named gates' share added, and their block of dP."""
-        if not self.peephole:
-            return dc, None
-        p = self._peepholes(params, gates)
-        if self.peephole == "full":
-            share, dp = dot_backward(c, p, join([da[gate] for gate in gates]))
-            return dc + share, dp
-        for gate, p_gate in zip(gates, split(p, len(gates)), strict=True):
-            dc = dc + da[gate] * along_rows(p_gate, c)
-        return dc, join([sum_rows(da[gate] * c) for gate in gates])
-
-    def _peepholes(self, params: Params, gates: str) -> Array:
-        return params["p"][..., -self.size :] if gates == "o" else params["p"][..., : -self.size]
+        x, h, c, i, f, g, o, s = residuals
+        da_o = dh_new * s * o * (1 - o)
+        dc_new = dc_new + dh_new * o * (1 - s * s)
+        da_g = dc_new * i * (1 - g * g)
+        da_f = dc_new * c * f * (1 - f)
+        da_i = dc_new * g * i * (1 - i)
+        dc = dc_new * f
+        da = join([da_i, da_f, da_g, da_o])
+        dh, du = dot_backward(h, params["u"], da)
+        dx, dw = dot_backward(x, params["w"], da)
+        return {"w": dw, "u": du} | bias_gradient(da, params), dx, LSTMState(dh, dc)
 
     @property
-    def _order(self) -> str:
+    def _is_plain(self) -> bool:
+        options = self.peephole, self.projection, self.coupled, self.cell_clip, self.layer_norm
+        return not any(options) and self.activations == tuple(map(Activation, ("sigmoid", "tanh", "tanh")))
+
+    @property
+    def gate_names(self) -> str:
         return "igo" if self.coupled else "ifgo"
-
-    @property
-    def _bound(self) -> Activation:
-        return as_activation("identity", self.cell_clip)
 
     @property
     def activations(self) -> tuple[Activation, Activation, Activation]:
@@ -176,40 +144,27 @@ class LSTM(FullyRecurrent):
         return not self.layer_norm and super().has_backward
 
     @property
-    def gates(self) -> int:
-        return len(self._order)
-
-    @property
-    def recurrent_rows(self) -> int:
-        return self.projection or self.size
+    def gates(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return len(self.gate_names)
 
     def zero_state(self, zeros: Any) -> LSTMState:
-        return LSTMState(zeros(self.recurrent_rows), zeros(self.size))
+        return LSTMState(zeros(self.projection or self.size), zeros(self.size))
 
-    def extras(self, width: int) -> Layout:
-        extras, size, columns = {}, self.size, self.gates * self.size
-        if self.peephole:
-            extras["p"] = zeros, (size, columns - size) if self.peephole == "full" else (columns - size,)
-        if self.projection:
-            extras["w_proj"] = self.w_init, (size, self.projection)
-        if self.layer_norm:
-            extras |= {"gain_w": (ones, (columns,)), "gain_u": (ones, (columns,)), "gain_c": (ones, (size,))}
-            extras |= {"b_c": (zeros, (size,))} if self.bias else {}
-        return extras
+    def layout(self, width: int) -> dict[str, Parameter]:
+        u = self.recurrent_matrix(self.u_init, self.projection)
+        return super().layout(width) | u | lstm_variants.layout(self)
 
     def gate_offsets(self, key: Array) -> list[Any]:
         b_f = self.forget_bias
         if self.chrono is not None:
             b_f = jnp.log(jax.random.uniform(key, (self.size,), minval=1, maxval=self.chrono - 1))
         offsets = {"f": b_f, "i": -b_f if self.coupled or self.chrono else 0}
-        return [offsets.get(gate, 0) for gate in self._order]
+        return [offsets.get(gate, 0) for gate in self.gate_names]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice(self, "peephole", self.peephole, (None, "diagonal", "full"))
-        check_bounds(self, clip=self.clip, cell_clip=self.cell_clip)
         if self.projection is not None:
             check_sizes(self, projection=self.projection)
         if self.chrono is not None and not (is_number(self.chrono) and self.chrono >= 2 and self.bias):
             raise ValueError(f"lstm: `chrono` is 2 steps or more, and needs `bias=True`; received {self.chrono!r}.")
-        _ = self.activations

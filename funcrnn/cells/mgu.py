@@ -9,15 +9,16 @@ import jax
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import FullyRecurrent, Layout
+from funcrnn.cells.recurrent import Parameter, Recurrent
 from funcrnn.layers.activation import ActivationLike, as_activation
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_choice
+from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import dot, plus_bias, split
 
 
 @settings
-class MGU(FullyRecurrent):
+class MGU(Recurrent):
     """The minimal gated unit (Zhou et al., 2016, arXiv:1603.09420): a GRU whose two gates are one.
 
         f  = σ(xW_f + b_f + hU_f)
@@ -33,8 +34,11 @@ class MGU(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     variant: Literal["paper", "flax"] = "paper"
     activation: ActivationLike = "tanh"
+
+    gates = 2
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Array]:
         h = self.checked_state(params, x, state)
@@ -50,14 +54,10 @@ class MGU(FullyRecurrent):
             h = f * h + (1 - f) * phi(x_n + f * plus_bias(h_n, params, "b_hn"))
         return self.output(params, x, h), h
 
-    @property
-    def gates(self) -> int:
-        return 2
-
-    def extras(self, width: int) -> Layout:
-        return {"b_hn": (self.b_init, (self.size,))} if self.bias and self.variant == "flax" else {}
+    def layout(self, width: int) -> dict[str, Parameter]:
+        b_hn = {"b_hn": Parameter(self.b_init, (self.size,))} if self.bias and self.variant == "flax" else {}
+        return super().layout(width) | self.recurrent_matrix(self.u_init) | b_hn
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice(self, "variant", self.variant, ("paper", "flax"))
-        as_activation(self.activation)

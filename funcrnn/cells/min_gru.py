@@ -35,15 +35,9 @@ class MinGRU(LinearRecurrent):
     _: dataclasses.KW_ONLY
     activation: ActivationLike = "identity"
 
+    gates = 2
+
     def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
         a_z, a_n = split(plus_bias(dot(x, params["w"]), params), 2)
         z = jax.nn.sigmoid(a_z)
         return 1 - z, z * dropped(params, as_activation(self.activation)(a_n))
-
-    @property
-    def gates(self) -> int:
-        return 2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        as_activation(self.activation)

@@ -34,16 +34,10 @@ class MinLSTM(LinearRecurrent):
     _: dataclasses.KW_ONLY
     activation: ActivationLike = "identity"
 
+    gates = 3
+
     def coefficients(self, params: Params, x: Array) -> tuple[Array, Array]:
         a_i, a_f, a_g = split(plus_bias(dot(x, params["w"]), params), 3)
         # i / (f + i) = σ(log i − log f), which holds even where both gates round to 0.
         share = jax.nn.sigmoid(jax.nn.log_sigmoid(a_i) - jax.nn.log_sigmoid(a_f))
         return 1 - share, share * dropped(params, as_activation(self.activation)(a_g))
-
-    @property
-    def gates(self) -> int:
-        return 3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        as_activation(self.activation)

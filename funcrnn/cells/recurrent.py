@@ -1,10 +1,10 @@
-"""What the built-in recurrent cells share: their settings, their `w`, `u` and `b`, and the checks on a step."""
+"""What the built-in recurrent cells share: their settings, their `w` and `b`, and the checks on a step."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,19 @@ from jax import Array
 
 from funcrnn.cell import Cell, Params, PyTree, State, check_key, member_key
 from funcrnn.display import describe
+from funcrnn.layers.activation import as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_params, check_sizes, check_width, features
-from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
+from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, features
+from funcrnn.layers.initializers import Initializer, Parametric, glorot, zeros
 from funcrnn.layers.products import DroppedRows, output_type, sum_type
 
-# Parameters by name, each with its initialiser and its shape.
-Layout = dict[str, Any]
+
+class Parameter(NamedTuple):
+    """How one array is drawn: `blocks` draws of `shape`, side by side."""
+
+    initializer: Initializer
+    shape: tuple[int, ...]
+    blocks: int = 1
 
 
 @settings
@@ -31,23 +37,27 @@ class Recurrent(Parametric, Cell):
     w_init: Initializer = glorot
     b_init: Initializer = zeros
 
-    outputs_state: ClassVar[bool] = True
+    gates: ClassVar[Any] = 1
+    outputs_state = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sizes(self, size=self.size)
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in ("clip", "cell_clip", "max_gain"):
+                check_bounds(self, **{field.name: value})
+            if field.name in ("activation", "gate_activation", "output_activation") and value is not field.default:
+                as_activation(value)
 
-    @property
-    def gates(self) -> int:
-        return 1
+    def layout(self, width: int) -> dict[str, Parameter]:
+        """Every parameter, for inputs of this width."""
+        b = {"b": Parameter(self.b_init, (self.size,), self.gates)} if self.bias else {}
+        return {"w": Parameter(self.w_init, (width, self.size), self.gates)} | b
 
-    def gate_blocks(self, width: int) -> Layout:
-        """The parameters that have a block for each gate, with the shape of one block, for inputs of this width."""
-        return {"w": (self.w_init, (width, self.size))} | ({"b": (self.b_init, (self.size,))} if self.bias else {})
-
-    def extras(self, width: int) -> Layout:
-        """The other parameters."""
-        return {}
+    def recurrent_matrix(self, initializer: Initializer, rows: int | None = None) -> dict[str, Parameter]:
+        """`u` (H, GH), for the layout of a cell whose gates read its last output."""
+        return {"u": Parameter(initializer, (rows or self.size, self.size), self.gates)}
 
     def gate_offsets(self, key: Array) -> list[Any]:
         """What is added to each gate's block of `b` at init."""
@@ -57,16 +67,11 @@ class Recurrent(Parametric, Cell):
         check_key(key)
         params = {
             name: self.draw(initializer, member_key(key, name), *shape, blocks=blocks)
-            for name, (initializer, shape, blocks) in self._layout(features(self, xs)).items()
+            for name, (initializer, shape, blocks) in self.layout(features(self, xs)).items()
         }
         if self.bias and (offsets := self.gate_offsets(key)):
             params["b"] += jnp.concatenate([jnp.full(self.size, offset, params["b"].dtype) for offset in offsets])
         return params
-
-    def _layout(self, width: int) -> dict[str, Any]:
-        """Each parameter's initialiser, the shape of a block, and the number of blocks."""
-        gated = {name: (*entry, self.gates) for name, entry in self.gate_blocks(width).items()}
-        return gated | {name: (*entry, 1) for name, entry in self.extras(width).items()}
 
     def initial_state(self, params: Params, x: PyTree) -> State:
         self.check_input(params, x)
@@ -77,8 +82,9 @@ class Recurrent(Parametric, Cell):
         return zeros(self.size)
 
     def with_dropout(self, params: Params, keep: Array) -> Params:
-        """The parameters under recurrent dropout. `keep` is shaped like the state's first leaf."""
-        return {**params, "keep": keep * params["keep"] if "keep" in params else keep}
+        if "u" in params and len(params["u"].shape) == 2:
+            return {**params, "u": DroppedRows(params["u"], keep)}
+        return with_keep(params, keep)
 
     def check_input(self, params: Params, x: PyTree) -> None:
         width = features(self, x)
@@ -86,7 +92,7 @@ class Recurrent(Parametric, Cell):
         w_shape = getattr(params.get("w"), "shape", ()) if isinstance(params, Mapping) else ()
         if len(w_shape) >= 2 and w_shape[-1] == self.gates * self.size:
             check_width(self, x, w_shape[-2])
-        layout = self._layout(width).items()
+        layout = self.layout(width).items()
         check_params(self, params, {name: (*shape[:-1], blocks * shape[-1]) for name, (_, shape, blocks) in layout})
 
     def check_rank(self, x: Array) -> None:
@@ -104,7 +110,7 @@ class Recurrent(Parametric, Cell):
         like = self.zero_state(lambda size: jax.ShapeDtypeStruct((*x.shape[:-1], size), sum_type(x, params["w"])))
         expected, structure = jax.tree.flatten(like)
         state = self.initial_state(params, x) if state is None else state
-        leaves = list(state) if isinstance(state, tuple) and isinstance(like, tuple) else [state]
+        leaves = list(state) if isinstance(state, tuple | list) and isinstance(like, tuple) else [state]
         if [getattr(leaf, "shape", None) for leaf in leaves] != [leaf.shape for leaf in expected]:
             raise ValueError(
                 f"{self!r} needs a state of {describe(like)} for a step of {describe(x)}; received {describe(state)}. "
@@ -117,22 +123,9 @@ class Recurrent(Parametric, Cell):
         return h.astype(output_type(x, params["w"]))
 
 
-@settings
-class FullyRecurrent(Recurrent):
-    """A cell whose gates read its last output, through `u` (H, GH)."""
-
-    _: dataclasses.KW_ONLY
-    u_init: Initializer = orthogonal
-
-    @property
-    def recurrent_rows(self) -> int:
-        return self.size
-
-    def gate_blocks(self, width: int) -> Layout:
-        return super().gate_blocks(width) | {"u": (self.u_init, (self.recurrent_rows, self.size))}
-
-    def with_dropout(self, params: Params, keep: Array) -> Params:
-        return {**params, "u": DroppedRows(params["u"], keep)}
+def with_keep(params: Params, keep: Array) -> Params:
+    """The parameters with recurrent dropout's mask beside them, for `dropped`."""
+    return {**params, "keep": keep * params["keep"] if "keep" in params else keep}
 
 
 def dropped(params: Params, a: Array) -> Array:

@@ -11,21 +11,31 @@ import numpy as np
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import FullyRecurrent, Recurrent, dropped
+from funcrnn.cells.recurrent import Parameter, Recurrent, dropped, with_keep
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_choice, check_sizes
+from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import dot, plus_bias, split
 
 
 class SLSTMState(NamedTuple):
+    """An sLSTM's last output `h`, memory `c`, normaliser `n` and stabiliser `m`, each (B, H).
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> h, c, n, m = fr.SLSTMState(*jnp.zeros((4, 2, 8)))
+    """
+
     h: Array
     c: Array
     n: Array
     m: Array
 
 
+jax.export.register_namedtuple_serialization(SLSTMState, serialized_name="funcrnn.SLSTMState")
+
+
 @settings
-class SLSTM(FullyRecurrent):
+class SLSTM(Recurrent):
     """The sLSTM (Beck et al., 2024, arXiv:2405.04517): exponential gates, a normaliser n and a stabiliser m.
 
         log i = a_i                  log f = log σ(a_f), or a_f          where a = xW + hU + b
@@ -35,7 +45,7 @@ class SLSTM(FullyRecurrent):
         n' = f' ⊙ n + i'
         h' = σ(a_o) ⊙ c' / n'
 
-    x is (B, D), the output is h', and the state is the named tuple (h, c, n, m), each (B, H). Where n is 0 there is no
+    x is (B, D), the output is h', and the state is `SLSTMState(h, c, n, m)`, each (B, H). Where n is 0 there is no
     past, and m' is log i. The parameters are `w` (D, 4H), `u` (H / heads, 4H) and `b` (4H), in the order i, f, g, o.
 
     Args:
@@ -52,9 +62,12 @@ class SLSTM(FullyRecurrent):
     """
 
     _: dataclasses.KW_ONLY
+    u_init: Initializer = orthogonal
     heads: int = 1
     forget: Literal["sigmoid", "exp"] = "sigmoid"
     forget_bias: float = 1.0
+
+    gates = 4
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:
         h, c, n, m = self.checked_state(params, x, state)
@@ -73,16 +86,11 @@ class SLSTM(FullyRecurrent):
     def _block_diagonal(self, u: Array) -> Array:
         if self.heads == 1:
             return u
-        head = np.arange(self.size) // self.recurrent_rows
+        head = np.arange(self.size) // len(u)
         return jnp.where(head[:, None] == np.tile(head, 4), jnp.tile(u, (self.heads, 1)), 0)
 
-    @property
-    def gates(self) -> int:
-        return 4
-
-    @property
-    def recurrent_rows(self) -> int:
-        return self.size // self.heads
+    def layout(self, width: int) -> dict[str, Parameter]:
+        return super().layout(width) | self.recurrent_matrix(self.u_init, self.size // self.heads)
 
     def zero_state(self, zeros: Any) -> SLSTMState:
         return SLSTMState(*(zeros(self.size) for _ in SLSTMState._fields))
@@ -90,7 +98,8 @@ class SLSTM(FullyRecurrent):
     def gate_offsets(self, key: Array) -> list[Any]:
         return [0, self.forget_bias, 0, 0]
 
-    with_dropout = Recurrent.with_dropout
+    def with_dropout(self, params: Params, keep: Array) -> Params:
+        return with_keep(params, keep)
 
     def __post_init__(self) -> None:
         super().__post_init__()

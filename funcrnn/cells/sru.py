@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import Layout, Recurrent, dropped
+from funcrnn.cells.recurrent import Parameter, Recurrent, dropped
 from funcrnn.layers.base import settings
 from funcrnn.layers.initializers import zeros
 from funcrnn.layers.products import along_rows, dot, plus_bias, split
@@ -37,7 +36,8 @@ class SRU(Recurrent):
     _: dataclasses.KW_ONLY
     skip_scale: float = 1.0
 
-    outputs_state: ClassVar[bool] = False
+    gates = 3
+    outputs_state = False
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Array]:
         c = self.checked_state(params, x, state)
@@ -51,11 +51,7 @@ class SRU(Recurrent):
         skip = dot(x, params["w_skip"]) if "w_skip" in params else jnp.asarray(x).astype(c.dtype)
         return self.output(params, x, r * c + (1 - r) * skip * self.skip_scale), c
 
-    @property
-    def gates(self) -> int:
-        return 3
-
-    def extras(self, width: int) -> Layout:
-        b = {"b": (self.b_init, (2 * self.size,))} if self.bias else {}
-        skip = {} if width == self.size else {"w_skip": (self.w_init, (width, self.size))}
-        return {"v": (zeros, (2 * self.size,)), **b, **skip}
+    def layout(self, width: int) -> dict[str, Parameter]:
+        b = {"b": Parameter(self.b_init, (2 * self.size,))} if self.bias else {}
+        skip = {} if width == self.size else {"w_skip": Parameter(self.w_init, (width, self.size))}
+        return super().layout(width) | {"v": Parameter(zeros, (2 * self.size,))} | b | skip

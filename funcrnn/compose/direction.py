@@ -92,7 +92,7 @@ class Bidirectional(Composite):
         for layer in self._layers.values():
             layer.check_values(xs, mask)
 
-    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
         return type(self)(change(self.forward_layer), change(self.backward_layer), merge=self.merge)
 
     def _merged(self, timeline: Timeline, forward: PyTree, backward: PyTree) -> PyTree:

@@ -16,7 +16,7 @@ from funcrnn.compose.graph_values import at_node, check_every_port_used, named_i
 from funcrnn.compose.graph_widths import delayed_types
 from funcrnn.compose.members import Composite, entries, masked, member_noise, member_stepper, present, refuse_step
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
-from funcrnn.compose.wiring import Source, Wiring, check_known, parse_source, wired
+from funcrnn.compose.wiring import WireEnd, Wiring, check_known, parse_source, wired
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_sizes
 from funcrnn.layers.function import LayerLike, as_layer
@@ -31,7 +31,7 @@ def graph(
     outputs: str | Sequence[str],
     tied: Mapping[str, str] | None = None,
     widths: Mapping[str, int] | None = None,
-) -> Graph:
+) -> LayerGraph:
     """A layer made of named layers, and wires from their outputs to their inputs.
 
     Parameters and states are dicts by node. A delayed wire makes the graph a recurrent cell: its state then also has an
@@ -59,7 +59,7 @@ def graph(
     lines = [line for line in wires.splitlines() if line.strip()] if isinstance(wires, str) else wires
     wiring = wired(nodes, lines, _names(inputs), _names(outputs))
     given = {parse_source(text, [*nodes, *wiring.inputs], "`widths` names"): n for text, n in (widths or {}).items()}
-    return (CellGraph if all(isinstance(layer, Cell) for layer in nodes.values()) else Graph)(
+    return (CellGraph if all(isinstance(layer, Cell) for layer in nodes.values()) else LayerGraph)(
         members=tuple((name, nodes[name]) for name, _ in wiring.feeds),
         wiring=wiring,
         one_input=isinstance(inputs, str),
@@ -74,13 +74,13 @@ def _names(names: str | Sequence[str]) -> tuple[str, ...]:
 
 
 @settings
-class Graph(Composite):
+class LayerGraph(Composite):
     members: tuple[tuple[str, Any], ...]
     wiring: Wiring
     one_input: bool
     one_output: bool
     tied: tuple[tuple[str, str], ...]
-    widths: tuple[tuple[Source, int], ...]
+    widths: tuple[tuple[WireEnd, int], ...]
 
     def __post_init__(self) -> None:
         layers, tied = dict(self.members), dict(self.tied)
@@ -90,7 +90,7 @@ class Graph(Composite):
             if owner in tied:
                 raise ValueError(f"The node {name!r} is tied to {owner!r}, which has no parameters of its own.")
         check_sizes(self, **{f"widths[{str(source)!r}]": width for source, width in self.widths})
-        if self.has_delays and not isinstance(self, Cell):
+        if self.wiring.held and not isinstance(self, Cell):
             raise TypeError(f"A graph with a delayed wire runs one step at a time, but {self._why_no_step}.")
 
     @property
@@ -102,8 +102,12 @@ class Graph(Composite):
         return len(self.wiring.inputs), len(self.wiring.inputs)
 
     @property
-    def has_delays(self) -> bool:
-        return bool(self.wiring.held)
+    def input_names(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.wiring.inputs
+
+    @property
+    def wrap_members(self) -> bool:
+        return not self.wiring.held
 
     def __repr__(self) -> str:
         return f"graph({', '.join(name for name, _ in self.members)})"
@@ -139,7 +143,7 @@ class Graph(Composite):
         return present(states | held) or None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        if isinstance(self, Cell) and self.has_delays:
+        if isinstance(self, Cell) and self.wiring.held:
             return timeline.loop(self, params, xs, state)
         ys, state = self._run(timeline.member, params, xs, state)
         passes_input_on = any(source.node in self.wiring.inputs for source in self.wiring.outputs)
@@ -155,7 +159,7 @@ class Graph(Composite):
                 inputs = tuple(picked(values, source) for source in sources)
                 layers[name].check_values(packed(inputs), mask)
 
-    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, members=tuple((name, change(layer)) for name, layer in self.members))
 
     @property
@@ -177,7 +181,7 @@ class Graph(Composite):
         """Applies each node in order. Returns the outputs, and what the delayed wires hold next."""
         values, layers = self._inputs(x), dict(self.members)
 
-        def read(source: Source) -> PyTree:
+        def read(source: WireEnd) -> PyTree:
             return held[str(source)] if source.delay else picked(values, source)
 
         for name, sources in self.wiring.feeds:
@@ -202,7 +206,7 @@ class Graph(Composite):
         return given if len(given) == len(names) else self._zeros_held(x, jax.tree.leaves(params)) | given
 
     def _zeros_held(self, x: PyTree, weights: Sequence[Array] = ()) -> dict[str, PyTree]:
-        if not self.has_delays:
+        if not self.wiring.held:
             return {}
         if not (leaves := jax.tree.leaves(x)):
             raise ValueError(f"{self!r} takes the batch size from its input; with none, pass its first state.")
@@ -215,7 +219,7 @@ class Graph(Composite):
         return {str(source): jax.tree.map(zeros, types[source.at(0)]) for source in self.wiring.held}
 
 
-class CellGraph(Graph, Cell):
+class CellGraph(LayerGraph, Cell):
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         return self._run(member_stepper(key), params, x, state)
 
@@ -228,6 +232,3 @@ class CellGraph(Graph, Cell):
 
         self._evaluate(x, self._held(params, x, state), draw)
         return dataclasses.replace(self, members=tuple(cells.items()), tied=()), present(noisy)
-
-    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
-        return self.map_layers(change)

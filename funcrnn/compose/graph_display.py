@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from funcrnn.cell import Layer
-from funcrnn.compose.wiring import Source, Wiring
+from funcrnn.compose.wiring import WireEnd, Wiring
 from funcrnn.display import printable, table
 
 _WIDTH, _HEIGHT, _GAP, _DROP, _LANE = 132, 40, 24, 36, 10
@@ -26,7 +26,7 @@ def as_table(layers: Mapping[str, Layer], wiring: Wiring, tied: Mapping[str, str
 class _Box(NamedTuple):
     title: str
     detail: str
-    sources: tuple[Source, ...]
+    sources: tuple[WireEnd, ...]
     row: int
     column: int
 
@@ -43,7 +43,7 @@ def as_svg(layers: Mapping[str, Layer], wiring: Wiring) -> str:
     """Nodes run from top to bottom. A wire that is delayed, or skips a row, goes round by a lane of its own source."""
     boxes = _placed(layers, wiring)
     edge = max(box.left for box in boxes.values()) + _WIDTH + _GAP
-    lanes: dict[Source, int] = {}
+    lanes: dict[WireEnd, int] = {}
     wires = []
     for box in boxes.values():
         for port, source in enumerate(box.sources):
@@ -71,7 +71,7 @@ def _placed(layers: Mapping[str, Layer], wiring: Wiring) -> dict[str, _Box]:
     return boxes
 
 
-def _wire(source: Source, start: _Box, end: _Box, port: int, lane: int | None) -> str:
+def _wire(source: WireEnd, start: _Box, end: _Box, port: int, lane: int | None) -> str:
     x0, y0 = start.left + _WIDTH // 2, start.top + _HEIGHT
     x1, y1 = end.left + _WIDTH * (port + 1) // (len(end.sources) + 1), end.top
     if lane is None:

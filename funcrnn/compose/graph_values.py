@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import PyTree
-from funcrnn.compose.wiring import Source, Wiring, unused
+from funcrnn.compose.wiring import WireEnd, Wiring, unused
 from funcrnn.display import describe
 
 
@@ -29,7 +29,7 @@ def packed(inputs: tuple[PyTree, ...]) -> PyTree:
     return inputs[0] if len(inputs) == 1 else inputs
 
 
-def picked(values: Mapping[str, PyTree], source: Source) -> PyTree:
+def picked(values: Mapping[str, PyTree], source: WireEnd) -> PyTree:
     """A node's whole output, or the item that a port names: by position, key or field."""
     value = values[source.node]
     if source.port is None:
@@ -42,7 +42,7 @@ def picked(values: Mapping[str, PyTree], source: Source) -> PyTree:
     return ports[source.port]
 
 
-def stored(source: Source, value: PyTree, old: PyTree) -> PyTree:
+def stored(source: WireEnd, value: PyTree, old: PyTree) -> PyTree:
     """What a delayed wire holds next, in the type of what it held."""
     if jax.tree.map(jnp.shape, value) != jax.tree.map(jnp.shape, old):
         raise ValueError(
@@ -62,11 +62,11 @@ def check_every_port_used(wiring: Wiring, values: Mapping[str, PyTree]) -> None:
             aliases = [str(port)] if isinstance(value, Mapping) else [str(position)]
             aliases += [port] if hasattr(value, "_fields") else []
             if used.isdisjoint(aliases):
-                raise unused(Source(name, aliases[-1]))
+                raise unused(WireEnd(name, aliases[-1]))
 
 
 @contextlib.contextmanager
-def at_node(name: str, sources: tuple[Source, ...], inputs: tuple[PyTree, ...]) -> Iterator[None]:
+def at_node(name: str, sources: tuple[WireEnd, ...], inputs: tuple[PyTree, ...]) -> Iterator[None]:
     """Puts the node's name, and what each of its ports received, into an error that it raises."""
     try:
         yield

@@ -13,19 +13,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Layer, PyTree
+from funcrnn.cell import Layer, PyTree, members
 from funcrnn.compose.graph_values import at_node, packed, picked
 from funcrnn.compose.shapes import as_sequence, output_like
-from funcrnn.compose.wiring import Source, Wiring
+from funcrnn.compose.wiring import WireEnd, Wiring
 
 
 def delayed_types(
-    layers: Mapping[str, Layer], wiring: Wiring, widths: Mapping[Source, int], inputs: Mapping[str, PyTree]
-) -> dict[Source, PyTree]:
+    layers: Mapping[str, Layer], wiring: Wiring, widths: Mapping[WireEnd, int], inputs: Mapping[str, PyTree]
+) -> dict[WireEnd, PyTree]:
     """The shape and type of each delayed source, for a batch of one."""
     known = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), jnp.result_type(x)), dict(inputs))
 
-    def type_of(source: Source) -> PyTree:
+    def type_of(source: WireEnd) -> PyTree:
         if source.at(0) in widths:
             return jax.ShapeDtypeStruct((1, widths[source.at(0)]), jnp.float32)
         return picked(known, source) if source.node in known else None
@@ -83,6 +83,5 @@ def _floating(inputs: PyTree) -> list[Any]:
 
 
 def _sizes(layer: Any) -> list[int]:
-    inner = [member for _, member in getattr(layer, "members", ())] + ([layer.layer] if hasattr(layer, "layer") else [])
     own = [layer.size] if isinstance(getattr(layer, "size", None), int) else []
-    return own + [size for member in inner for size in _sizes(member)]
+    return own + [size for member in members(layer) for size in _sizes(member)]

@@ -12,7 +12,7 @@ from jax import Array
 from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State
 from funcrnn.compose.paths import path_of
 from funcrnn.compose.shapes import one_step
-from funcrnn.compose.wrappers import CellWrapper, around_cells
+from funcrnn.compose.wrappers import StateWrapper, around_states
 from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike
 
@@ -30,10 +30,10 @@ def learned_state(layer: LayerLike) -> Layer:
     >>> jax.tree.map(jnp.shape, params["initial_state"])
     {'c': (8,), 'h': (8,)}
     """
-    return around_cells(layer, "learned_state", LearnedState)
+    return around_states(layer, "learned_state", LearnedState)
 
 
-class LearnedState(CellWrapper):
+class LearnedState(StateWrapper):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.layer, FunctionCell):
@@ -47,6 +47,7 @@ class LearnedState(CellWrapper):
         if not isinstance(params, Mapping) or NAME in params:
             raise TypeError(f"learned_state adds {NAME!r} to a dict of parameters; received {describe(params)}.")
         leaves = jax.tree.leaves_with_path(self.layer.initial_state(params, one_step(xs)))
+        self.warn_if_idle([leaf for _, leaf in leaves])
         learned = {_name(keys): leaf[0] for keys, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)}
         return {**params, NAME: learned.get("", learned)} if learned else params
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step, member_key
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step, member_key, members
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
@@ -22,13 +22,12 @@ from funcrnn.layers.products import over_features
 class Composite(Builtin):
     """A layer made of layers."""
 
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        return 1, None
+    arity = 1, None
+    wrap_members = True
 
-    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
-        """A copy with `change` applied to each member."""
-        raise NotImplementedError
+    @property
+    def draws_noise(self) -> bool:
+        return any(isinstance(member, Cell) and member.draws_noise for member in members(self))
 
 
 @settings
@@ -53,7 +52,7 @@ class Wrapper(Composite):
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.layer.check_values(xs, mask)
 
-    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, layer=change(self.layer))
 
 

@@ -50,9 +50,7 @@ class Residual(Wrapper):
 
 
 class CellResidual(Residual, CellWrapper):
-    @property
-    def outputs_state(self) -> bool:
-        return False
+    outputs_state: Any = False
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         y, state = CellWrapper.step(self, params, x, state, key=key)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, Timeline, member_key
+from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import Composite, blaming, entries, member_noise, member_stepper, present, refuse_step
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.layers.base import Stateless, settings
@@ -79,7 +79,7 @@ class Stack(Composite):
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.members[0][1].check_values(xs, mask)
 
-    def map_layers(self, change: Callable[[Any], Layer]) -> Self:
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
         return type(self)(tuple((name, change(layer)) for name, layer in self.members))
 
     def _run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
@@ -133,6 +133,3 @@ class CellStack(Stack, Cell):
         for name, cell, own, own_x, own_state in self._with_inputs(params, x, state):
             cells[name], noisy[name] = member_noise(key, name, cell, own, own_x, own_state)
         return CellStack(tuple(cells.items())), present(noisy)
-
-    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
-        return self.map_layers(change)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import jax
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key, overrides
 from funcrnn.compose.paths import by_path, matches, path_of
-from funcrnn.compose.wrappers import CellWrapper, around_cells, as_cell
+from funcrnn.compose.wrappers import REACH_INSIDE, CellWrapper, around_cells, as_cell, cells_held
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_rate
 from funcrnn.layers.dropout import keep_mask, with_mask
@@ -63,10 +64,14 @@ def _around(wrapper: Callable[..., Cell], owner: str, layer: LayerLike, rate: fl
 
 
 @settings
-class _WeightNoise(CellWrapper):
+class WeightNoise(CellWrapper):
     rate: float
     _: dataclasses.KW_ONLY
     weights: tuple[str, ...] = ("u",)
+
+    @property
+    def draws_noise(self) -> bool:
+        return True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,6 +93,9 @@ class _WeightNoise(CellWrapper):
                 f"{self.constructor} found no parameter {missing[0]!r} in {self.layer!r}, which has {paths}. "
                 "Name the weights to drop with `weights=`."
             )
+        if self.weights == ("u",) and len(cells := cells_held(self.layer)) > sum(matches(path, "u") for path in paths):
+            message = f"{self.constructor} finds fewer matrices `u` than cells in {self.layer!r}, which has {cells}."
+            warnings.warn(f"{message} {REACH_INSIDE}", stacklevel=1)
 
         def leaf(keys: Any, array: Array) -> Any:
             path = path_of(keys)
@@ -96,19 +104,19 @@ class _WeightNoise(CellWrapper):
         return jax.tree.map_with_path(leaf, params)
 
 
-class DropConnect(_WeightNoise):
+class DropConnect(WeightNoise):
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         params = self._changed(key, params, lambda key, w: with_mask(w, keep_mask(key, self.rate, w.shape)))
         return self.layer.draw_noise(member_key(key, "layer"), params, x, state)
 
 
-class RecurrentDropout(_WeightNoise):
+class RecurrentDropout(WeightNoise):
     # It hands its cell stand-ins for arrays, which no other wrapper should meet.
-    innermost: ClassVar[bool] = True
+    wrap_members = False
 
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         cell, params = self.layer.draw_noise(member_key(key, "layer"), params, x, state)
-        if self.weights == ("u",) and hasattr(cell, "with_dropout"):
+        if self.weights == ("u",) and overrides(cell, "with_dropout"):
             return cell, cell.with_dropout(params, keep_mask(key, self.rate, jax.tree.leaves(state)[0].shape))
         rows = jax.tree.leaves((state, x))[0].shape[0]
 
@@ -118,14 +126,14 @@ class RecurrentDropout(_WeightNoise):
             return DroppedRows(u, keep_mask(key, self.rate, (rows, u.shape[0])))
 
         cell, noisy = _without_foreign_backward(cell), self._changed(key, params, dropped_rows)
-        self._check_products(cell, params, noisy, x, state)
+        self._check_products(lambda params: call_step(cell, params, x, state, key), params, noisy)
         return cell, noisy
 
-    def _check_products(self, cell: Cell, params: Params, noisy: Params, x: PyTree, state: State) -> None:
+    def _check_products(self, step: Callable[[Params], Any], params: Params, noisy: Params) -> None:
         try:
-            jax.eval_shape(lambda: cell.step(noisy, x, state))
+            jax.eval_shape(lambda: step(noisy))
         except (TypeError, AttributeError, ValueError) as error:
-            jax.eval_shape(lambda: cell.step(params, x, state))
+            jax.eval_shape(lambda: step(params))
             raise TypeError(
                 f"recurrent_dropout needs {self.layer!r} to use {self.weights} only as `h @ u` or `h @ u[:, a:b]`. "
                 "Write the products so, or give the cell a method `with_dropout(params, keep)`."
@@ -133,15 +141,15 @@ class RecurrentDropout(_WeightNoise):
 
 
 @settings
-class _Autodiff(CellWrapper):
+class WithoutBackward(CellWrapper):
     """Hides a hand-written backward pass."""
 
-    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
         return self
 
 
-def _without_foreign_backward(cell: Cell) -> Cell:
+def _without_foreign_backward(cell: Any) -> Any:
     """A user's backward pass knows nothing of the mask, so `jax.vjp` takes its place."""
-    if cell.has_backward and not type(cell).backward.__module__.startswith("funcrnn."):
-        return _Autodiff(cell)
+    if isinstance(cell, Cell) and cell.has_backward and not type(cell).backward.__module__.startswith("funcrnn."):
+        return WithoutBackward(cell)
     return cell.map_members(_without_foreign_backward)

@@ -10,11 +10,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from funcrnn.layers.base import Builtin
+
 DISCARD = "_"
 _END = re.compile(r"(?P<node>\w+)(?:\.(?P<port>\w+))?(?:\[t-(?P<delay>[0-9]+)\])?")
 
 
-class Source(NamedTuple):
+class WireEnd(NamedTuple):
     """A node's output or a graph's input; one item of it if there is a `port`; as it was `delay` steps ago."""
 
     node: str
@@ -24,7 +26,7 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return self.node + (f".{self.port}" if self.port else "") + (f"[t-{self.delay}]" if self.delay else "")
 
-    def at(self, delay: int) -> Source:
+    def at(self, delay: int) -> WireEnd:
         return self._replace(delay=delay)
 
 
@@ -33,16 +35,16 @@ class Wiring:
     """`feeds` has each node, in the order of running, with the sources of its inputs in the order of its ports."""
 
     inputs: tuple[str, ...]
-    feeds: tuple[tuple[str, tuple[Source, ...]], ...]
-    outputs: tuple[Source, ...]
-    discarded: tuple[Source, ...]
+    feeds: tuple[tuple[str, tuple[WireEnd, ...]], ...]
+    outputs: tuple[WireEnd, ...]
+    discarded: tuple[WireEnd, ...]
 
     @property
-    def reads(self) -> list[Source]:
+    def reads(self) -> list[WireEnd]:
         return [source for _, sources in self.feeds for source in sources] + [*self.outputs]
 
     @property
-    def held(self) -> list[Source]:
+    def held(self) -> list[WireEnd]:
         """What the state holds: each delayed source, at every delay up to its longest."""
         return list(dict.fromkeys(read.at(delay) for read in self.reads for delay in range(1, read.delay + 1)))
 
@@ -50,7 +52,7 @@ class Wiring:
 def wired(layers: Mapping[str, Any], wires: Iterable[str], inputs: tuple[str, ...], outputs: Iterable[str]) -> Wiring:
     _check_names([*inputs, *layers])
     known = [*inputs, *layers]
-    ports: dict[str, dict[int, Source]] = {name: {} for name in layers}
+    ports: dict[str, dict[int, WireEnd]] = {name: {} for name in layers}
     discarded = []
     for source, target, offset in _connections(wires, known):
         if target.node == DISCARD:
@@ -71,7 +73,7 @@ def wired(layers: Mapping[str, Any], wires: Iterable[str], inputs: tuple[str, ..
     return wiring
 
 
-def parse_source(text: str, known: Collection[str], subject: str) -> Source:
+def parse_source(text: str, known: Collection[str], subject: str) -> WireEnd:
     source = _parse_end(text)
     check_known(source.node, known, subject, "a node or an input")
     return source
@@ -84,14 +86,14 @@ def check_known(name: str, known: Collection[str], subject: str, expected: str) 
         raise ValueError(f"{subject} {name!r}, which is not {expected} of the graph. {fix}")
 
 
-def _parse_end(text: str) -> Source:
+def _parse_end(text: str) -> WireEnd:
     match = _END.fullmatch("".join(text.split())) if isinstance(text, str) else None
     if not match or len(re.findall(r"\w\s+\w", text)) or int(match["delay"] or 1) == 0:
         raise ValueError(f'The end of a wire is "name", "name.port" or "name[t-k]" with k ≥ 1; received {text!r}.')
-    return Source(match["node"], match["port"], int(match["delay"] or 0))
+    return WireEnd(match["node"], match["port"], int(match["delay"] or 0))
 
 
-def _connections(wires: Iterable[str], known: Collection[str]) -> Iterator[tuple[Source, Source, int]]:
+def _connections(wires: Iterable[str], known: Collection[str]) -> Iterator[tuple[WireEnd, WireEnd, int]]:
     """Each source with its target, and its place among the sources of that wire."""
     for wire in wires:
         if not isinstance(wire, str) or "->" not in wire:
@@ -113,9 +115,9 @@ def _check_names(names: list[str]) -> None:
             )
 
 
-def _port_number(target: Source, layer: Any) -> int:
+def _port_number(target: WireEnd, layer: Any) -> int:
     """A port is a position, or the name of an inner graph's input."""
-    names = layer.wiring.inputs if hasattr(layer, "wiring") else ()
+    names = layer.input_names if isinstance(layer, Builtin) else ()
     if target.port is None or target.port.isdecimal():
         return int(target.port or 0)
     if target.port not in names:
@@ -124,8 +126,8 @@ def _port_number(target: Source, layer: Any) -> int:
     return names.index(target.port)
 
 
-def _filled(name: str, layer: Any, ports: dict[int, Source]) -> tuple[Source, ...]:
-    least, most = getattr(layer, "arity", (1, None))
+def _filled(name: str, layer: Any, ports: dict[int, WireEnd]) -> tuple[WireEnd, ...]:
+    least, most = layer.arity if isinstance(layer, Builtin) else (1, None)
     count = max(least, max(ports, default=0) + 1)
     if most is not None and count > most:
         raise ValueError(
@@ -137,7 +139,7 @@ def _filled(name: str, layer: Any, ports: dict[int, Source]) -> tuple[Source, ..
     return tuple(ports[port] for port in range(count))
 
 
-def _in_order(feeds: Mapping[str, tuple[Source, ...]]) -> list[str]:
+def _in_order(feeds: Mapping[str, tuple[WireEnd, ...]]) -> list[str]:
     """Each node after those that it reads with no delay, and otherwise in the order given."""
     needs = {name: [s.node for s in sources if not s.delay and s.node in feeds] for name, sources in feeds.items()}
     sorter, order, ready = graphlib.TopologicalSorter(needs), [], []
@@ -166,10 +168,10 @@ def _check_all_used(wiring: Wiring) -> None:
             pending += [source.node for source in feeds.get(name, ())]
     for name in [*reversed(feeds), *wiring.inputs]:
         if name not in used:
-            raise unused(Source(name), is_input=name in wiring.inputs)
+            raise unused(WireEnd(name), is_input=name in wiring.inputs)
 
 
-def unused(source: Source, *, is_input: bool = False) -> ValueError:
+def unused(source: WireEnd, *, is_input: bool = False) -> ValueError:
     what = f"the input {str(source)!r}" if is_input else f"output {source.port or 0} of the node {source.node!r}"
     return ValueError(
         f'Nothing in the graph uses {what}. Wire it on, list it in `outputs`, or discard it: "{source} -> {DISCARD}".'

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Layer, Params, PyTree, State
-from funcrnn.compose.wrappers import CellWrapper, around_cells
+from funcrnn.compose.wrappers import StateWrapper, around_states
 from funcrnn.display import describe
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_rate
@@ -32,11 +32,11 @@ def zoneout(layer: LayerLike, rate: float | tuple[float, ...]) -> Layer:
     (2, 5, 8)
     """
     rate = tuple(rate) if isinstance(rate, tuple | list) else rate
-    return around_cells(layer, "zoneout", lambda cell: Zoneout(cell, rate, getattr(cell, "outputs_state", False)))
+    return around_states(layer, "zoneout", lambda cell, **options: Zoneout(cell, rate, cell.outputs_state, **options))
 
 
 @settings
-class Zoneout(CellWrapper):
+class Zoneout(StateWrapper):
     rate: float | tuple[float, ...]
     zones_output: bool = dataclasses.field(repr=False)
 
@@ -50,6 +50,7 @@ class Zoneout(CellWrapper):
         y, new_state = super().step(params, x, state, key=key)
         if key is None:
             return y, new_state
+        self.warn_if_idle(new_state)
         leaves, structure = jax.tree.flatten(new_state)
         for position, (old, rate) in enumerate(zip(jax.tree.leaves(state), self._rates(state), strict=True)):
             new = leaves[position]

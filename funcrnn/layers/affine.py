@@ -38,13 +38,11 @@ class Affine(Parametric, Stateless):
     w_init: Initializer = glorot
     b_init: Initializer = zeros
 
+    arity = 1, None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sizes(self, size=self.size)
-
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        return 1, None
 
     def init(self, key: Array, xs: PyTree) -> Params:
         inputs = self._by_weight(xs)
@@ -125,13 +123,11 @@ class AffineRecurrent(Parametric, Stateless):
     u_init: Initializer = orthogonal
     b_init: Initializer = zeros
 
+    arity = 2, 2
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_bounds(self, clamp=self.clamp)
-
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        return 2, 2
 
     def init(self, key: Array, xs: PyTree) -> Params:
         size, width = (features(self, x) for x in several(self, xs))

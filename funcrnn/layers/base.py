@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pkgutil
 import re
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+
+import jax
 
 from funcrnn.cell import Cell, Layer
 from funcrnn.display import describe
@@ -37,6 +40,8 @@ class Builtin(Layer):
     """A layer that prints as the call that makes it, leaving out the defaults."""
 
     advice_on_arguments: ClassVar[str] = "Other settings go by keyword, and `init` reads the input's width by itself."
+    arity: ClassVar[Any] = 1, 1  # the fewest and the most inputs that a graph may wire to it; None is no limit
+    input_names: ClassVar[Any] = ()  # by which a wire may name them
 
     @property
     def constructor(self) -> str:
@@ -45,11 +50,6 @@ class Builtin(Layer):
     @property
     def kind(self) -> str:
         return self.constructor
-
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        """The fewest and the most inputs that a graph may wire to this layer."""
-        return 1, 1
 
     def __repr__(self) -> str:
         given = [(field, getattr(self, field.name)) for field in dataclasses.fields(self) if field.repr]
@@ -61,6 +61,13 @@ class Builtin(Layer):
         ]
         return f"{self.constructor}({', '.join(required + changed)})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _by_name(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            self._settle(**{name: pkgutil.resolve_name(value.name) if isinstance(value, JaxFunctionName) else value})
+
     def _settle(self, **values: Any) -> None:
         """Puts settings in their normal form, from `__post_init__`."""
         for name, value in values.items():
@@ -69,6 +76,19 @@ class Builtin(Layer):
 
 class Stateless(Builtin, Cell):
     """A built-in cell whose state is None."""
+
+
+class JaxFunctionName(NamedTuple):
+    """Stands for a function such as `jnp.tanh` in a pickle or a copy, which would otherwise make an unequal one."""
+
+    name: str
+
+
+def _by_name(value: Any) -> Any:
+    for module in (jax.nn, jax.numpy, jax.lax) if callable(value) else ():
+        if name := next((name for name, function in vars(module).items() if function is value), None):
+            return JaxFunctionName(f"{module.__name__}:{name}")
+    return value
 
 
 def shown(value: Any) -> str:

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -112,9 +113,10 @@ def check_params(layer: Builtin, params: Params, shapes: Mapping[str, tuple[int 
             "Pass what this layer's `init` returned, before the input."
         )
     for name, shape in shapes.items():
-        actual = tuple(params[name].shape)
-        if len(actual) != len(shape) or any(want not in (None, got) for want, got in zip(shape, actual, strict=True)):
+        try:
+            chex.assert_shape(params[name], shape)
+        except AssertionError:
             raise ValueError(
-                f"{layer!r} needs `{name}` of shape {str(shape).replace('None', 'D')}; received {actual}. "
+                f"{layer!r} needs `{name}` of shape {str(shape).replace('None', 'D')}; received {params[name].shape}. "
                 "These parameters may be transposed, or belong to a layer of another size."
-            )
+            ) from None

@@ -37,7 +37,7 @@ class Combiner(Stateless):
         self._settle(weights=tuple(map(float, self.weights)))
 
     @property
-    def arity(self) -> tuple[int, int | None]:
+    def arity(self) -> tuple[int, int | None]:  # pyright: ignore[reportIncompatibleVariableOverride]
         return len(self.weights), len(self.weights)
 
     def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
@@ -59,9 +59,7 @@ class ElemMul(Stateless):
     [[6.0]]
     """
 
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        return 2, None
+    arity = 2, None
 
     def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
         inputs, dtype = _matching(self, x)

@@ -27,7 +27,7 @@ class Function(Stateless):
         return FunctionCell(self.function).kind
 
     @property
-    def arity(self) -> tuple[int, int | None]:
+    def arity(self) -> tuple[int, int | None]:  # pyright: ignore[reportIncompatibleVariableOverride]
         count = argument_count(self.function)
         return (1, None) if count in (None, 1) else (count, count)
 

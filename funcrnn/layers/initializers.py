@@ -1,4 +1,4 @@
-"""Default initialisers. They are made once, so that layers which use them compare equal."""
+"""Default initialisers. They are plain functions, so that layers which use them compare equal, and pickle."""
 
 from __future__ import annotations
 
@@ -15,11 +15,20 @@ from funcrnn.layers.base import Builtin, settings
 
 Initializer = Callable[[Array, tuple[int, ...], Any], Array]
 
-glorot: Initializer = jax.nn.initializers.glorot_uniform()
-orthogonal: Initializer = jax.nn.initializers.orthogonal()
-standard_normal: Initializer = jax.nn.initializers.normal(1.0)
 zeros: Initializer = jax.nn.initializers.zeros
 ones: Initializer = jax.nn.initializers.ones
+
+
+def glorot(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.nn.initializers.glorot_uniform()(key, shape, dtype)
+
+
+def orthogonal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.nn.initializers.orthogonal()(key, shape, dtype)
+
+
+def standard_normal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.random.normal(key, shape, dtype)
 
 
 @settings

@@ -20,10 +20,7 @@ from funcrnn.layers.products import over_features, sum_type
 
 class _Loss(Stateless):
     advice_on_arguments = "Make the layer and then call it, as in `fr.mse()(prediction, target)`."
-
-    @property
-    def arity(self) -> tuple[int, int | None]:
-        return 2, 3
+    arity = 2, 3
 
     def __call__(self, prediction: Array, target: Array, mask: Array | None = None) -> Array:
         """The loss of each row, outside a model."""

@@ -70,5 +70,14 @@ def normalized(x: Array, gain: Array) -> Array:
     return standardized(x)[0] * along_rows(gain, x)
 
 
+def normalized_memory(c: Array, gain: Array) -> Array:
+    """`normalized`, with no gradient through a row whose elements are all equal.
+
+    The slope there is 1 / √ε. In a loop that rests at zero, it would compound at every step until it overflowed.
+    """
+    centered = c - _mean(c)
+    return normalized(jnp.where(_mean(centered * centered) == 0, lax.stop_gradient(c), c), gain)
+
+
 def _mean(x: Array) -> Array:
     return jnp.mean(x, -1, keepdims=True)

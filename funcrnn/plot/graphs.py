@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from funcrnn.compose.graph import Graph
+from funcrnn.compose.graph import LayerGraph
 from funcrnn.plot.axes import given_or_new
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def wiring(graph: Any, ax: Axes | None = None) -> Axes:
     >>> "h[t-1]" in [label.get_text() for label in fr.plot.wiring(rnn).texts]
     True
     """
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, LayerGraph):
         raise TypeError(f"wiring draws what `fr.graph` returns; received {graph!r}. Print other layers.")
     svg = graph._repr_svg_()
     ax = given_or_new(ax, figsize=_inches(svg), gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1})

@@ -96,12 +96,14 @@ def with_states(cell: Cell | Callable[..., Any]) -> Cell:
             f"with_states takes a cell or a step function; received {cell!r}, which has no step. "
             "Wrap its members instead, as in bidirectional(with_states(cell))."
         )
-    return _WithStates(cell if isinstance(cell, Cell) else FunctionCell(cell))
+    return WithStates(cell if isinstance(cell, Cell) else FunctionCell(cell))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _WithStates(Cell):
+class WithStates(Cell):
     cell: Cell
+
+    wrap_members = True  # so that under zoneout the states shown are those carried
 
     def __repr__(self) -> str:
         return f"with_states({self.cell!r})"
@@ -122,12 +124,10 @@ class _WithStates(Cell):
 
     def draw_noise(self, key: jax.Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         cell, params = self.cell.draw_noise(key, params, x, state)
-        return _WithStates(cell), params
+        return WithStates(cell), params
 
-    def map_members(self, change: Callable[[Cell], Cell]) -> Cell:
-        return _WithStates(change(self.cell))
-
-    map_layers = map_members  # so that zoneout and the like go inside, and the states shown are those carried
+    def map_members(self, change: Callable[[Any], Any]) -> WithStates:
+        return WithStates(change(self.cell))
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.cell.check_values(xs, mask)

@@ -26,7 +26,8 @@ def test_it_learns_to_remember(cell):
         return fr.rmsprop_step(config, carry[0], gradients, carry[1]), value
 
     @jax.jit
-    def train(params, batches):
+    def train(batches):
+        params = model.init(jax.random.key(0), batches[0])
         return jax.lax.scan(update, (params, fr.rmsprop_init(config, params)), batches)[1]
 
-    assert train(model.init(jax.random.key(0), batches[0]), batches)[-20:].mean() < 0.1
+    assert np.asarray(train(batches))[-20:].mean() < 0.1

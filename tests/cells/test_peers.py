@@ -76,13 +76,14 @@ def test_a_conv_lstm_equals_flaxs():
 def test_sequences_equal_kerass(cell):
     layers = pytest.importorskip("keras").layers
     params, xs, _ = example(cell)
+    options = {"return_sequences": True, "kernel_initializer": "zeros", "recurrent_initializer": "zeros"}
     if isinstance(cell, fr.conv_lstm):
-        theirs = getattr(layers, f"ConvLSTM{len(cell.kernel)}D")(2, cell.kernel, padding="same", return_sequences=True)
+        theirs = getattr(layers, f"ConvLSTM{len(cell.kernel)}D")(2, cell.kernel, padding="same", **options)
     else:
-        theirs = layers.LSTM(4, activation="softsign", recurrent_activation="hard_sigmoid", return_sequences=True)
+        theirs = layers.LSTM(4, activation="softsign", recurrent_activation="hard_sigmoid", **options)
     theirs.build(xs.shape)
     theirs.set_weights([params[name] for name in "wub"])
-    assert_close(fr.unroll(cell, params, xs)[0], theirs(xs))
+    assert_close(fr.unroll(cell, params, xs)[0], jax.jit(theirs)(xs))
 
 
 def run_onnx(operator, tensors, **attributes):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from benchmarks.nerv_graphs import gru_graph, gru_graph_params, lstm_graph, lstm_graph_params
 from tests.cells.catalog import example
+from tests.compose.nerv_graphs import gru_graph, gru_graph_params, lstm_graph, lstm_graph_params
 from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients, weighted_sum
 
 KEY = jax.random.key(0)

@@ -44,7 +44,8 @@ class Probe(fr.Cell):
 
 
 def run(layer, **options):
-    return jax.tree.map(np.asarray, fr.unroll(layer, layer.init(KEY, ONES), ONES, key=KEY, **options))
+    results = jax.jit(lambda xs: fr.unroll(layer, layer.init(KEY, xs), xs, key=KEY, **options))(ONES)
+    return jax.tree.map(np.asarray, results)
 
 
 def side_by_side(layer):
@@ -101,7 +102,7 @@ def test_zoneout_holds_elements_independently_and_scales_nothing():
 def test_zoneout_takes_a_rate_for_each_leaf_and_outputs_the_zoned_state():
     cell = fr.zoneout(fr.lstm(WIDTH), (RATE, 0.6))
     params, xs, old = example(cell, rows=64)
-    y, new = jax.jit(cell.step)(params, xs[:, 0], old, key=KEY)
+    y, new, old = jax.device_get((*jax.jit(cell.step)(params, xs[:, 0], old, key=KEY), old))
     assert (y == new.h).all()
     assert_rate(new.h == old.h)
     assert_rate(new.c == old.c, 0.6)
@@ -118,7 +119,7 @@ def test_a_saturated_gru_keeps_its_state_exactly_under_recurrent_dropout(backend
 @each(FAMILY)
 def test_recurrent_dropout_acts_on_every_cell_and_never_on_the_carried_state(cell):
     """With the weights that it acts through at zero, the state must go on exactly as without it."""
-    params, xs, state = example(cell)
+    params, xs, state = jax.device_get(example(cell))
     through = ["u"] if cell.kind not in ("ind_rnn", "sru", "min_gru", "min_lstm", "lru") else ["w", "b"]
     cut = params | {name: 0 * params[name] for name in through if name in params}
     step = jax.jit(lambda p: [fr.recurrent_dropout(cell, 0.5).step(p, xs[:, 0], state, key=k) for k in (KEY, None)])
@@ -173,9 +174,9 @@ def test_all_the_noise_together_is_the_same_on_the_fused_loop_and_off_without_a_
 
     expected = results(noisy, key=KEY, backend="scan", backward="autodiff")
     assert_close(results(noisy, key=KEY, backend="fused", checkpoint=2), expected)
-    off = fr.unroll(noisy, params, xs, resets=resets)
-    assert_close(off, fr.unroll(plain, params, xs, resets=resets))
-    assert not np.isclose(weighted_sum(off), expected[0])
+    off, never_on = jax.jit(lambda p: [fr.unroll(layer, p, xs, resets=resets) for layer in (noisy, plain)])(params)
+    assert_close(off, never_on)
+    assert not np.isclose(jax.jit(weighted_sum)(off), expected[0])
 
 
 def test_members_of_a_stack_used_as_a_cell_draw_their_own_masks():
