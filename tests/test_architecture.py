@@ -41,6 +41,27 @@ def test_a_room_imports_only_what_it_may(room):
     assert not [name for name in imported if name.startswith("jax._src")]
 
 
+ENGINE_FROM_THE_BOTTOM = ["trace", "program", "autodiff", "lower", "backends", "dispatch", "primitives", "run"]
+ENGINE_KEPT_APART = {"autodiff": {"program"}, "lower": {"autodiff"}, "backends": {"autodiff", "lower"}}
+
+
+def engine_imports_of(part):
+    return {name.removeprefix("funcrnn.engine.") for name in imports_of(f"engine/{part}") if "funcrnn.engine" in name}
+
+
+def test_imports_in_the_engine_go_one_way():
+    parts = {source.relative_to(PACKAGE).parts[1].removesuffix(".py") for source in PACKAGE.glob("engine/**/*.py")}
+    assert parts == {*ENGINE_FROM_THE_BOTTOM, "__init__"}
+    for height, part in enumerate(ENGINE_FROM_THE_BOTTOM):
+        allowed = set(ENGINE_FROM_THE_BOTTOM[: height + 1]) - ENGINE_KEPT_APART.get(part, set())
+        assert {name.split(".")[0] for name in engine_imports_of(part)} <= allowed, part
+
+
+@pytest.mark.parametrize("part", ["program", "backends/cpu", "backends/cuda", "backends/c"])
+def test_programs_and_native_backends_know_no_jaxpr(part):
+    assert not [name for name in engine_imports_of(part) if name.startswith("trace") and ".reach." not in name]
+
+
 def test_importing_loads_no_extra_and_changes_no_setting():
     script = """
 import sys, jax, optax

@@ -19,11 +19,14 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from funcrnn.engine import paths
-from funcrnn.engine.derivative import Derivative
-from funcrnn.engine.graph import ClosesOverTracer, zeros
-from funcrnn.engine.loop import FlatFunction, Loop, Mapped, pick, scan, split, under_maps, with_unwritten_filled
-from funcrnn.engine.sparsity import moving_operands
+from funcrnn.engine import dispatch
+from funcrnn.engine.autodiff.derivative import Derivative
+from funcrnn.engine.autodiff.sparsity import moving_operands
+from funcrnn.engine.backends.scan import scan
+from funcrnn.engine.trace.avals import zeros
+from funcrnn.engine.trace.jaxprs import ClosesOverTracer
+from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, split, under_maps
+from funcrnn.engine.trace.masking import with_unwritten_filled
 
 loop_p = jex.Primitive("funcrnn_loop")
 loop_p.multiple_results = True
@@ -55,9 +58,9 @@ def _loop_types(*_: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, loop: Loop) -> Any:
-    path = paths.choose(loop, platform, _obstacle(ctx.module_context))
+    path = dispatch.choose(loop, platform, _obstacle(ctx.module_context))
     if loop.backend == "fused" and path.name not in ("fused", "batched"):
-        raise paths.refuse_fused(path.reason)
+        raise dispatch.refuse_fused(path.reason)
     return mlir.lower_fun(path.run)(ctx, *operands)
 
 
@@ -69,7 +72,7 @@ def _obstacle(module: Any) -> str | None:
         partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
     else:
         partitioned = getattr(axes, "num_devices", 1) > 1
-    return paths.PARTITIONED if partitioned else None
+    return dispatch.PARTITIONED if partitioned else None
 
 
 mlir.register_lowering(loop_p, functools.partial(_lower, "other"))
@@ -102,10 +105,10 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
         return _jvp_of(_on_scan(loop), primals, tangents)
     wrt = moving_operands(loop, [not isinstance(tangent, ad.Zero) for tangent in tangents])
     try:
-        derivative = Derivative(loop, wrt)
+        derivative = Derivative(loop, wrt, dispatch.find_rows)
     except ClosesOverTracer as reason:
         if loop.backend == "fused":
-            raise paths.refuse_fused(str(reason)) from None
+            raise dispatch.refuse_fused(str(reason)) from None
         return _jvp_of(_on_scan(loop), primals, tangents)
     results, residuals = split(loop_p.bind(*primals, loop=derivative.forward), len(loop.body.outputs))
     tangents = [zeros(t.aval) if isinstance(t, ad.Zero) else t for t in pick(tangents, wrt)]

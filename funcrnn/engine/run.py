@@ -11,10 +11,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine import paths
-from funcrnn.engine.derivative import Derivative
-from funcrnn.engine.graph import ClosesOverTracer, reshaped, trace_open, vary, varying_axes
-from funcrnn.engine.loop import FlatFunction, Loop, split
+from funcrnn.engine import dispatch
+from funcrnn.engine.autodiff.derivative import Derivative
+from funcrnn.engine.trace.avals import reshaped, vary, varying_axes
+from funcrnn.engine.trace.jaxprs import ClosesOverTracer, trace_open
+from funcrnn.engine.trace.loop import FlatFunction, Loop, split
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
 """`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
@@ -37,7 +38,7 @@ class Inputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class LoopCall:
     """A step with its operands.
 
     `handwritten` is the same step with hand-written backward passes in it, or None. With `bare`, and the "scan"
@@ -64,7 +65,7 @@ class Run:
         traced = run._trace()
         if isinstance(traced, str):
             if self.backend == "fused" and traced not in (_EMPTY, _NO_JIT):
-                raise paths.refuse_fused(traced)
+                raise dispatch.refuse_fused(traced)
             return run._bare_scan()
         loop, operands, results = traced
         return results.unflatten(loop_p.bind(*operands, loop=loop))
@@ -76,14 +77,14 @@ class Run:
             return ("scan", traced), ("scan", traced), False
         loop = traced[0]
         try:
-            derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs])
+            derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs], dispatch.find_rows)
         except ClosesOverTracer as reason:
             return ("scan", str(reason)), ("scan", str(reason)), False
         backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))
-        taken = [paths.choose(one, platform, obstacle)[:2] for one in (loop, backward)]
+        taken = [dispatch.choose(one, platform, obstacle)[:2] for one in (loop, backward)]
         return taken[0], taken[1], loop.reverse_mode is not loop.body
 
-    def _on_one_mesh(self) -> Run:
+    def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
         trees = (self.constants, self.carry, self.inputs)
         axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if _is_array(a)))
@@ -163,7 +164,7 @@ _NO_JIT = "jit is disabled"
 class _Flat:
     """Turns steps over a run's pytrees into functions of their array leaves. It keeps no array alive."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoopCall) -> None:
         leaves, self._structure = jax.tree.flatten((run.constants, run.carry, run.inputs))
         self._static = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
         self.results: Any = None

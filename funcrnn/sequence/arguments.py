@@ -14,7 +14,7 @@ import numpy as np
 
 from funcrnn.cell import FunctionCell, Layer, PyTree, State, check_key
 from funcrnn.display import describe
-from funcrnn.engine.paths import BACKENDS
+from funcrnn.engine.dispatch import BACKENDS
 
 GUESSED_UNBATCHED = (
     "xs was taken to be one sequence, (T, D). If it is a batch of scalar sequences, pass x[..., None] or batched=True."

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Layer, Params, PyTree, State
-from funcrnn.engine.graph import vary, varying_axes
+from funcrnn.engine.trace.avals import vary, varying_axes
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import Arrays, Settings, as_layer, check_arguments
 from funcrnn.sequence.timeline import Probes

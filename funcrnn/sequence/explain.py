@@ -12,8 +12,8 @@ import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import printable, table
-from funcrnn.engine.paths import PARTITIONED
-from funcrnn.engine.run import Run
+from funcrnn.engine.dispatch import PARTITIONED
+from funcrnn.engine.run import LoopCall
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
 
@@ -111,7 +111,7 @@ def explain(
     platform, devices = _placement((params, arrays))
     loops: dict[tuple[str, ...], LoopReport] = {}
 
-    def observe(names: tuple[str, ...], run: Run) -> None:
+    def observe(names: tuple[str, ...], run: LoopCall) -> None:
         (forward, why_forward), (backward, why_backward), handwritten = run.describe(
             platform, PARTITIONED if devices > 1 else None
         )

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
-from funcrnn.engine.graph import Var, trace_open
+from funcrnn.engine.trace.graph import Var
+from funcrnn.engine.trace.jaxprs import trace_open
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
 from funcrnn.sequence.unroll import unroll

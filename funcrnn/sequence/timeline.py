@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, member_key
-from funcrnn.engine.loop import fill_inactive
-from funcrnn.engine.run import Inputs, Run, Step
+from funcrnn.engine.run import Inputs, LoopCall, Step
+from funcrnn.engine.trace.masking import fill_inactive
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
 from funcrnn.sequence import wrappers
 from funcrnn.sequence.chunks import run_in_chunks
@@ -54,7 +54,7 @@ class Timeline:
     start: Any = 0
     probes: Probes = NO_PROBES
     names: tuple[str, ...] = ()
-    observer: Callable[[tuple[str, ...], Run], None] | None = None
+    observer: Callable[[tuple[str, ...], LoopCall], None] | None = None
 
     @property
     def needs_every_state(self) -> bool:
@@ -95,7 +95,7 @@ class Timeline:
         active = self._active(resets)
         moments = wrappers.Moment(xs, None if active is self.mask else self.mask, resets, self.probes.every)
         handwritten = with_handwritten_passes(cell) if self.backward == "auto" and has_handwritten_pass(cell) else None
-        run = Run(
+        run = LoopCall(
             step=self._step(cell, cell, resets),
             handwritten=None if handwritten is None else self._step(handwritten, cell, resets),
             constants=(params, step_key),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import hoisted
+from funcrnn.engine.backends import hoisted
 from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import paths
+from funcrnn.engine import dispatch
 from funcrnn.engine.backends import cpu
 from tests.support import ORACLE, assert_close, random_params
 
@@ -110,7 +110,7 @@ def test_traced_lengths_act_as_if_clipped():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU's library")
 def test_without_the_native_library_it_runs_on_scan_and_says_so_once(monkeypatch):
     monkeypatch.setattr(cpu, "unavailable", lambda: "no compiler was found")
-    paths._warn_once.cache_clear()
+    dispatch._warn_once.cache_clear()
     cells = [fr.gru(11), fr.lstm(11)]
     with pytest.warns(UserWarning, match="runs on lax.scan.*no compiler was found") as caught:
         results = [fr.unroll(cell, random_params(cell, XS), XS) for cell in cells]

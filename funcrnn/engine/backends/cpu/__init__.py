@@ -13,7 +13,7 @@ from funcrnn.engine.backends.cpu import fuse, library, schedule, storage, tuning
 from funcrnn.engine.backends.cpu.encode import encode
 from funcrnn.engine.backends.cpu.translate import Translation
 from funcrnn.engine.backends.cpu.tuning import slower_than_scan
-from funcrnn.engine.program import Operands, Program, Results
+from funcrnn.engine.program.rows import Operands, Program, Results
 
 __all__ = ["plan", "run", "slower_than_scan", "unavailable"]
 

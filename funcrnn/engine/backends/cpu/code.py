@@ -6,12 +6,11 @@ import collections
 import enum
 from dataclasses import dataclass, field
 
-from funcrnn.engine.program import Span
+from funcrnn.engine.program.rows import Span
+from funcrnn.engine.trace.reach import leading_to, reachable
 
-COPY, CONCAT, PRODUCT, TOTAL, OUTER = "copy(_)", "concat", "product", "total", "outer"
 
-
-class Layout(enum.IntEnum):
+class BufferLayout(enum.IntEnum):
     """Where a buffer's rows lie: the first four in an array of the call, the others in scratch memory."""
 
     SHARED = 0
@@ -38,24 +37,17 @@ class Buffer:
     """Some columns for each row. A temporary has no layout until its lifetime is known."""
 
     width: int
-    layout: Layout | None = None
+    layout: BufferLayout | None = None
     array: int | None = None
 
 
 @dataclass(eq=False)
 class Instruction:
-    """One operation. Here the `value` of a span is the number of a buffer.
+    """Here the `value` of a span is the number of a buffer. Only sums have no target."""
 
-    A PRODUCT has a source for each matrix, and then perhaps an addend. An OUTER has the right factor, and then a left
-    factor for each matrix. A TOTAL has one source and one "matrix". Any other is in the library's table, or is CONCAT.
-    """
-
-    operation: str
     target: Span | None
     sources: list[Span]
-    matrices: list[tuple[int, bool]] = field(default_factory=list)
-    """The number of each array, and whether it is read transposed."""
-    phase: Phase = Phase.LOOP
+    phase: Phase = field(default=Phase.LOOP, kw_only=True)
 
     @property
     def spans(self) -> list[Span]:
@@ -63,7 +55,50 @@ class Instruction:
 
     @property
     def is_rowwise(self) -> bool:
-        return self.operation not in (PRODUCT, OUTER)
+        return not isinstance(self, MatrixProducts | OuterProducts)
+
+
+@dataclass(eq=False)
+class RowOperation(Instruction):
+    """An entry of the library's table."""
+
+    operation: str
+
+
+@dataclass(eq=False)
+class Formula(RowOperation):
+    """One whose name is an expression, such as "add(mul(_,_),_)". It may write over a source."""
+
+
+@dataclass(eq=False)
+class Copy(Formula):
+    operation: str = "copy(_)"
+
+
+@dataclass(eq=False)
+class Join(Instruction):
+    """The sources side by side. It becomes copies before it is encoded."""
+
+
+@dataclass(eq=False)
+class MatrixProducts(Instruction):
+    """A source for each matrix (an array's number, and whether it is transposed), and then perhaps an addend."""
+
+    matrices: list[tuple[int, bool]]
+
+
+@dataclass(eq=False)
+class ColumnSum(Instruction):
+    """Adds its source, over all rows and steps, to the array `result`."""
+
+    result: int
+
+
+@dataclass(eq=False)
+class OuterProducts(Instruction):
+    """The right factor, and then a left factor for each of the arrays to which a sum goes."""
+
+    results: list[int]
 
 
 @dataclass
@@ -76,7 +111,7 @@ class Code:
     """The buffers that are carried. The last instructions of the loop copy the next states into them."""
     active: int | None = None
 
-    def new_buffer(self, width: int, layout: Layout | None = None, array: int | None = None) -> Span:
+    def new_buffer(self, width: int, layout: BufferLayout | None = None, array: int | None = None) -> Span:
         self.buffers.append(Buffer(width, layout, array))
         return Span(len(self.buffers) - 1, 0, width)
 
@@ -100,20 +135,16 @@ class Code:
 
     def downstream(self, buffers: set[int]) -> set[int]:
         """These buffers, and the temporaries computed from them within a step."""
-        reached = set(buffers)
-        for each in self.instructions:
-            if each.target and self.is_temporary(each.target) and any(span.value in reached for span in each.sources):
-                reached.add(each.target.value)
-        return reached
+        writers = self._writers()
+        return leading_to(buffers, writers, lambda buffer: (span.value for span in writers[buffer].sources))
 
     def upstream(self, wanted: list[Instruction]) -> set[Instruction]:
         """These instructions, and those of the same step that they need."""
-        reached, read = set(wanted), set[int]()
-        for each in reversed(self.instructions):
-            if each in reached or (each.target and self.is_temporary(each.target) and each.target.value in read):
-                reached.add(each)
-                read.update(span.value for span in each.sources)
-        return reached
+        writers = self._writers()
+        return reachable(wanted, lambda each: (writers[span.value] for span in each.sources if span.value in writers))
+
+    def _writers(self) -> dict[int, Instruction]:
+        return {each.spans[0].value: each for each in self.instructions if self.is_temporary(each.target)}
 
     def prune(self) -> None:
         """Drops the instructions that lead to no result."""

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cpu import library
-from funcrnn.engine.backends.cpu.code import OUTER, PRODUCT, TOTAL, Code, Instruction, Layout, Phase
+from funcrnn.engine.backends.cpu.code import (
+    BufferLayout,
+    Code,
+    ColumnSum,
+    Instruction,
+    MatrixProducts,
+    OuterProducts,
+    Phase,
+    RowOperation,
+)
 from funcrnn.engine.backends.cpu.tuning import Tuning
+from funcrnn.engine.program import rows as ir
 
 _ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS = range(4)
 
@@ -33,7 +42,7 @@ def _tile_rows(code: Code, tuning: Tuning) -> int:
     columns = 1
     for phase in Phase:
         spans = [span for each in code.instructions if each.phase == phase and each.is_rowwise for span in each.spans]
-        tiles = {span.value for span in spans if code.buffers[span.value].layout == Layout.TILE}
+        tiles = {span.value for span in spans if code.buffers[span.value].layout == BufferLayout.TILE}
         widest = max((span.width for span in spans), default=0)
         columns = max(columns, sum(max(code.buffers[tile].width, 16) for tile in tiles) + 2 * widest)
     return min(max(tuning.tile_columns // columns, 1), 32)
@@ -41,16 +50,22 @@ def _tile_rows(code: Code, tuning: Tuning) -> int:
 
 def _instruction(instruction: Instruction, regions: dict[int, int], tuning: Tuning) -> list[int]:
     first, *others = operands = [(regions[span.value], span.start) for span in instruction.spans]
-    operation, matrices, width = instruction.operation, instruction.matrices, instruction.spans[0].width
-    if operation == TOTAL:
-        return [_TOTAL, width, *first, matrices[0][0]]
-    if operation not in (PRODUCT, OUTER):
-        width = max(span.width for span in instruction.spans)
-        return [_ROWWISE, width, library.loaded().operations.index(operation), *(w for pair in operands for w in pair)]
-    factors = zip(matrices, instruction.spans[1:], others, strict=False)
-    terms = [word for matrix, span, factor in factors for word in (*matrix, span.width, *factor)]
-    if operation == OUTER:
-        return [_OUTER_PRODUCTS, width, *first, len(matrices), *terms]
-    addend = [1, *others[-1]] if len(others) > len(matrices) else [0]
-    packs = tuning.packs_in_loop if instruction.phase == Phase.LOOP else tuning.packs_outside
-    return [_PRODUCT, width, *first, len(matrices), *terms, packs, *addend]
+    width = instruction.spans[0].width
+
+    def terms(matrices: list[tuple[int, bool]]) -> list[int]:
+        factors = zip(matrices, instruction.spans[1:], others, strict=False)
+        return [len(matrices), *(word for matrix, span, factor in factors for word in (*matrix, span.width, *factor))]
+
+    match instruction:
+        case RowOperation():
+            number = library.loaded().operations.index(instruction.operation)
+            return [_ROWWISE, max(span.width for span in instruction.spans), number, *sum(operands, ())]
+        case ColumnSum():
+            return [_TOTAL, width, *first, instruction.result]
+        case OuterProducts():
+            return [_OUTER_PRODUCTS, width, *first, *terms([(result, False) for result in instruction.results])]
+        case MatrixProducts():
+            addend = [1, *others[-1]] if len(others) > len(instruction.matrices) else [0]
+            packs = tuning.packs_in_loop if instruction.phase == Phase.LOOP else tuning.packs_outside
+            return [_PRODUCT, width, *first, *terms(instruction.matrices), packs, *addend]
+    raise TypeError(f"The interpreter has no {type(instruction).__name__}.")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from funcrnn.engine.backends.cpu.code import CONCAT, COPY, OUTER, PRODUCT, Code, Instruction, Phase
-from funcrnn.engine.program import Span
+from funcrnn.engine.backends.cpu.code import Code, Copy, Instruction, Join, MatrixProducts, OuterProducts, Phase
+from funcrnn.engine.program.rows import Span
 
 
 def assign_phases(code: Code, *, hoist: bool, lean_loop: bool) -> None:
@@ -16,15 +16,21 @@ def assign_phases(code: Code, *, hoist: bool, lean_loop: bool) -> None:
     feeding = code.upstream([each for each in step if code.updates_state(each)])
     independent = [each for each in step if code.is_temporary(each.target) and each.spans[0].value not in recurrent]
     early = code.upstream(
-        [each for each in independent if lean_loop or (each.operation == PRODUCT and (hoist or each not in feeding))]
+        [
+            each
+            for each in independent
+            if lean_loop or (isinstance(each, MatrixProducts) and (hoist or each not in feeding))
+        ]
     )
     late: set[int] = set()
     for each in step:
         reads = {span.value for span in each.sources}
-        deferrable = each not in feeding and (each.operation == PRODUCT or (lean_loop and not reads & code.states))
+        deferrable = each not in feeding and (
+            isinstance(each, MatrixProducts) or (lean_loop and not reads & code.states)
+        )
         if each in early:
             each.phase = Phase.BEFORE
-        elif each.operation == OUTER or deferrable or reads & late:
+        elif isinstance(each, OuterProducts) or deferrable or reads & late:
             each.phase = Phase.AFTER
             late.update([each.target.value] if each.target else [])
     _keep_states_for_later(code)
@@ -39,7 +45,7 @@ def _keep_states_for_later(code: Code) -> None:
                 if span not in copies:
                     copies[span] = code.new_buffer(span.width)
                 each.sources[index] = copies[span]
-    code.instructions[:0] = [Instruction(COPY, copy, [span]) for span, copy in copies.items()]
+    code.instructions[:0] = [Copy(copy, [span]) for span, copy in copies.items()]
 
 
 def order(code: Code) -> None:
@@ -66,11 +72,11 @@ def expand_concatenations(code: Code) -> None:
     """One copy for each piece. Most of them vanish when storage is shared."""
     expanded: list[Instruction] = []
     for each in code.instructions:
-        if each.operation != CONCAT:
+        if not isinstance(each, Join):
             expanded.append(each)
             continue
         start = 0
         for piece in each.sources:
-            expanded.append(Instruction(COPY, Span(each.spans[0].value, start, piece.width), [piece], phase=each.phase))
+            expanded.append(Copy(Span(each.spans[0].value, start, piece.width), [piece], phase=each.phase))
             start += piece.width
     code.instructions = expanded

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 
-from funcrnn.engine.backends.cpu.code import COPY, Code, Instruction, Layout, Phase
-from funcrnn.engine.program import Span
+from funcrnn.engine.backends.cpu.code import BufferLayout, Code, Copy, Formula, Instruction, Phase
+from funcrnn.engine.program.rows import Span
 
 
 def drop_copies(code: Code) -> None:
     """Computes a temporary in the place to which it would be copied: a concatenation, a state or an output."""
-    copies = [each for each in code.instructions if each.operation == COPY]
+    copies = [each for each in code.instructions if isinstance(each, Copy)]
     # Concatenations come first, so that every write to a next state is known when it is moved. Outputs come last.
     for copy in sorted(copies, key=lambda each: (not code.is_temporary(each.target), not code.updates_state(each))):
         target, source = copy.spans
@@ -29,7 +29,7 @@ def _fits_in_state(code: Code, copy: Instruction) -> bool:
         return False
     first = users[0]
     later = [each for each in code.instructions[code.instructions.index(first) :] if each.phase == Phase.LOOP]
-    in_place = first.operation.endswith(")") and first.target == temporary
+    in_place = isinstance(first, Formula) and first.target == temporary
     return not any(
         span.value == state.value and not (each is first and in_place and span == state)
         for each in later
@@ -58,9 +58,9 @@ def assign_layouts(code: Code) -> None:
     for buffer, used in uses.items():
         phases, runs, positions = map(set, zip(*used, strict=True))
         if len(phases) == 1 and len(runs) == 1 and runs != {-1}:
-            code.buffers[buffer].layout, last_use[buffer] = Layout.TILE, max(positions)
+            code.buffers[buffer].layout, last_use[buffer] = BufferLayout.TILE, max(positions)
         else:
-            code.buffers[buffer].layout = Layout.SLOT if phases == {Phase.LOOP} else Layout.BLOCK
+            code.buffers[buffer].layout = BufferLayout.SLOT if phases == {Phase.LOOP} else BufferLayout.BLOCK
     _reuse_tiles(code, last_use)
 
 

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from funcrnn.engine import program as ir
-from funcrnn.engine.backends.cpu.code import CONCAT, COPY, OUTER, PRODUCT, TOTAL, Code, Instruction, Layout, Phase
-from funcrnn.engine.program import Span
+from funcrnn.engine.backends.cpu.code import (
+    BufferLayout,
+    Code,
+    ColumnSum,
+    Copy,
+    Formula,
+    Instruction,
+    Join,
+    MatrixProducts,
+    OuterProducts,
+    Phase,
+    RowOperation,
+)
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.rows import Span
 
 
 class Translation:
@@ -25,8 +38,8 @@ class Translation:
 
         self._streams = [self._argument(a, _layout(s)) for a, s in zip(operands.streams, program.streams, strict=True)]
         self._states = [self._first_state(state) for state in operands.states]
-        self._contexts = [self._argument(context, Layout.PER_ROW) for context in operands.contexts]
-        self._vectors = [self._argument(vector, Layout.SHARED) for vector in operands.vectors]
+        self._contexts = [self._argument(context, BufferLayout.PER_ROW) for context in operands.contexts]
+        self._vectors = [self._argument(vector, BufferLayout.SHARED) for vector in operands.vectors]
         self._first_matrix = len(self.arguments)
         self.arguments += [matrix.astype(program.dtype) for matrix in operands.matrices]
         self._literals = self._literal_rows()
@@ -34,17 +47,17 @@ class Translation:
 
         for value in program.values:
             self._values.append(self._translate(value))
-        last_states = [self._result_rows(state.width, program.dtype, Layout.PER_ROW) for state in self._states]
+        last_states = [self._result_rows(state.width, program.dtype, BufferLayout.PER_ROW) for state in self._states]
         for stream, span in program.outputs:
             self._output(stream, self._read(span))
         for term in program.sums:
             self._sum(term)
         self._next_states()
         for last, state in zip(last_states, self._states, strict=True):
-            self.code.instructions.append(Instruction(COPY, last, [state], phase=Phase.FINISH))
+            self.code.instructions.append(Copy(last, [state], phase=Phase.FINISH))
         self.code.prune()
 
-    def _argument(self, array: Any, layout: Layout) -> Span:
+    def _argument(self, array: Any, layout: BufferLayout) -> Span:
         self.arguments.append(array)
         return self.code.new_buffer(array.shape[-1], layout, len(self.arguments) - 1)
 
@@ -52,16 +65,20 @@ class Translation:
         self.results.append(jax.ShapeDtypeStruct(shape, dtype))
         return len(self.arguments) + len(self.results) - 1
 
-    def _result_rows(self, width: int, dtype: np.dtype, layout: Layout) -> Span:
+    def _result_rows(self, width: int, dtype: np.dtype, layout: BufferLayout) -> Span:
         rows, steps = self.operands.rows, self.operands.steps
-        leading = {Layout.PER_ROW: (rows,), Layout.TIME_MAJOR: (steps, rows), Layout.BATCH_MAJOR: (rows, steps)}[layout]
+        leading = {
+            BufferLayout.PER_ROW: (rows,),
+            BufferLayout.TIME_MAJOR: (steps, rows),
+            BufferLayout.BATCH_MAJOR: (rows, steps),
+        }[layout]
         return self.code.new_buffer(width, layout, self._result((*leading, width), dtype))
 
     def _first_state(self, array: Any) -> Span:
-        first = self._argument(array, Layout.PER_ROW)
-        state = self.code.new_buffer(first.width, Layout.SLOT)
+        first = self._argument(array, BufferLayout.PER_ROW)
+        state = self.code.new_buffer(first.width, BufferLayout.SLOT)
         self.code.states.add(state.value)
-        self.code.instructions.append(Instruction(COPY, state, [first], phase=Phase.START))
+        self.code.instructions.append(Copy(state, [first], phase=Phase.START))
         return state
 
     def _literal_rows(self) -> dict[int, Span]:
@@ -77,15 +94,15 @@ class Translation:
         padded = [-(-width // 16) * 16 for width in widths.values()]  # Each starts on a cache line.
         numbers = [value.number for value in program.values if isinstance(value, ir.Literal)]
         with np.errstate(over="ignore"):
-            row = self._argument(np.repeat(np.asarray(numbers, program.dtype), padded), Layout.SHARED)
+            row = self._argument(np.repeat(np.asarray(numbers, program.dtype), padded), BufferLayout.SHARED)
         starts = np.cumsum([0, *padded]).tolist()
         return {index: Span(row.value, start, 1) for index, start in zip(widths, starts, strict=False)}
 
-    def _compute(self, operation: str, width: int, sources: list[Span], *matrices: tuple[int, bool]) -> Span:
-        key = (operation, width, *sources, *matrices)
+    def _compute(self, kind: Callable[..., Instruction], width: int, sources: list[Span], *details: Any) -> Span:
+        key = (kind, width, *sources, repr(details))
         if key not in self._computed:
             self._computed[key] = self.code.new_buffer(width)
-            self.code.instructions.append(Instruction(operation, self._computed[key], sources, list(matrices)))
+            self.code.instructions.append(kind(self._computed[key], sources, *details))
         return self._computed[key]
 
     def _read(self, span: Span) -> Span:
@@ -93,7 +110,7 @@ class Translation:
         if span.value in self._literals:
             return whole._replace(width=span.width)
         columns = self._narrowed(Span(whole.value, whole.start + span.start, 1 if span.repeated else span.width))
-        return columns if columns.width == span.width else self._compute("repeat", span.width, [columns])
+        return columns if columns.width == span.width else self._compute(RowOperation, span.width, [columns], "repeat")
 
     def _narrowed(self, span: Span) -> Span:
         """Columns that lie within one piece of a concatenation are read from that piece."""
@@ -109,7 +126,9 @@ class Translation:
         match value:
             case ir.Input():
                 dtype, stream = np.dtype(self.program.streams[value.index].dtype), self._streams[value.index]
-                return stream if dtype == self.program.dtype else self._compute(f"from_{dtype}", value.width, [stream])
+                if dtype == self.program.dtype:
+                    return stream
+                return self._compute(RowOperation, value.width, [stream], f"from_{dtype}")
             case ir.Carried():
                 return self._states[value.index]
             case ir.Context():
@@ -119,40 +138,42 @@ class Translation:
             case ir.Literal():
                 return self._literals[len(self._values)]
             case ir.Map():
-                return self._compute(f"{value.operation}({','.join('_' * len(sources))})", value.width, sources)
+                return self._compute(
+                    Formula, value.width, sources, f"{value.operation}({','.join('_' * len(sources))})"
+                )
             case ir.Reduce():
-                return self._compute(f"reduce_{value.operation}(_)", 1, sources)
+                return self._compute(Formula, 1, sources, f"reduce_{value.operation}(_)")
             case ir.Concat():
-                joined = self._compute(CONCAT, value.width, sources)
+                joined = self._compute(Join, value.width, sources)
                 self._pieces[joined.value] = sources
                 return joined
             case ir.Product():
-                return self._compute(
-                    PRODUCT, value.width, sources, (self._first_matrix + value.matrix, value.transposed)
-                )
+                matrix = (self._first_matrix + value.matrix, value.transposed)
+                return self._compute(MatrixProducts, value.width, sources, [matrix])
 
     def _output(self, stream: ir.Stream, source: Span) -> None:
         dtype = np.dtype(stream.dtype)
         if dtype.itemsize == 2:
-            source = self._compute(f"round_{dtype}(_)", source.width, [source])
+            source = self._compute(Formula, source.width, [source], f"round_{dtype}(_)")
         target = self._result_rows(stream.width, dtype, _layout(stream))
-        self.code.instructions.append(
-            Instruction(COPY if dtype == self.program.dtype else f"to_{dtype}", target, [source])
-        )
+        write = Copy(target, [source]) if dtype == self.program.dtype else RowOperation(target, [source], f"to_{dtype}")
+        self.code.instructions.append(write)
 
     def _sum(self, term: ir.Sum) -> None:
         factors = [self._read(span) for span in (term.right, term.left) if span]
         result = self._result(tuple(factor.width for factor in reversed(factors)), self.program.dtype)
-        self.code.instructions.append(Instruction(OUTER if term.left else TOTAL, None, factors, [(result, False)]))
+        self.code.instructions.append(
+            OuterProducts(None, factors, [result]) if term.left else ColumnSum(None, factors, result)
+        )
 
     def _next_states(self) -> None:
         changed = [
             (s, n) for s, n in zip(self._states, map(self._read, self.program.next_states), strict=True) if s != n
         ]
         # All change at once, so a state that becomes another is set aside first.
-        sources = [self._compute(COPY, n.width, [n]) if n.value in self.code.states else n for _, n in changed]
-        self.code.instructions += [Instruction(COPY, s, [n]) for (s, _), n in zip(changed, sources, strict=True)]
+        sources = [self._compute(Copy, n.width, [n]) if n.value in self.code.states else n for _, n in changed]
+        self.code.instructions += [Copy(s, [n]) for (s, _), n in zip(changed, sources, strict=True)]
 
 
-def _layout(stream: ir.Stream) -> Layout:
-    return Layout.TIME_MAJOR if stream.time_major else Layout.BATCH_MAJOR
+def _layout(stream: ir.Stream) -> BufferLayout:
+    return BufferLayout.TIME_MAJOR if stream.time_major else BufferLayout.BATCH_MAJOR

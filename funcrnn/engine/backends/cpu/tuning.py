@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cpu import library
+from funcrnn.engine.program import rows as ir
 
 # Work is counted in multiply-adds, of which a core does some 50,000 in a microsecond.
 _COLUMN_WORK, _WEIGHT_READ_WORK = 6, 4

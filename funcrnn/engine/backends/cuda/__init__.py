@@ -15,10 +15,10 @@ from funcrnn.engine.backends.cuda import launch, nvrtc
 from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import H100, local_device
-from funcrnn.engine.backends.cuda.layout import Layout
+from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.backends.cuda.plan import plan
 from funcrnn.engine.backends.cuda.source import source_of
-from funcrnn.engine.program import Operands, Program, Results
+from funcrnn.engine.program.rows import Operands, Program, Results
 
 Matrices = Sequence[jax.ShapeDtypeStruct]
 
@@ -63,5 +63,5 @@ def run(program: Program, operands: Operands) -> Results:
     return launch.launch(_layout(program, operands.rows, operands.matrices), operands)
 
 
-def _layout(program: Program, rows: int, matrices: Matrices | Sequence[jax.Array]) -> Layout:
+def _layout(program: Program, rows: int, matrices: Matrices | Sequence[jax.Array]) -> KernelLayout:
     return plan(program, rows, tuple(jax.ShapeDtypeStruct(m.shape, m.dtype) for m in matrices), local_device())

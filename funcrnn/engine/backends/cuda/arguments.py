@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cuda.lanes import Piece
-from funcrnn.engine.backends.cuda.layout import CHUNK, ELEMENT_BYTES, RING_TURNS, Layout, PlacedProduct
+from funcrnn.engine.backends.cuda.layout import CHUNK, ELEMENT_BYTES, RING_TURNS, KernelLayout, PlacedProduct
 from funcrnn.engine.backends.cuda.source import reads_of
+from funcrnn.engine.program import rows as ir
 
 
-def operand_arrays(layout: Layout, operands: ir.Operands) -> list[jax.Array]:
+def operand_arrays(layout: KernelLayout, operands: ir.Operands) -> list[jax.Array]:
     """What the kernel reads, in the order of its parameters."""
     kinds = {
         ir.Input: operands.streams,
@@ -25,7 +25,7 @@ def operand_arrays(layout: Layout, operands: ir.Operands) -> list[jax.Array]:
     return [*read, *(_packed(layout, p, operands.matrices[p.matmul.product.matrix]) for p in layout.products)]
 
 
-def result_shapes(layout: Layout, rows: int, steps: int) -> list[jax.ShapeDtypeStruct]:
+def result_shapes(layout: KernelLayout, rows: int, steps: int) -> list[jax.ShapeDtypeStruct]:
     """The last states, the output streams and, for a grid, the rings, which the launcher fills with ones beforehand."""
     program = layout.lanes.program
     shapes = [jax.ShapeDtypeStruct((rows, span.width), program.dtype) for span in program.next_states]
@@ -43,7 +43,7 @@ def as_results(program: ir.Program, arrays: Sequence[jax.Array]) -> ir.Results:
     return ir.Results(list(arrays[:states]), list(arrays[states : states + len(program.outputs)]), [])
 
 
-def _packed(layout: Layout, product: PlacedProduct, matrix: jax.Array) -> jax.Array:
+def _packed(layout: KernelLayout, product: PlacedProduct, matrix: jax.Array) -> jax.Array:
     """The weights as [block][slot][worker][chunk]."""
     matmul, tiling, blocks = product.matmul, product.tiling, layout.team.blocks
     per_chunk = CHUNK // ELEMENT_BYTES[tiling.element]
@@ -64,7 +64,7 @@ def _packed(layout: Layout, product: PlacedProduct, matrix: jax.Array) -> jax.Ar
     return jnp.einsum("cspkqebgamn->bcpasgnqkme", weights).reshape(blocks, -1)
 
 
-def _dealt(layout: Layout, array: jax.Array, pieces: Sequence[Piece]) -> jax.Array:
+def _dealt(layout: KernelLayout, array: jax.Array, pieces: Sequence[Piece]) -> jax.Array:
     """The pieces of the first axis as [block][that block's share of every piece], padded with zeros."""
     blocks = layout.team.blocks
     parts = [_padded(array[p.start : p.start + p.width], 0, blocks * layout.share(p.width)) for p in pieces]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from funcrnn.engine.backends.cuda.lanes import Apply, Fold
-from funcrnn.engine.backends.cuda.layout import CHUNK, WARP, Layout, ceil_div
+from funcrnn.engine.backends.cuda.layout import CHUNK, WARP, KernelLayout, ceil_div
 
 # A least-squares fit to the times of some 1,500 layouts of LSTMs and GRUs, 64 to 768 wide, on an H100 80GB HBM3.
 NANOSECONDS = {
@@ -33,12 +33,12 @@ NANOSECONDS = {
 }
 
 
-def nanoseconds_per_step(layout: Layout, rows: int) -> float:
+def nanoseconds_per_step(layout: KernelLayout, rows: int) -> float:
     """The time in which all rows advance one step."""
     return waves(layout, rows) * sum(NANOSECONDS[name] * count for name, count in counts(layout, rows).items())
 
 
-def waves(layout: Layout, rows: int) -> int:
+def waves(layout: KernelLayout, rows: int) -> int:
     """How many teams run one after another. A cluster lies within one group of 16 to 18 processors."""
     team, processors = layout.team, layout.device.processors
     in_groups = team.scope == "cluster" and team.blocks > 2
@@ -46,7 +46,7 @@ def waves(layout: Layout, rows: int) -> int:
     return ceil_div(ceil_div(rows, team.rows), max(1, at_once)) * ceil_div(team.blocks, processors)
 
 
-def counts(layout: Layout, rows: int) -> dict[str, float]:
+def counts(layout: KernelLayout, rows: int) -> dict[str, float]:
     """How much of each thing in `NANOSECONDS` one team does in a step."""
     team, lanes, scope = layout.team, layout.lanes, layout.team.scope
     exchanges = len({message.phase for message in layout.messages})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from funcrnn.engine import program as ir
+from funcrnn.engine.program import rows as ir
 
 MOST_PIECES = 32
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cuda.cuts import between, cuts_of, live_values, placed
+from funcrnn.engine.program import rows as ir
 
 AHEAD = -1
 """The phase of what depends on this step's streams but on no state, and so is computed during the step before."""
@@ -60,7 +60,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ProductColumns:
     """Some columns of a product's result."""
 
     product: ir.Product
@@ -69,7 +69,7 @@ class Columns:
     width: int
 
 
-Node = Read | Number | Apply | Fold | Columns
+LaneNode = Read | Number | Apply | Fold | ProductColumns
 _Kind = TypeVar("_Kind")
 
 
@@ -87,10 +87,10 @@ class Lanes:
 
     def __init__(self, program: ir.Program) -> None:
         self.program = program
-        self.nodes: list[Node] = []
+        self.nodes: list[LaneNode] = []
         self.phases: list[int] = []
         self._same_in_row: list[bool] = []
-        self._known: dict[Node, int] = {}
+        self._known: dict[LaneNode, int] = {}
         self._cuts = cuts_of(program)
         self._built: dict[int, list[Piece]] = {}
         for index in live_values(program):
@@ -122,7 +122,7 @@ class Lanes:
         terms = [term for n in self.live for term in getattr(self.nodes[n], "terms", ())]
         return sorted({piece.width for piece in (*ends, *terms)} | {1})
 
-    def _add(self, node: Node) -> int:
+    def _add(self, node: LaneNode) -> int:
         if node not in self._known:
             self._known[node] = len(self.nodes)
             self.nodes.append(node)
@@ -130,18 +130,18 @@ class Lanes:
             self._same_in_row.append(self._is_same_in_row(node))
         return self._known[node]
 
-    def _phase(self, node: Node) -> int:
+    def _phase(self, node: LaneNode) -> int:
         if isinstance(node, Read):
             return {ir.Input: AHEAD, ir.Carried: 0}.get(type(node.source), FIXED)
         latest = max((self.phases[n] for n in arguments_of(node)), default=FIXED)
-        return max(latest, 0) + 1 if isinstance(node, Fold | Columns) else latest
+        return max(latest, 0) + 1 if isinstance(node, Fold | ProductColumns) else latest
 
-    def _is_same_in_row(self, node: Node) -> bool:
+    def _is_same_in_row(self, node: LaneNode) -> bool:
         if isinstance(node, Read):
             return node.width == 1 and not isinstance(node.source, ir.Carried)
         if isinstance(node, Apply):
             return all(self._same_in_row[n] for n in node.arguments)
-        return not isinstance(node, Columns)
+        return not isinstance(node, ProductColumns)
 
     def _build(self, index: int) -> Iterator[Piece]:
         value = self.program.values[index]
@@ -152,7 +152,7 @@ class Lanes:
                 case ir.Reduce():
                     node = self._add(Fold(value.operation, self._of(value.operand)))
                 case ir.Product():
-                    node = self._add(Columns(value, self._of(value.operand), start, width))
+                    node = self._add(ProductColumns(value, self._of(value.operand), start, width))
                 case ir.Concat():
                     offset, span = [(at, span) for at, span in placed(value) if at <= start][-1]
                     node = self._at(span, start - offset, width)
@@ -197,15 +197,15 @@ class Lanes:
     def _matmuls(self) -> list[Matmul]:
         results: dict[tuple[ir.Product, tuple[Piece, ...], int], list[Piece]] = {}
         for n in self.live:
-            if isinstance(node := self.nodes[n], Columns):
+            if isinstance(node := self.nodes[n], ProductColumns):
                 results.setdefault((node.product, node.terms, self.phases[n]), []).append(
                     Piece(n, node.start, node.width)
                 )
         return [Matmul(product, terms, tuple(pieces), phase) for (product, terms, phase), pieces in results.items()]
 
 
-def arguments_of(node: Node) -> tuple[int, ...]:
+def arguments_of(node: LaneNode) -> tuple[int, ...]:
     """The nodes that a node reads."""
-    if isinstance(node, Fold | Columns):
+    if isinstance(node, Fold | ProductColumns):
         return tuple(term.node for term in node.terms)
     return node.arguments if isinstance(node, Apply) else ()

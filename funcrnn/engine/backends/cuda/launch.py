@@ -12,10 +12,10 @@ import numpy as np
 from funcrnn.engine.backends.cuda import nvrtc
 from funcrnn.engine.backends.cuda.arguments import as_results, operand_arrays, result_shapes
 from funcrnn.engine.backends.cuda.cuts import Unsupported
-from funcrnn.engine.backends.cuda.layout import Layout
+from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.backends.cuda.source import source_of
 from funcrnn.engine.backends.installed import library_path
-from funcrnn.engine.program import Operands, Results
+from funcrnn.engine.program.rows import Operands, Results
 
 TARGET = "funcrnn_cuda_loop"
 
@@ -36,7 +36,7 @@ def register() -> None:
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(getattr(launcher, TARGET)), platform="CUDA")
 
 
-def launch(layout: Layout, operands: Operands) -> Results:
+def launch(layout: KernelLayout, operands: Operands) -> Results:
     """Compiles the kernel for the layout, and runs it as one custom call."""
     register()
     team, cubin = layout.team, nvrtc.cubin_of(source_of(layout), layout.device.architecture)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Fold, Lanes, Matmul, Piece, Read, arguments_of
+from funcrnn.engine.program import rows as ir
 
 CHUNK = 16
 """The bytes in which operands and weights move."""
@@ -89,7 +89,7 @@ class PlacedProduct:
     spilled_at: int
 
 
-class Layout:
+class KernelLayout:
     """Every size and address of the kernel for one team."""
 
     def __init__(self, lanes: Lanes, matrices: Sequence[jax.ShapeDtypeStruct], team: Team, device: Device) -> None:

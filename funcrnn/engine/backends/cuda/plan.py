@@ -8,20 +8,20 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.lanes import Lanes
-from funcrnn.engine.backends.cuda.layout import Layout, Team, ceil_div
+from funcrnn.engine.backends.cuda.layout import KernelLayout, Team, ceil_div
 from funcrnn.engine.backends.cuda.statements import STORED_TYPES
+from funcrnn.engine.program import rows as ir
 
 MOST_NODES = 4000
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _UNITS = (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512)
 
 
-def plan(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device) -> Layout:
+def plan(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device) -> KernelLayout:
     """The best layout.
 
     Raises:
@@ -38,7 +38,7 @@ def plan(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, .
 
 def candidates(
     program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device
-) -> Iterator[Layout]:
+) -> Iterator[KernelLayout]:
     """Every layout that fits."""
     if program.sums:
         raise Unsupported("the step sums over rows")
@@ -48,7 +48,7 @@ def candidates(
     lanes = Lanes(program)
     if len(lanes.live) > MOST_NODES:
         raise Unsupported(f"the step has {len(lanes.live)} operations, and the kernel takes {MOST_NODES}")
-    layouts = (Layout(lanes, matrices, team, device) for team in _teams(lanes, rows, device))
+    layouts = (KernelLayout(lanes, matrices, team, device) for team in _teams(lanes, rows, device))
     return (layout for layout in layouts if layout.fits)
 
 

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends.cuda.lanes import AHEAD, Fold, Read
-from funcrnn.engine.backends.cuda.layout import POLLS_AT_ONCE, RING_TURNS, Layout, Message, PlacedProduct
+from funcrnn.engine.backends.cuda.layout import POLLS_AT_ONCE, RING_TURNS, KernelLayout, Message, PlacedProduct
 from funcrnn.engine.backends.cuda.statements import Statements, stored_type
+from funcrnn.engine.program import rows as ir
 
 Lines = Iterable[str]
 
 
-def source_of(layout: Layout) -> str:
+def source_of(layout: KernelLayout) -> str:
     """The source. Its kernel, `loop`, takes the arrays that `parameters_of` lists, and then B and T."""
     parameters = ", ".join([*(f"{kind} {name}" for kind, name in parameters_of(layout)), "int rows", "int steps"])
     kernel = _block(f"KERNEL(THREADS) loop({parameters})", _kernel(layout))
     return "\n".join([*_sizes(layout), *_types(layout), *kernel, ""])
 
 
-def reads_of(layout: Layout, kind: type) -> list[int]:
+def reads_of(layout: KernelLayout, kind: type) -> list[int]:
     """The indices of the streams, states, contexts or vectors that the kernel reads."""
     return sorted({read.source.index for read in layout.lanes.of_kind(Read).values() if type(read.source) is kind})
 
 
-def parameters_of(layout: Layout) -> list[tuple[str, str]]:
+def parameters_of(layout: KernelLayout) -> list[tuple[str, str]]:
     """The type and name of each array: the operands, and then the results."""
     program = layout.lanes.program
     return [
@@ -39,7 +39,7 @@ def parameters_of(layout: Layout) -> list[tuple[str, str]]:
     ]
 
 
-def _sizes(layout: Layout) -> Iterator[str]:
+def _sizes(layout: KernelLayout) -> Iterator[str]:
     sizes = {
         "BLOCKS": layout.team.blocks,
         "ROWS": layout.team.rows,
@@ -58,7 +58,7 @@ def _sizes(layout: Layout) -> Iterator[str]:
     yield from (f"constexpr int {name} = {size};" for name, size in sizes.items())
 
 
-def _types(layout: Layout) -> Iterator[str]:
+def _types(layout: KernelLayout) -> Iterator[str]:
     lanes, scope = layout.lanes, layout.team.scope.upper()
     yield from (f'#include "{name}.cuh"' for name in ("hardware", "maths", "lanes", "exchange", "product"))
     for m in layout.messages:
@@ -73,7 +73,7 @@ def _types(layout: Layout) -> Iterator[str]:
         yield f"using Queue{n} = Queue<{stored_type(lanes.program.streams[read.source.index])}, {layout.queues[n]}>;"
 
 
-def _kernel(layout: Layout) -> Iterator[str]:
+def _kernel(layout: KernelLayout) -> Iterator[str]:
     scope = layout.team.scope
     ring = "rings + element(team, RING_TURNS * RING_BYTES / 16, 0)" if scope == "grid" else "nullptr"
     yield "const int team = block_index() / BLOCKS, teams = block_count() / BLOCKS;"
@@ -90,7 +90,7 @@ def _kernel(layout: Layout) -> Iterator[str]:
         yield "sync_cluster();"
 
 
-def _sequence(layout: Layout) -> Iterator[str]:
+def _sequence(layout: KernelLayout) -> Iterator[str]:
     lane = Statements(layout)
     yield "const int row = smaller(first + lane_row(), rows - 1);"
     yield "const bool has_row = first + lane_row() < rows;"
@@ -102,7 +102,7 @@ def _sequence(layout: Layout) -> Iterator[str]:
     yield from _in_lanes(*lane.write_outputs("steps - 1"), *lane.write_states(), "await_copy_groups<0>();")
 
 
-def _step(layout: Layout, lane: Statements) -> Iterator[str]:
+def _step(layout: KernelLayout, lane: Statements) -> Iterator[str]:
     """Streams are read and written while the first product's operand travels, when lanes would otherwise wait."""
     waiting = min((product.matmul.phase for product in layout.products), default=layout.lanes.last_phase)
     streams = [*_block("if (step > 0)", lane.write_outputs("step - 1")), *lane.look_ahead("step + 1", "DEPTH - 2")]
@@ -118,7 +118,7 @@ def _step(layout: Layout, lane: Statements) -> Iterator[str]:
         yield "end_turn(turn);"
 
 
-def _exchange(layout: Layout, phase: int, meanwhile: Lines, afterwards: Lines) -> Iterator[str]:
+def _exchange(layout: KernelLayout, phase: int, meanwhile: Lines, afterwards: Lines) -> Iterator[str]:
     scope = layout.team.scope
     messages = [_name(message) for message in layout.messages if message.phase == phase]
     travelling = messages if scope != "block" else []
@@ -132,7 +132,7 @@ def _exchange(layout: Layout, phase: int, meanwhile: Lines, afterwards: Lines) -
     yield from [*products, "sync_block();"] if products else []
 
 
-def _multiply(layout: Layout, i: int, product: PlacedProduct) -> str:
+def _multiply(layout: KernelLayout, i: int, product: PlacedProduct) -> str:
     tiling = product.tiling
     sizes = (tiling.groups, tiling.across, tiling.splits, tiling.chunks)
     if tiling.on_tensor_cores:

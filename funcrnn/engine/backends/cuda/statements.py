@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from funcrnn.engine import program as ir
-from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Apply, Columns, Fold, Number, Piece, Read
-from funcrnn.engine.backends.cuda.layout import Layout
+from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Apply, Fold, Number, Piece, ProductColumns, Read
+from funcrnn.engine.backends.cuda.layout import KernelLayout
+from funcrnn.engine.program import rows as ir
 
 STORED_TYPES = {"bool": "boolean", **{name: name for name in ("bfloat16", "float16", "float32", "float64")}}
 _NEUTRAL = {"add": "real(-0.0)", "max": "-infinity()", "min": "infinity()"}
 
 
 class Statements:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: KernelLayout) -> None:
         self.layout, self.lanes, self.program = layout, layout.lanes, layout.lanes.program
         self.ahead = self.lanes.of_kind(object, AHEAD)
         self.written = sorted({piece.node for pieces in self.lanes.outputs for piece in pieces})
@@ -93,7 +93,7 @@ class Statements:
                 return f"op_{node.operation}({', '.join(f'v{a}' for a in node.arguments)})"
             case Fold():
                 return f"Fold{n}::get(turn, {_NEUTRAL[node.operation]})"
-            case Columns():
+            case ProductColumns():
                 return next(
                     f"Ends{i}::get<{self._spread(piece.width)}>({offset})"
                     for i, matmul in enumerate(self.lanes.matmuls)

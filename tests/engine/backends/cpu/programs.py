@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine import program as ir
-from funcrnn.engine import reference
 from funcrnn.engine.backends import cpu
 from funcrnn.engine.backends.cpu.tuning import Tuning
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program import rows_oracle
 from tests.support import assert_close
 
 FLOAT32, FLOAT64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
@@ -23,7 +23,7 @@ def compiled(program, operands, tuned=None):
 
 def assert_matches_reference(program, operands, tuned=None):
     with jax.enable_x64(program.dtype == FLOAT64):
-        actual, expected = compiled(program, operands, tuned)(), reference.run(program, operands)
+        actual, expected = compiled(program, operands, tuned)(), rows_oracle.run(program, operands)
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert got.dtype == want.dtype
         assert_close(got, want, {8: 1e-12, 4: 3e-5, 2: 1e-2, 1: 0}[got.dtype.itemsize])

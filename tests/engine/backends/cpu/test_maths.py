@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import pytest
 
-from funcrnn.engine import program as ir
-from funcrnn.engine import reference
 from funcrnn.engine.backends import cpu
 from funcrnn.engine.backends.cpu import library
 from funcrnn.engine.backends.cpu.translate import Translation
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program import rows_oracle
 from tests.engine.backends.cpu.programs import BOOL, FLOAT32, FLOAT64, NARROW, compiled
 
 pytestmark = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
@@ -47,7 +47,7 @@ def outputs_of(program, operands):
 
 
 def assert_same_as_reference(program, operands, rtol=0.0):
-    expected, tiny = reference.run(program, operands).outputs, np.finfo(np.float32).tiny
+    expected, tiny = rows_oracle.run(program, operands).outputs, np.finfo(np.float32).tiny
     for (_, span), got, want in zip(program.outputs, outputs_of(program, operands), expected, strict=True):
         with np.errstate(invalid="ignore"):
             got, want = got.astype(float), want.ravel().astype(float)

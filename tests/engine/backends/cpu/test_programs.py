@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends import cpu
 from funcrnn.engine.backends.cpu import tuning
+from funcrnn.engine.program import rows as ir
 from tests.engine.backends.cpu.programs import (
     FLOAT32,
     FLOAT64,

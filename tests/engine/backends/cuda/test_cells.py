@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import paths
+from funcrnn.engine import dispatch
 from funcrnn.engine.backends import cuda
 from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients
 
@@ -19,7 +19,7 @@ RESETS = np.array([[0, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0, 0, 1]], bool)
 def launches(machine, monkeypatch):
     """Sends `backend="fused"` to the kernel, even on the CPU, and lists what was launched."""
     (device, launch), launched = machine, []
-    monkeypatch.setattr(paths, "_on_cpu", paths._on_cuda)
+    monkeypatch.setattr(dispatch, "_on_cpu", dispatch._on_cuda)
     monkeypatch.setattr(cuda, "local_device", lambda: device)
     monkeypatch.setattr(cuda, "refusal", lambda *case: None)
     monkeypatch.setattr(cuda.launch, "launch", lambda *case: launched.append(case[0]) or launch(*case))

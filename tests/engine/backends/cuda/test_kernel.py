@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from funcrnn.engine import program as ir
-from funcrnn.engine import reference
 from funcrnn.engine.backends.cuda.device import H100
 from funcrnn.engine.backends.cuda.lanes import Lanes
-from funcrnn.engine.backends.cuda.layout import RING_TURNS, Layout, Team
+from funcrnn.engine.backends.cuda.layout import RING_TURNS, KernelLayout, Team
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program import rows_oracle
 from tests.engine.backends.cuda import programs
 from tests.engine.backends.cuda.emulator import emulate
 from tests.engine.backends.cuda.programs import BFLOAT16, Builder, matrices_of
@@ -61,27 +61,29 @@ def test_kernel_matches_reference(machine, case):
     builder = Builder(*sizes, **types)
     program, operands = build(builder, width, **options)
     # With six processors, a grid's teams must each take several sets of rows.
-    layout = Layout(Lanes(program), matrices_of(operands), team, device._replace(processors=6))
+    layout = KernelLayout(Lanes(program), matrices_of(operands), team, device._replace(processors=6))
     assert layout.fits
-    assert_close(results_of(launch, layout, operands), reference.run(program, operands), tolerance_of(builder))
+    assert_close(results_of(launch, layout, operands), rows_oracle.run(program, operands), tolerance_of(builder))
 
 
 @pytest.mark.parametrize("types", [{}, TF32], ids=["plain", "tensor cores"])
 def test_weights_that_overflow_the_registers(machine, types):
     (device, launch), builder = machine, Builder(2, 2, **types)
     program, operands = programs.lstm(builder, 61)
-    layout = Layout(Lanes(program), matrices_of(operands), Team("block", 1, 2, 64, False, True), device)
+    layout = KernelLayout(Lanes(program), matrices_of(operands), Team("block", 1, 2, 64, False, True), device)
     assert 0 < layout.products[0].in_registers < layout.products[0].tiling.slots
-    assert_close(results_of(launch, layout, operands), reference.run(program, operands), tolerance_of(builder))
+    assert_close(results_of(launch, layout, operands), rows_oracle.run(program, operands), tolerance_of(builder))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_operation_on_extreme_numbers(machine, dtype):
     device, launch = machine
     program, operands = programs.every_operation(Builder(1, 1, dtype))
-    actual = results_of(launch, Layout(Lanes(program), (), Team("block", 2, 1, 0, False, False), device), operands)
+    actual = results_of(
+        launch, KernelLayout(Lanes(program), (), Team("block", 2, 1, 0, False, False), device), operands
+    )
     for (_, span), got, want in zip(
-        program.outputs, actual.outputs, reference.run(program, operands).outputs, strict=True
+        program.outputs, actual.outputs, rows_oracle.run(program, operands).outputs, strict=True
     ):
         limits = np.finfo(dtype)
         np.testing.assert_allclose(got, want, 64 * limits.eps, limits.tiny, err_msg=str(program.values[span.value]))
@@ -92,8 +94,8 @@ def test_a_nan_of_all_ones_does_not_stall_a_grid(machine):
     device, launch = machine
     program, operands = programs.lstm(Builder(2, 3), 16)
     operands.states[0].view(np.uint32)[0, 5] = 0xFFFFFFFF
-    layout = Layout(Lanes(program), matrices_of(operands), Team("grid", 2, 2, 32, False, False), device)
-    actual, expected = results_of(launch, layout, operands).states[0], reference.run(program, operands).states[0]
+    layout = KernelLayout(Lanes(program), matrices_of(operands), Team("grid", 2, 2, 32, False, False), device)
+    actual, expected = results_of(launch, layout, operands).states[0], rows_oracle.run(program, operands).states[0]
     assert np.isnan(actual[0]).all()
     assert_close(actual[1], expected[1])
 
@@ -101,6 +103,6 @@ def test_a_nan_of_all_ones_does_not_stall_a_grid(machine):
 @pytest.mark.parametrize("needed", ["sync_block();", "await_copy_groups<DEPTH - 2>();"])
 def test_the_emulator_notices_a_missing_wait(machine, needed):
     program, operands = programs.lstm(Builder(2, 4), 13)
-    layout = Layout(Lanes(program), matrices_of(operands), Team("block", 1, 2, 64, True, False), H100)
+    layout = KernelLayout(Lanes(program), matrices_of(operands), Team("block", 1, 2, 64, True, False), H100)
     actual = results_of(lambda *case: emulate(*case, lambda source: source.replace(needed, "", 1)), layout, operands)
-    assert not np.allclose(actual.states[0], reference.run(program, operands).states[0], atol=1e-3)
+    assert not np.allclose(actual.states[0], rows_oracle.run(program, operands).states[0], atol=1e-3)

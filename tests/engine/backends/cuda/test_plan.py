@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from funcrnn.engine import program as ir
 from funcrnn.engine.backends import cuda
 from funcrnn.engine.backends.cuda.device import A100, H100, Device
 from funcrnn.engine.backends.cuda.plan import plan
+from funcrnn.engine.program import rows as ir
 from tests.engine.backends.cuda import programs
 from tests.engine.backends.cuda.programs import BFLOAT16, Builder, columns, matrices_of
 

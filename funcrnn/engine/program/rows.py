@@ -4,7 +4,7 @@ A program is a list of values in the order of their computation; each value is a
 names neither the number of rows B nor the number of steps T. Rows never see each other, except in the sums.
 
 All arithmetic is in `Program.dtype`. Arrays may be stored in narrower types, and are converted when read and rounded
-when written. A boolean is 0 or 1. `reference.py` states the meaning in NumPy.
+when written. A boolean is 0 or 1. `rows_oracle.py` states the meaning in NumPy.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+
+from funcrnn.engine.trace.reach import leading_to, reachable
 
 # Each operation has the meaning of the `jax.lax` function of its name, NaN and infinity included, except for these:
 # `select(which, if_zero, otherwise)`; `not`, `and` and `or`, on 0 and 1; `round_*`, to the nearest number of that type.
@@ -205,8 +207,10 @@ def operands_of(value: Value) -> tuple[Span, ...]:
 
 def needed_by(spans: Iterable[Span], values: Sequence[Value]) -> set[int]:
     """The indices of the values that the spans read, directly or through others."""
-    needed = {span.value for span in spans}
-    for index in reversed(range(len(values))):
-        if index in needed:
-            needed.update(span.value for span in operands_of(values[index]))
-    return needed
+    return reachable((span.value for span in spans), lambda index: (s.value for s in operands_of(values[index])))
+
+
+def recurrent(values: Sequence[Value]) -> set[int]:
+    """The indices of the values that depend on a state."""
+    states = (index for index, value in enumerate(values) if isinstance(value, Carried))
+    return leading_to(states, range(len(values)), lambda index: (span.value for span in operands_of(values[index])))

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine.graph import PLAIN_CALLS, REMAT_CALLS, Graph, Var, reshaped, trace, zeros
-from funcrnn.engine.loop import Loop, pick, split
-from funcrnn.engine.residuals import choose_residuals
-from funcrnn.engine.rows import Rows
-from funcrnn.engine.sparsity import zero_values
+from funcrnn.engine.autodiff.residuals import choose_residuals
+from funcrnn.engine.autodiff.sparsity import zero_values
+from funcrnn.engine.trace.avals import reshaped, zeros
+from funcrnn.engine.trace.graph import StepGraph, Var
+from funcrnn.engine.trace.jaxprs import opened, trace
+from funcrnn.engine.trace.loop import Loop, pick, split
+from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
+
+RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]
+"""Each y's axis of rows, if that is known, and whether the step is known to keep its rows apart."""
 
 
 class Derivative:
     """The derivative of `loop` with respect to the operands marked in `wrt`, which include every carry that they reach.
+
+    Residuals are stored with their rows first, like any other input of a loop, where `find_rows` finds them.
 
     Attributes:
         forward: the loop, with the residuals after its own ys.
         inexact: which of the loop's results have derivatives.
     """
 
-    def __init__(self, loop: Loop, wrt: Sequence[bool]) -> None:
+    def __init__(self, loop: Loop, wrt: Sequence[bool], find_rows: RowFinder) -> None:
         self.loop, self.wrt = loop, tuple(wrt)
         ys = loop.body.outputs[loop.carries :]
         self.inexact = [*loop.split_operands(wrt)[1], *(var.is_inexact for var in ys)]
@@ -35,8 +42,10 @@ class Derivative:
 
         self._residuals = self._choose_residuals(carry, xs)
         stored = joint.between(self._primals, [*results, *self._residuals])
-        self._row_axes, rows_are_apart = self._find_rows(stored)
         self._time_axes = [0 if loop.carries else min(max(loop.x_axes), len(var.shape)) for var in self._residuals]
+        forward = dataclasses.replace(loop, body=stored, y_axes=(*loop.y_axes, *self._time_axes), reverse_mode=None)
+        row_axes, rows_are_apart = find_rows(forward)
+        self._row_axes = row_axes[len(ys) :]
 
         def rows_first(*operands: Any) -> list[Any]:
             results, residuals = split(stored(*operands), len(loop.body.outputs))
@@ -46,18 +55,16 @@ class Derivative:
             ]
 
         self.forward = dataclasses.replace(
-            loop,
+            forward,
             body=trace(rows_first, [var.aval for var in self._primals]) if any(self._row_axes) else stored,
-            y_axes=(*loop.y_axes, *self._time_axes),
             # Where rows meet, as in batch statistics, the backward pass needs the residuals of masked rows too.
             active=loop.active if rows_are_apart else None,
-            reverse_mode=None,
         )
 
     def __repr__(self) -> str:
         return f"Derivative({self.loop}, {len(self._residuals)} residuals)"
 
-    def _trace_joint(self) -> Graph:
+    def _trace_joint(self) -> StepGraph:
         """`(operands, cotangents) -> (results, gradients)`, for one step."""
         step, count = self.loop.reverse_mode, len(self.wrt)
         assert step is not None
@@ -81,20 +88,10 @@ class Derivative:
         joint = self._joint
         backward = joint.downstream(self._cotangents)
         known = joint.downstream((*carry, *xs)) - backward - set(xs)
-        read = [var for node in joint.upstream(self._gradients, known, effects=True) for var in node.inputs]
-        needed = [var for var in dict.fromkeys((*read, *self._gradients)) if var in known]
+        effects = [var for node in joint.nodes if node.effects for var in node.inputs]
+        needed = joint.frontier([*self._gradients, *effects], known)
         everything = {*joint.inputs, *joint.producer}
         return choose_residuals(joint, needed, set(carry), everything - known)
-
-    def _find_rows(self, stored: Graph) -> tuple[list[int | None], bool]:
-        """Each residual's axis of rows (None if no row program makes it), and whether the step keeps rows apart."""
-        if self.loop.backend in ("scan", "hoisted") or not self.loop.carries:
-            return [None] * len(self._residuals), False
-        graph = stored.opened()
-        _, carry, xs = self.loop.split_operands(graph.inputs)
-        rows = Rows(graph, carry, xs, self.loop.rows)
-        residuals = graph.outputs[len(self.loop.body.outputs) :]
-        return [(rows.of[var].axis or 0) if var in rows.of else None for var in residuals], rows.everything_fits
 
     def backward(self, has_cotangent: Sequence[bool]) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.
@@ -110,8 +107,9 @@ class Derivative:
         graph = self._joint.between(read, [*next_dcarry, *dxs, *dconstants], effects=True)
         vanishing: list[Var] = []
         if absent := [dy for dy, has in zip(dys, has_cotangent, strict=True) if not has]:
-            graph = graph.opened(PLAIN_CALLS | REMAT_CALLS)
-            vanishing = [var for var in zero_values(graph, self._cotangents, absent) if var not in read]
+            graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
+            given = set(read)
+            vanishing = [var for var in zero_values(graph, self._cotangents, absent) if var not in given]
             graph = graph.between([*read, *vanishing], graph.outputs, effects=True)
 
         def step(*operands: Any) -> list[Any]:

@@ -1,15 +1,17 @@
-"""The loop, `(constants, carry, xs) -> (carry, ys, sums)`, and its meaning: `lax.scan`."""
+"""The loop, `(constants, carry, xs) -> (carry, ys, sums)`, and the `vmap`s around it."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from funcrnn.engine.graph import Graph, reshaped, zeros
+from funcrnn.engine.trace import jaxprs
+from funcrnn.engine.trace.avals import reshaped
+from funcrnn.engine.trace.graph import StepGraph, Var
 
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
@@ -39,7 +41,7 @@ class Loop:
             of a derivative: its own derivatives are those of the scan.
     """
 
-    body: Graph
+    body: StepGraph
     constants: int
     carries: int
     x_axes: tuple[int, ...]
@@ -64,9 +66,42 @@ class Loop:
         """Carry, ys, sums."""
         return split(items, self.carries, len(self.y_axes))
 
+    @property
+    def carry(self) -> list[Var]:
+        return self.split_operands(self.body.inputs)[1]
+
+    @property
+    def xs(self) -> list[Var]:
+        return self.split_operands(self.body.inputs)[2]
+
+    @property
+    def next_carry(self) -> list[Var]:
+        return self.split_results(self.body.outputs)[0]
+
+    @property
+    def ys(self) -> list[Var]:
+        return self.split_results(self.body.outputs)[1]
+
+    @property
+    def sums(self) -> list[Var]:
+        return self.split_results(self.body.outputs)[2]
+
+    @functools.cached_property
+    def carried(self) -> set[Var]:
+        """The values that depend on the carry."""
+        return self.body.downstream(self.carry)
+
+    @functools.cached_property
+    def varying(self) -> set[Var]:
+        """The values that change from step to step."""
+        return self.carried | self.body.downstream(self.xs)
+
+    def opened(self) -> Loop:
+        """The loop with every call in its body inlined, once no more derivatives will be taken."""
+        return dataclasses.replace(self, body=jaxprs.opened(self.body), reverse_mode=None)
+
     def result_avals(self) -> list[Any]:
-        _, carry, _ = self.split_operands(self.body.inputs)
-        _, ys, sums = self.split_results(self.body.outputs)
+        carry, ys, sums = self.carry, self.ys, self.sums
         sizes = [level.size for level in self.maps]
         own_sums = [level.size for level in self.maps if not level.shares_sums]
         shapes = [(*y.shape[:axis], self.steps, *y.shape[axis:]) for y, axis in zip(ys, self.y_axes, strict=True)]
@@ -90,7 +125,7 @@ class Loop:
 
     def fingerprint(self) -> Hashable:
         names = [field.name for field in dataclasses.fields(self) if field.name not in ("body", "reverse_mode")]
-        return self.body.fingerprint(), *(getattr(self, name) for name in names)
+        return jaxprs.fingerprint(self.body), *(getattr(self, name) for name in names)
 
 
 def split(items: Sequence[Item], *sizes: int) -> list[list[Item]]:
@@ -121,52 +156,3 @@ def _under_map(loop: Loop, level: Mapped, run: FlatFunction) -> FlatFunction:
         return [*carry, *ys, *(total.sum(0) if level.shares_sums else total for total in sums)]
 
     return mapped
-
-
-def scan(loop: Loop, *operands: Any) -> list[Any]:
-    """The loop as it stands, on `lax.scan`."""
-    constants, carry, xs = loop.split_operands(operands)
-    terms = loop.split_results(loop.body.outputs)[2]
-
-    def step(carried: Any, x: Any) -> Any:
-        carry, ys, sums = loop.split_results(loop.body(*constants, *carried[0], *x))
-        return (carry, [total + term.astype(total.dtype) for total, term in zip(carried[1], sums, strict=True)]), ys
-
-    totals = [zeros(term.aval).astype(accumulator_dtype(term.dtype)) for term in terms]
-    xs = [jnp.moveaxis(x, axis, 0) for x, axis in zip(xs, loop.x_axes, strict=True)]
-    (carry, totals), ys = jax.lax.scan(step, (carry, totals), xs, length=loop.steps, reverse=loop.reverse)
-    ys = [jnp.moveaxis(y, 0, axis) for y, axis in zip(ys, loop.y_axes, strict=True)]
-    return [*carry, *ys, *(total.astype(term.dtype) for total, term in zip(totals, terms, strict=True))]
-
-
-def accumulator_dtype(dtype: Any) -> Any:
-    return jnp.dtype(jnp.float32) if jnp.dtype(dtype).itemsize < 4 else dtype
-
-
-def with_unwritten_filled(loop: Loop, run: FlatFunction) -> FlatFunction:
-    """`run`, for a backend that computes on skipped rows too: a zero there could turn into NaN, and 0 · NaN is NaN."""
-
-    def filled(*operands: Any) -> Sequence[Any]:
-        constants, carry, xs = loop.split_operands(operands)
-        if loop.active is not None:
-            active = jnp.moveaxis(xs[loop.active], loop.x_axes[loop.active], 0)
-            for i in loop.unwritten:
-                # With one row, a residual need not have a row axis.
-                xs[i] = fill_inactive(xs[i], active[:, 0] if loop.rows == 1 else active)
-        return run(*constants, *carry, *xs)
-
-    return filled
-
-
-def fill_inactive(array: jax.Array, active: jax.Array) -> jax.Array:
-    """`array`, with a gradient-free copy of its first active entry wherever `active`, on its leading axes, is false."""
-    if not isinstance(active.size, int) or active.size:
-        first = jnp.unravel_index(jnp.argmax(active), active.shape)
-        sample = jax.lax.stop_gradient(array)[first]
-        if jnp.issubdtype(array.dtype, jnp.inexact):
-            sample = jnp.where(active.any() & jnp.isfinite(sample), sample, jnp.ones_like(sample))
-        elif jnp.issubdtype(array.dtype, jnp.integer):
-            sample = jnp.where(active.any(), sample, jnp.zeros_like(sample))
-        where = jnp.expand_dims(active, range(active.ndim, array.ndim))
-        return jnp.where(where, array, jnp.expand_dims(sample, range(active.ndim)))
-    return array

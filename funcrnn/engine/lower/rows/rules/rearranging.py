@@ -3,30 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
-from funcrnn.engine.columns import Unfit
-from funcrnn.engine.graph import Node
-
-MIXES_ROWS = "works across the rows of the batch"
-
-
-class Row(NamedTuple):
-    """An array of the step, for one row of the batch.
-
-    `columns` has the array's shape, but for size 1 on `axis`, which holds the rows. In a batch of one row `axis` is
-    None: there the whole array belongs to that row, whatever its shape.
-    """
-
-    columns: np.ndarray
-    axis: int | None
-
-
-def one_row(shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
-    return tuple(1 if i == axis else size for i, size in enumerate(shape))
+from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Row, one_row
+from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.trace.graph import GraphNode
 
 
 def _require(condition: bool) -> None:
@@ -34,7 +17,7 @@ def _require(condition: bool) -> None:
         raise Unfit(MIXES_ROWS)
 
 
-def _broadcast(node: Node, row: Row) -> list[Row]:
+def _broadcast(node: GraphNode, row: Row) -> list[Row]:
     places, shape = node.params["broadcast_dimensions"], node.outputs[0].shape
     axis = None if row.axis is None else places[row.axis]
     expanded = np.expand_dims(
@@ -43,9 +26,7 @@ def _broadcast(node: Node, row: Row) -> list[Row]:
     return [Row(np.broadcast_to(expanded, one_row(shape, axis)), axis)]
 
 
-def _reshape(node: Node, row: Row) -> list[Row]:
-    if node.params.get("dimensions") is not None and node.name == "reshape":
-        raise Unfit("also transposes")
+def _reshape(node: GraphNode, row: Row) -> list[Row]:
     old, new = node.inputs[0].shape, node.outputs[0].shape
     axis = None
     if row.axis is not None:
@@ -55,53 +36,53 @@ def _reshape(node: Node, row: Row) -> list[Row]:
     return [Row(row.columns.reshape(one_row(new, axis)), axis)]
 
 
-def _transpose(node: Node, row: Row) -> list[Row]:
+def _transpose(node: GraphNode, row: Row) -> list[Row]:
     order = tuple(node.params["permutation"])
     return [Row(row.columns.transpose(order), None if row.axis is None else order.index(row.axis))]
 
 
-def _slice(node: Node, row: Row) -> list[Row]:
+def _slice(node: GraphNode, row: Row) -> list[Row]:
     _require(row.axis is None or node.outputs[0].shape[row.axis] == node.inputs[0].shape[row.axis])
     strides = node.params["strides"] or [1] * row.columns.ndim
     slices = tuple(map(slice, node.params["start_indices"], node.params["limit_indices"], strides))
     return [Row(np.asarray(row.columns[slices]), row.axis)]
 
 
-def _split(node: Node, row: Row) -> list[Row]:
+def _split(node: GraphNode, row: Row) -> list[Row]:
     along = node.params["axis"]
     _require(along != row.axis)
     return [Row(part, row.axis) for part in np.split(row.columns, np.cumsum(node.params["sizes"])[:-1], along)]
 
 
-def _unstack(node: Node, row: Row) -> list[Row]:
+def _unstack(node: GraphNode, row: Row) -> list[Row]:
     along = node.params["axis"]
     _require(along != row.axis)
     axis = None if row.axis is None else row.axis - (along < row.axis)
     return [Row(np.asarray(part), axis) for part in np.moveaxis(row.columns, along, 0)]
 
 
-def _reverse(node: Node, row: Row) -> list[Row]:
+def _reverse(node: GraphNode, row: Row) -> list[Row]:
     _require(row.axis not in node.params["dimensions"])
     return [Row(np.flip(row.columns, tuple(node.params["dimensions"])), row.axis)]
 
 
-def _tile(node: Node, row: Row) -> list[Row]:
+def _tile(node: GraphNode, row: Row) -> list[Row]:
     _require(row.axis is None or node.params["reps"][row.axis] == 1)
     return [Row(np.tile(row.columns, node.params["reps"]), row.axis)]
 
 
-def _concatenate(node: Node, *rows: Row) -> list[Row]:
+def _concatenate(node: GraphNode, *rows: Row) -> list[Row]:
     along, axis = node.params["dimension"], rows[0].axis
     _require(along != axis)
     return [Row(np.concatenate([row.columns for row in rows], along), axis)]
 
 
-def _stack(node: Node, *rows: Row) -> list[Row]:
+def _stack(node: GraphNode, *rows: Row) -> list[Row]:
     along, axis = node.params["axis"], rows[0].axis
     return [Row(np.stack([row.columns for row in rows], along), None if axis is None else axis + (along <= axis))]
 
 
-def _pad(node: Node, row: Row, filler: Row) -> list[Row]:
+def _pad(node: GraphNode, row: Row, filler: Row) -> list[Row]:
     columns = row.columns
     for along, (low, high, interior) in enumerate(node.params["padding_config"]):
         _require(along != row.axis or (low, high, interior) == (0, 0, 0))

@@ -9,9 +9,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine import program as ir
-from funcrnn.engine.columns import Columns, Unfit
-from funcrnn.engine.graph import Node
+from funcrnn.engine.lower.rows.columns import Columns
+from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.trace.graph import GraphNode
+from funcrnn.engine.trace.operations import IDENTITIES
 
 Rule = Callable[..., np.ndarray]
 """`(columns, node, *operands) -> result`, on arrays of column numbers."""
@@ -21,7 +23,7 @@ def _same(operation: str) -> Rule:
     return lambda columns, node, *operands: columns.map(operation, *operands)
 
 
-def _convert(columns: Columns, node: Node, a: np.ndarray) -> np.ndarray:
+def _convert(columns: Columns, node: GraphNode, a: np.ndarray) -> np.ndarray:
     source, target = node.inputs[0].dtype, node.outputs[0].dtype
     if source == target or source == jnp.bool_:
         return a
@@ -30,7 +32,14 @@ def _convert(columns: Columns, node: Node, a: np.ndarray) -> np.ndarray:
     return a if target.itemsize > source.itemsize else columns.map(f"round_{target.name}", a)
 
 
-def _integer_pow(columns: Columns, node: Node, a: np.ndarray) -> np.ndarray:
+def _multiply(columns: Columns, node: GraphNode, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    result = node.outputs[0].dtype
+    if any(jnp.promote_types(var.dtype, result) != result for var in node.inputs):
+        raise Unfit("narrows its operands")
+    return columns.map("mul", a, b)
+
+
+def _integer_pow(columns: Columns, node: GraphNode, a: np.ndarray) -> np.ndarray:
     exponent = node.params["y"]
     result = np.broadcast_to(columns.literal(1), a.shape)
     for bit in f"{abs(exponent):b}":
@@ -39,25 +48,20 @@ def _integer_pow(columns: Columns, node: Node, a: np.ndarray) -> np.ndarray:
     return columns.map("div", columns.literal(1), result) if exponent < 0 else result
 
 
-def _polynomial(columns: Columns, node: Node, a: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+def _polynomial(columns: Columns, node: GraphNode, a: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
     return functools.reduce(lambda total, c: columns.map("add", columns.map("mul", total, a), c), coefficients[::-1])
 
 
-def _one_minus_square(columns: Columns, node: Node, a: np.ndarray) -> np.ndarray:
+def _one_minus_square(columns: Columns, node: GraphNode, a: np.ndarray) -> np.ndarray:
     one = columns.literal(1)
     return columns.map("mul", columns.map("sub", one, a), columns.map("add", one, a))
 
 
-def _select(columns: Columns, node: Node, which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+def _select(columns: Columns, node: GraphNode, which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     if len(cases) != 2:
         raise Unfit("does not choose between two cases")
     return columns.map("select", which, *cases)
 
-
-IDENTITIES = frozenset({"copy", "copy_p", "stop_gradient", "pvary", "reshard", "name"})
-TRANSCENDENTAL = frozenset(
-    {"exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos", "tan", "pow"}
-)
 
 RULES: dict[str, Rule] = {
     **{name: _same(name) for name in (*ir.UNARY, *ir.BINARY) if not name.startswith("round_")},
@@ -74,6 +78,7 @@ RULES: dict[str, Rule] = {
     "is_finite": lambda c, node, a: c.map("lt", c.map("abs", a), c.literal(math.inf)),
     "fmuladd": lambda c, node, a, b, addend: c.map("add", c.map("mul", a, b), addend),
     "convert_element_type": _convert,
+    "mul": _multiply,
     "integer_pow": _integer_pow,
     "one_minus_square": _one_minus_square,
     "polynomial": _polynomial,

@@ -9,20 +9,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine import program as ir
-from funcrnn.engine.all_steps import AllSteps, typed_like
-from funcrnn.engine.graph import Var
-from funcrnn.engine.loop import Mapped, pick, split
-from funcrnn.engine.lowering import Lowering
-from funcrnn.engine.rows import Matrix, Source
+from funcrnn.engine.lower.rows.analysis import RowSource
+from funcrnn.engine.lower.rows.lowering import RowLowering
+from funcrnn.engine.lower.rows.rules.products import Matrix
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.trace.all_steps import AllSteps
+from funcrnn.engine.trace.avals import typed_like
+from funcrnn.engine.trace.graph import Var
+from funcrnn.engine.trace.loop import Loop, Mapped, pick, split
 
 Backend = Callable[[ir.Program, ir.Operands], ir.Results]
 _Arrays = list[list[jax.Array]]
 
 
-def run(lowering: Lowering, backend: Backend, *operands: Any) -> list[Any]:
-    loop, program = lowering.loop, lowering.program
-    values = AllSteps(lowering.graph, loop, operands)
+def run(lowering: RowLowering, backend: Backend, loop: Loop, *operands: Any) -> list[Any]:
+    """Runs `lowering.loop`, or the same with fewer steps."""
+    program, values = lowering.program, AllSteps(loop, operands)
     arrays = _operands(lowering, values, loop.split_operands(operands)[1])
     states, outputs, sums = _under_maps(program, backend, loop.steps, _native_maps(lowering))(arrays)
 
@@ -33,24 +35,23 @@ def run(lowering: Lowering, backend: Backend, *operands: Any) -> list[Any]:
         term: _from_rows(term, lowering.rows.of[term].axis, state)
         for term, state in zip(lowering.accumulated, states[loop.carries :], strict=True)
     }
-    groups = split(sums, *(total.parts for total in lowering.totals.values()))
+    groups = split(sums, *(len(total.sums) for total in lowering.totals.values()))
     totals.update(
         (term, total.assemble(own)) for (term, total), own in zip(lowering.totals.items(), groups, strict=False)
     )
 
-    carry_vars = loop.split_operands(lowering.graph.inputs)[1]
-    carry = [typed_like(state.reshape(var.shape), var) for var, state in zip(carry_vars, states, strict=False)]
-    ys = [values.stacked(var, axis) for var, axis in zip(lowering.ys, loop.y_axes, strict=True)]
+    carry = [typed_like(state.reshape(var.shape), var.aval) for var, state in zip(loop.carry, states, strict=False)]
+    ys = [values.stacked(var, axis) for var, axis in zip(loop.ys, loop.y_axes, strict=True)]
     return [*carry, *ys, *values.sums(lowering.sums, totals)]
 
 
-def matrix_types(lowering: Lowering) -> list[jax.ShapeDtypeStruct]:
+def matrix_types(lowering: RowLowering) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(matrix.shape[1:], _matrix_dtype(matrix, lowering)) for matrix in lowering.matrices]
 
 
-def _native_maps(lowering: Lowering) -> list[Mapped]:
+def _native_maps(lowering: RowLowering) -> list[Mapped]:
     """Copies cannot pool their sums in the program if each then finishes them with values of its own."""
-    graph, fixed = lowering.graph, lowering.sums.fixed
+    graph, fixed = lowering.loop.body, lowering.sums.fixed
     return [
         level._replace(
             shares_sums=level.shares_sums and graph.downstream(pick(graph.inputs, level.operands)).isdisjoint(fixed)
@@ -59,15 +60,15 @@ def _native_maps(lowering: Lowering) -> list[Mapped]:
     ]
 
 
-def _operands(lowering: Lowering, values: AllSteps, carry: Sequence[jax.Array]) -> _Arrays:
+def _operands(lowering: RowLowering, values: AllSteps, carry: Sequence[jax.Array]) -> _Arrays:
     program, rows = lowering.program, lowering.loop.rows
 
-    def stream(source: Source, layout: ir.Stream) -> jax.Array:
+    def stream(source: RowSource, layout: ir.Stream) -> jax.Array:
         axis = 0 if layout.time_major else 1
         to_rows = jax.vmap(functools.partial(_to_rows, source, rows), axis, axis)
         return to_rows(values.stacked(source.var, axis)).astype(layout.dtype)
 
-    def fixed(source: Source, rows: int) -> jax.Array:
+    def fixed(source: RowSource, rows: int) -> jax.Array:
         return _to_rows(source, rows, values.once(source.var)).astype(program.dtype)
 
     def matrix(m: Matrix) -> jax.Array:
@@ -84,11 +85,11 @@ def _operands(lowering: Lowering, values: AllSteps, carry: Sequence[jax.Array]) 
     ]
 
 
-def _matrix_dtype(matrix: Matrix, lowering: Lowering) -> Any:
+def _matrix_dtype(matrix: Matrix, lowering: RowLowering) -> Any:
     return min(matrix.var.dtype, lowering.dtype, key=lambda dtype: dtype.itemsize)
 
 
-def _to_rows(source: Source, rows: int, array: jax.Array) -> jax.Array:
+def _to_rows(source: RowSource, rows: int, array: jax.Array) -> jax.Array:
     corner = jax.lax.slice(array, (0,) * len(source.shape), source.shape)
     if source.axis is None:
         return jnp.broadcast_to(corner.reshape(1, -1), (rows, corner.size))

@@ -9,9 +9,9 @@ import jax
 import jax.core
 import numpy as np
 
-from funcrnn.engine.columns import Columns, Unfit
-from funcrnn.engine.graph import Graph, Node, Var
-from funcrnn.engine.rearranging import MIXES_ROWS, Row
+from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row
+from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 
 DATA_OPERANDS = {
     "gather": (0,),
@@ -23,7 +23,7 @@ DATA_OPERANDS = {
 _MOST_ELEMENTS = 1 << 24
 
 
-def lower(columns: Columns, graph: Graph, node: Node, data: Sequence[Row], rows: int) -> Row:
+def lower(columns: Columns, graph: StepGraph, node: GraphNode, data: Sequence[Row], rows: int) -> Row:
     """The result of `node`, whose data operands are `data`."""
     places = DATA_OPERANDS[node.name]
     indices = {i: _constant(graph, var) for i, var in enumerate(node.inputs) if i not in places}
@@ -46,7 +46,7 @@ def lower(columns: Columns, graph: Graph, node: Node, data: Sequence[Row], rows:
     return Row(columns.map("add", data[0].columns, added.columns), added.axis)
 
 
-def _on_labels(node: Node, arguments: list[Any]) -> jax.Array:
+def _on_labels(node: GraphNode, arguments: list[Any]) -> jax.Array:
     with jax.core.eval_context():
         if node.name.startswith("scatter"):
             scatter = jax.lax.scatter if node.name == "scatter" else jax.lax.scatter_add
@@ -55,10 +55,9 @@ def _on_labels(node: Node, arguments: list[Any]) -> jax.Array:
         return node.apply(*arguments, **({"fill_value": -1} if node.name == "gather" else {}))[0]
 
 
-def _constant(graph: Graph, var: Var) -> Any:
+def _constant(graph: StepGraph, var: Var) -> Any:
     recipe = graph.between((), [var])
-    needed = {var, *(source for node in recipe.nodes for source in node.inputs)}
-    if not needed.isdisjoint(graph.inputs) or any(node.name == "pvary" for node in recipe.nodes):
+    if graph.frontier([var], set(graph.inputs)) or any(node.name == "pvary" for node in recipe.nodes):
         raise Unfit("has indices that are not constants")
     with jax.core.eval_context():
         return recipe()[0]

@@ -8,16 +8,30 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from funcrnn.engine import program as ir
+from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program import rows as ir
 
 MOST_PIECES = 128
+MIXES_ROWS = "works across the rows of the batch"
 
 
-class Unfit(Exception):
-    """An operation that a row program cannot express. The message completes "`operation` ..."."""
+class Row(NamedTuple):
+    """An array of the step, for one row of the batch.
+
+    `columns` has the array's shape, but for size 1 on `axis`, which holds the rows. In a batch of one row `axis` is
+    None: there the whole array belongs to that row, whatever its shape.
+    """
+
+    columns: np.ndarray
+    axis: int | None
+
+
+def one_row(shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
+    return tuple(1 if i == axis else size for i, size in enumerate(shape))
 
 
 class Columns:

@@ -1,0 +1,102 @@
+"""Chooses what the forward loop stores for the backward loop, and what that recomputes: a minimum cut."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection, Container, Hashable, Sequence
+
+from funcrnn.engine.trace import operations
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.jaxprs import opened
+
+# In the time of one simple operation on one element. A stored byte is written, paged in and read back.
+_STORED_BYTE = 3
+_TRANSCENDENTAL = 7
+_DIVISION = 3
+
+
+def choose_residuals(
+    graph: StepGraph, needed: Collection[Var], carry: Container[Var], free: Container[Var]
+) -> list[Var]:
+    """The cheapest values to store so that `needed` can be had from them and from those that are `free`."""
+    capacity: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
+    nodes = graph.upstream(needed, free)
+    candidates = [var for var in (*graph.inputs, *(v for node in nodes for v in node.outputs)) if var not in free]
+    costs = _costs(nodes)
+    for var in candidates:
+        node = graph.producer.get(var)
+        if node is None and var not in carry:
+            continue
+        capacity["forward"][var, "made"] = math.inf if node is None else costs[node] * max(var.aval.size, 1)
+        capacity[var, "made"][var, "read"] = _STORED_BYTE * var.nbytes + 1
+        for source in node.inputs if node else ():
+            capacity[source, "read"][var, "made"] = math.inf
+    for var in needed:
+        capacity[var, "read"]["backward"] = math.inf
+    forward_side = _saturate(capacity)
+    return [var for var in candidates if (var, "made") in forward_side and (var, "read") not in forward_side]
+
+
+def _costs(nodes: Sequence[GraphNode]) -> dict[GraphNode, float]:
+    """The cost of recomputing an element of each node's result.
+
+    A comparison is never made again on a value that may have been rounded anew: the backward pass would then take
+    another branch than the forward pass took.
+    """
+    costs: dict[GraphNode, float] = {}
+    rounded_anew: set[Var] = set()
+    for node in nodes:
+        parts = (
+            opened(StepGraph(node.inputs, (node,), node.outputs)).nodes if node.name == "custom_jvp_call" else [node]
+        )
+        costs[node] = _cost(node, parts)
+        for part in parts:
+            if _jumps(part) and not rounded_anew.isdisjoint(part.inputs):
+                costs[node] = math.inf
+            elif part.name not in operations.EXACT or not rounded_anew.isdisjoint(part.inputs):
+                rounded_anew.update(var for var in (*part.outputs, *node.outputs) if var.is_inexact)
+        if costs[node] == math.inf:
+            rounded_anew.difference_update(node.outputs)
+    return costs
+
+
+def _cost(node: GraphNode, parts: Sequence[GraphNode]) -> float:
+    if node.name in operations.REARRANGING or node.name in operations.IDENTITIES:
+        return 0
+    if node.name in operations.REDUCTIONS:
+        return node.inputs[0].aval.size // max(node.outputs[0].aval.size, 1)
+    if any(part.name not in operations.ELEMENTWISE and part.name not in operations.REARRANGING for part in parts):
+        return math.inf
+    if node.name in operations.TRANSCENDENTAL or node.name == "custom_jvp_call":
+        return _TRANSCENDENTAL
+    return _DIVISION if node.name in ("div", "sqrt", "rsqrt") else 1
+
+
+def _jumps(node: GraphNode) -> bool:
+    if node.name == "convert_element_type":
+        return not node.outputs[0].is_inexact
+    return node.name in operations.DISCONTINUOUS and node.inputs != node.inputs[:1] * 2  # `x != x` only finds NaN
+
+
+def _saturate(capacity: dict[Hashable, dict[Hashable, float]]) -> Container[Hashable]:
+    """Pushes the greatest flow from "forward" to "backward", and returns what "forward" still reaches."""
+    while True:
+        parent: dict[Hashable, Hashable] = {"forward": None}
+        reached: list[Hashable] = ["forward"]
+        for here in reached:
+            for there, room in capacity[here].items():
+                if room > 0 and there not in parent and there != "backward":
+                    parent[there] = here
+                    reached.append(there)
+        ends = [here for here in reached if capacity[here].get("backward")]
+        if not ends:
+            return parent
+        for end in ends:  # every path of this search's tree, so that a deep step needs few searches
+            edges = [(end, "backward")]
+            while (here := parent[edges[-1][0]]) is not None:
+                edges.append((here, edges[-1][0]))
+            flow = min(capacity[here][there] for here, there in edges)
+            for here, there in edges:
+                capacity[here][there] -= flow
+                capacity[there][here] += flow

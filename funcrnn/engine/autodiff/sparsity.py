@@ -1,0 +1,48 @@
+"""Finds the tangents and cotangents that are always zero. Computing with them would turn 0 · ∞ into NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from funcrnn.engine.trace.graph import StepGraph, Var
+from funcrnn.engine.trace.loop import Loop, pick
+from funcrnn.engine.trace.operations import ELEMENTWISE
+from funcrnn.engine.trace.reach import reachable
+from funcrnn.engine.trace.sums import linear_operands
+
+
+def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:
+    """The operands that have a tangent, and the parts of the carry that get one at some step."""
+    body, pairs = loop.body, list(zip(loop.carry, loop.next_carry, strict=True))
+
+    def moved_by(var: Var) -> list[Var]:
+        made = (v for node in body.readers.get(var, ()) if node.name != "stop_gradient" for v in node.outputs)
+        return [v for v in (*made, *(old for old, new in pairs if new is var)) if v.is_inexact]
+
+    # A hand-written pass may send a gradient where the step shows no way.
+    starts = [*pick(body.inputs, has_tangent), *([] if loop.reverse_mode is body else loop.carry)]
+    moving = reachable((var for var in starts if var.is_inexact), moved_by)
+    return [var in moving for var in body.inputs]
+
+
+def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var]) -> list[Var]:
+    """The values of a backward step that are zero because the `absent` ones among its cotangents are."""
+    backward, zero = graph.downstream(cotangents), set(absent)
+    for node in graph.nodes:
+        if zero.isdisjoint(node.inputs):
+            continue
+        linear = linear_operands(node, zero)
+        if linear is not None:
+            vanishes = all(node.inputs[i] in zero or _is_blank(graph, node.inputs[i]) for i in linear)
+        else:
+            # A custom rule can bend a cotangent, as clipping does. Any other operation here is a transposed one.
+            bends = node.name in ELEMENTWISE or not all(var.is_inexact for var in node.outputs)
+            vanishes = not bends and all(var in zero for var in node.inputs if var in backward)
+        zero.update(node.outputs if vanishes else ())
+    return [var for var in graph.producer if var in zero]
+
+
+def _is_blank(graph: StepGraph, var: Var) -> bool:
+    while (node := graph.producer.get(var)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+        var = node.inputs[0]
+    return var.constant is not None and not var.shape and bool(var.constant == 0)

@@ -1,0 +1,83 @@
+"""Products of a row with a matrix that is the same for every row and step."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
+from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program import rows as ir
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+
+_PRESETS = jax.lax.DotAlgorithmPreset
+_FAST = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _PRESETS.TF32_TF32_F32)
+_FULL = (jax.lax.Precision.HIGHEST, _PRESETS.DEFAULT, _PRESETS.F32_F32_F32, _PRESETS.TF32_TF32_F32_X3)
+
+
+class Matrix(NamedTuple):
+    """A matrix that the program reads: block `block` of `var`, transposed to `order` and reshaped to `shape`."""
+
+    var: Var
+    order: tuple[int, ...]
+    shape: tuple[int, int, int]
+    block: int
+
+
+class DotAxes(NamedTuple):
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    summed: tuple[int, ...]
+
+
+def lower(columns: Columns, graph: StepGraph, node: GraphNode, side: int, row: Row, matrices: dict[Matrix, int]) -> Row:
+    """`row` is operand `side` of the product. The other is numbered in `matrices`."""
+    own, other, weights = dot_axes(node, side), dot_axes(node, 1 - side), node.inputs[1 - side]
+    if row.axis is not None and row.axis not in own.free:
+        raise Unfit("has a matrix for each row" if row.axis in own.batch else MIXES_ROWS)
+    check_algorithm(node)
+    precise = any(part in _FULL for part in jax.tree.leaves(node.params["precision"]))
+    blocks = grouped(row.columns, own.batch, own.free, own.summed)
+    limit(blocks.shape[0] * blocks.shape[1])
+    width = math.prod(weights.shape[i] for i in other.free)
+    products = np.empty((*blocks.shape[:2], width), int)
+    for block, i in np.ndindex(*blocks.shape[:2]):
+        matrix, transposed = _matrix(graph, weights, other, block)
+        operand, number = columns.contiguous(blocks[block, i]), matrices.setdefault(matrix, len(matrices))
+        products[block, i] = columns.emit(ir.Product(operand, number, transposed, width, precise))
+    axis = None if row.axis is None else len(own.batch) + side * len(other.free) + own.free.index(row.axis)
+    products = products.swapaxes(1, 2) if side else products
+    return Row(products.reshape(one_row(node.outputs[0].shape, axis)), axis)
+
+
+def dot_axes(node: GraphNode, side: int) -> DotAxes:
+    summed, batch = (tuple(map(int, pair[side])) for pair in node.params["dimension_numbers"])
+    return DotAxes(batch, tuple(i for i in range(len(node.inputs[side].shape)) if i not in batch + summed), summed)
+
+
+def grouped(columns: np.ndarray, *groups: tuple[int, ...]) -> np.ndarray:
+    """`columns` with each group of axes merged into one."""
+    return columns.transpose(sum(groups, ())).reshape([math.prod(columns.shape[i] for i in group) for group in groups])
+
+
+def check_algorithm(node: GraphNode) -> None:
+    """Raises `Unfit` if the product asks for arithmetic that a program does not have."""
+    precision = node.params["precision"]
+    if any(part not in (*_FAST, *_FULL) for part in jax.tree.leaves(precision)):
+        raise Unfit(f"asks for the algorithm {precision}")
+    widest = 4 if isinstance(precision, _PRESETS) and precision != _PRESETS.DEFAULT else node.outputs[0].dtype.itemsize
+    if any(var.dtype.itemsize > widest for var in node.inputs):
+        raise Unfit("narrows its operands")
+
+
+def _matrix(graph: StepGraph, var: Var, axes: DotAxes, block: int) -> tuple[Matrix, bool]:
+    while (node := graph.producer.get(var)) is not None and node.name == "transpose":
+        order = node.params["permutation"]
+        var, axes = node.inputs[0], DotAxes(*(tuple(order[i] for i in group) for group in axes))
+    transposed = bool(axes.free and axes.summed and axes.free[0] < axes.summed[0])
+    groups = (axes.batch, axes.free, axes.summed) if transposed else (axes.batch, axes.summed, axes.free)
+    blocks, height, width = (math.prod(var.shape[i] for i in group) for group in groups)
+    return Matrix(var, sum(groups, ()), (blocks, height, width), block), transposed
