@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import optax
 from jax.typing import ArrayLike
 
 
-class Dialect(NamedTuple):
+class RMSPropDialect(NamedTuple):
     decay: float
     epsilon: float
     epsilon_in_root: bool = True
@@ -21,11 +23,11 @@ class Dialect(NamedTuple):
 
 
 DIALECTS = {
-    "tfjs": Dialect(0.9, 1e-7),
-    "tf1": Dialect(0.9, 1e-10, first_mean_square=1.0),
-    "keras": Dialect(0.9, 1e-7),
-    "optax": Dialect(0.9, 1e-8),
-    "torch": Dialect(0.99, 1e-8, epsilon_in_root=False),
+    "tfjs": RMSPropDialect(0.9, 1e-7),
+    "tf1": RMSPropDialect(0.9, 1e-10, first_mean_square=1.0),
+    "keras": RMSPropDialect(0.9, 1e-7),
+    "optax": RMSPropDialect(0.9, 1e-8),
+    "torch": RMSPropDialect(0.99, 1e-8, epsilon_in_root=False),
 }
 
 _NOT_NEGATIVE = ("finite and not negative", lambda x: (x >= 0) & (x < np.inf))
@@ -73,14 +75,16 @@ class RMSPropConfig:
     nesterov: bool = False
     epsilon_in_root: bool | None = None
     dialect: str = "tfjs"
+    _replaced: dataclasses.InitVar[Any] = None  # `dataclasses.replace` passes the config that it copies
+    _unset = frozenset[str]()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _replaced: RMSPropConfig | None) -> None:
         if not isinstance(self.dialect, str) or self.dialect not in DIALECTS:
             raise ValueError(f"dialect must be one of {', '.join(map(repr, DIALECTS))}; got {self.dialect!r}.")
         defaults = {"momentum": 0.0, "weight_decay": 0.0, **DIALECTS[self.dialect]._asdict()}
-        for name, value in list(vars(self).items()):
-            if value is None:
-                object.__setattr__(self, name, defaults.get(name))
+        unset = {name for name, value in _settings(self).items() if value is None}
+        unset |= set() if _replaced is None else _left_unset(_replaced, self)
+        vars(self).update({name: defaults.get(name) for name in unset}, _unset=frozenset(unset))
         for name in _traceable(self):
             _check_number(name, getattr(self, name))
         for name in _FLAGS:
@@ -91,7 +95,7 @@ class RMSPropConfig:
         """Every setting as a plain value, ready for `json.dumps`."""
         if callable(self.learning_rate):
             raise ValueError("A schedule has no JSON form. Save the schedule's own arguments, and a number here.")
-        return {name: np.asarray(value).item() for name, value in vars(self).items()}
+        return {name: np.asarray(value).item() for name, value in _settings(self).items()}
 
     def to_tfjs(self, class_name: str = "RMSProp") -> dict[str, Any]:
         """`{"className": ..., "config": ...}`, whose "config" is what TensorFlow.js's `getConfig` returns.
@@ -125,6 +129,28 @@ class RMSPropConfig:
         return cls(**ours)
 
 
+RMSPropConfig._replaced = property(lambda config: config)  # pyright: ignore
+_PARAMETERS = [*inspect.signature(RMSPropConfig).parameters.values()][:-1]
+RMSPropConfig.__signature__ = inspect.Signature(_PARAMETERS)  # pyright: ignore
+
+
+def _settings(config: RMSPropConfig) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+
+
+def _left_unset(old: RMSPropConfig, new: RMSPropConfig) -> set[str]:
+    """The settings that the old dialect filled in, and that `dataclasses.replace` only carried over."""
+    names = {name for name in old._unset if getattr(new, name) is getattr(old, name)}
+    # A number that the caller passed is another object. A flag is not, so there the choice is told.
+    if "epsilon_in_root" in names and DIALECTS[new.dialect].epsilon_in_root != old.epsilon_in_root:
+        warnings.warn(
+            f"With dialect={new.dialect!r}, epsilon_in_root becomes {not old.epsilon_in_root}. Pass "
+            f"`epsilon_in_root=None` to accept that, or set it to {old.epsilon_in_root} in a second `replace`.",
+            stacklevel=5,
+        )
+    return names
+
+
 def _check_tfjs_class(name: Any) -> None:
     if name not in _TFJS_CLASSES:
         raise ValueError(f"TensorFlow.js's class name must be 'RMSProp' or 'RMSPropOptimizer'; got {name!r}.")
@@ -146,7 +172,7 @@ def _traceable(config: RMSPropConfig) -> tuple[str, ...]:
 
 def _flatten(config: RMSPropConfig) -> tuple[list[tuple[Any, Any]], Any]:
     names = _traceable(config)
-    static = tuple(sorted((name, value) for name, value in vars(config).items() if name not in names))
+    static = tuple(sorted((name, value) for name, value in _settings(config).items() if name not in names))
     return [(jax.tree_util.GetAttrKey(name), getattr(config, name)) for name in names], (names, static)
 
 

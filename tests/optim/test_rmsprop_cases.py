@@ -1,6 +1,8 @@
 """Where other implementations fail, and what a wrong call is told."""
 
+import dataclasses
 import json
+import pickle
 
 import chex
 import jax
@@ -146,3 +148,20 @@ def step_with(grads, config=None):
 def test_errors(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_replace_lets_the_new_dialect_fill_in_only_what_was_never_set():
+    def replaced(config, **changes):
+        return dataclasses.replace(pickle.loads(pickle.dumps(config)), **changes)
+
+    plain = fr.RMSPropConfig(0.1)
+    assert replaced(replaced(plain, momentum=0.5), dialect="tf1") == fr.RMSPropConfig(0.1, momentum=0.5, dialect="tf1")
+    assert replaced(fr.RMSPropConfig(0.1, epsilon=1e-7), dialect="tf1").epsilon == 1e-7
+    assert replaced(plain, dialect="tf1", epsilon=1e-7).epsilon == 1e-7
+    assert replaced(replaced(plain, epsilon=0.5), dialect="tf1").epsilon == 0.5
+    assert replaced(plain, dialect="torch", epsilon_in_root=None) == fr.RMSPropConfig(0.1, dialect="torch")
+    with pytest.warns(UserWarning, match="epsilon_in_root becomes False"):
+        torch = replaced(plain, dialect="torch")
+    assert torch == fr.RMSPropConfig(0.1, dialect="torch") and replaced(torch, epsilon_in_root=True).epsilon_in_root
+    assert dataclasses.asdict(torch) == torch.to_dict()
+    assert jax.tree.structure(plain) == jax.tree.structure(fr.RMSPropConfig(0.1, decay=0.5))
