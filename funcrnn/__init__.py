@@ -43,15 +43,16 @@ from funcrnn.layers.losses import MSE as mse
 from funcrnn.layers.losses import SoftmaxCE as softmax_ce
 from funcrnn.layers.normalize import LayerNorm as layer_norm
 from funcrnn.optim.config import RMSPropConfig
-from funcrnn.optim.rmsprop import rmsprop, rmsprop_init, rmsprop_step
+from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.bptt import Gradients, bptt
 from funcrnn.sequence.explain import explain
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
-from funcrnn.train.batch import Batch
+from funcrnn.train.batch import Batch, Batches
 from funcrnn.train.checkpoint import Checkpoint, load, save
 from funcrnn.train.fit import fit
 from funcrnn.train.frames import frame_batches
+from funcrnn.train.history import History
 from funcrnn.train.packing import pack_batches
 from funcrnn.train.padding import bucket_batches, pad_sequences
 from funcrnn.train.step import train_step
@@ -62,12 +63,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Batches",
     "Cell",
     "Checkpoint",
     "Gradients",
+    "History",
     "LSTMState",
     "Layer",
     "RMSPropConfig",
+    "RMSPropState",
     "SLSTMState",
     "Timeline",
     "activation",

@@ -19,7 +19,8 @@ MAY_IMPORT = {
     "optim": {"cell"},
     "interop": {"cell", "display", "layers", "cells", "compose", "atomic"},
 }
-ON_TOP = {"train", "testing", "plot", "cli", "__init__", "__main__"}
+# Each of these may import any room above but the engine, and those before it here.
+ON_TOP = ["testing", "plot", "train", "__init__", "cli", "__main__"]
 ROOMS = sorted({source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in PACKAGE.rglob("*.py")})
 
 
@@ -37,7 +38,7 @@ def imports_of(room):
 def test_a_room_imports_only_what_it_may(room):
     imported = set(imports_of(room))
     rooms = {[*name.split("."), "__init__"][1] for name in imported if name.split(".")[0] == "funcrnn"} - {room}
-    assert "engine" not in rooms if room in ON_TOP else rooms <= MAY_IMPORT[room]
+    assert rooms <= ({*MAY_IMPORT, *ON_TOP[: ON_TOP.index(room)]} - {"engine"} if room in ON_TOP else MAY_IMPORT[room])
     assert not [name for name in imported if name.startswith("jax._src")]
 
 

@@ -4,32 +4,41 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
 import json
 import math
 import os
 
 import jax
 
-from funcrnn.atomic import check_writable
+import funcrnn as fr
 from funcrnn.cli import language_model
 from funcrnn.cli.flags import flag
 from funcrnn.cli.language_model import Recipe
+from funcrnn.cli.memory import check_fits, host_memory
 from funcrnn.cli.terminal import complain, escaped
-from funcrnn.cli.text import Text, read_text, text_of
-from funcrnn.compose.paths import summary
+from funcrnn.cli.text import TokenizedText, read_text, text_of
 from funcrnn.display import printable
 from funcrnn.train import checkpoint
+from funcrnn.train.run_file import claimed
 
 INTERRUPTED = 130
 
 
 def train(options: argparse.Namespace) -> int:
-    text = _text(options)
-    recipe = _recipe(options, text)
-    language_model.split(text, recipe)
+    if options.file is not None and os.path.realpath(options.file) == os.path.realpath(options.out):
+        raise ValueError(f"--out would overwrite the text, {options.file}. Name another file.")
+    with claimed(options.out, None):  # `fit` asks too, but only once the text is read and the model built
+        recipe, text_checksum = _recipe(options)
     mesh = _mesh(options.devices, recipe)
+    _check_memory(recipe, 1, options.devices)
+    text = _text(options)
+    if text_checksum not in (None, text.checksum()):
+        raise ValueError(f"{options.out} was trained on another text. Pass the same file, or leave out --resume.")
+    language_model.split(text, recipe)
+    _check_memory(recipe, len(text.alphabet), options.devices)
     print(f"{len(text.tokens):,} characters of {len(text.alphabet)} kinds, read as {text.encoding}")
+    if options.encoding is None and not text.encoding.lower().startswith(("utf", "ascii")):
+        complain(f"{text.encoding} is a guess: if it is wrong, name the encoding with --encoding")
     print(language_model.explain(text, recipe))
     if options.resume:
         complain(
@@ -58,9 +67,7 @@ def sample(options: argparse.Namespace) -> int:
 
 
 def inspect(options: argparse.Namespace) -> int:
-    describe = (
-        _describe_ours if checkpoint.is_ours(options.file) else importlib.import_module("funcrnn.interop").describe
-    )
+    describe = _describe_ours if checkpoint.is_ours(options.file) else fr.interop.describe
     print(escaped(describe(options.file)))
     return 0
 
@@ -74,12 +81,12 @@ def _describe_ours(path: str) -> str:
             lines.append(f"{name} loss {table['loss'][-1]:.4g} at step {int(table['step'][-1]):,}")
     if saved.metadata is not None:
         lines.append(f"metadata: {json.dumps(saved.metadata, ensure_ascii=False):.1000}")
-    return "\n".join([*map(printable, lines), summary(saved.params)])
+    if saved.best_params is not None:
+        lines.append("the best parameters are `fr.load(path).result`")
+    return "\n".join([*map(printable, lines), fr.summary(saved.params)])
 
 
-def _text(options: argparse.Namespace) -> Text:
-    check_writable(options.out)
-    _check_replaceable(options)
+def _text(options: argparse.Namespace) -> TokenizedText:
     if options.file is None:
         from pydoc_data.topics import topics
 
@@ -87,29 +94,25 @@ def _text(options: argparse.Namespace) -> Text:
     return read_text(options.file, options.encoding)
 
 
-def _check_replaceable(options: argparse.Namespace) -> None:
-    if not os.path.exists(options.out) or not os.path.getsize(options.out):
-        return
-    if options.file is not None and os.path.samefile(options.file, options.out):
-        raise ValueError(f"--out would overwrite the text, {options.file}. Name another file.")
-    if not options.resume and not checkpoint.is_ours(options.out):
-        raise ValueError(f"--out would overwrite {options.out}, which is no funcrnn model. Name another, or delete it.")
+def _check_memory(recipe: Recipe, vocabulary: int, devices: int) -> None:
+    own = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    needed = recipe.least_bytes(vocabulary, devices) * (1 if own else devices)
+    fix = "Lower --hidden, --layers, --embedding, --batch-size or --window."
+    check_fits("A training step", needed, own or host_memory(), fix)
 
 
-def _recipe(options: argparse.Namespace, text: Text) -> Recipe:
-    """The flags given, over the defaults; or, on resuming, over the saved run's, of which only `steps` may change."""
+def _recipe(options: argparse.Namespace) -> tuple[Recipe, int | None]:
+    """The flags given, over the defaults. On resuming, the saved run's, and the checksum of its text."""
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Recipe) if field.name in options}
     if not (options.resume and os.path.exists(options.out)):
-        return Recipe(**given)
+        return Recipe(**given), None
     saved, recipe = language_model.load(options.out)
-    if saved.metadata.get("text_crc32") != text.checksum():
-        raise ValueError(f"{options.out} was trained on another text. Pass the same file, or leave out --resume.")
     for name, value in given.items():
         if name != "steps" and value != (was := getattr(recipe, name)):
             raise ValueError(f"{options.out} was trained with {flag(name)} {was}, so it cannot resume with {value}.")
     if given.get("steps", math.inf) < (done := saved.position["step"]):
         raise ValueError(f"{options.out} has had {done} steps already, and --steps counts from the start of the run.")
-    return dataclasses.replace(recipe, **given)
+    return dataclasses.replace(recipe, **given), saved.metadata.get("text_crc32", -1)
 
 
 def _mesh(count: int, recipe: Recipe) -> jax.sharding.Mesh | None:

@@ -11,7 +11,7 @@ from funcrnn.cli.language_model import CELLS, Recipe
 from funcrnn.cli.terminal import complain
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain(f"error: {message} (see `{self.prog} --help`)")
         self.exit(2)
@@ -42,10 +42,7 @@ def _encoding(name: str) -> str:
 
 
 def _version() -> str:
-    try:
-        return importlib.metadata.version("funcrnn")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    return next((found.version for found in importlib.metadata.distributions(name="funcrnn")), "(not installed)")
 
 
 def flag(name: str) -> str:
@@ -70,7 +67,7 @@ _RECIPE_FLAGS = {
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="funcrnn", description="Recurrent networks for JAX.")
+    top = _OneLineParser(prog="funcrnn", description="Recurrent networks for JAX.")
     top.add_argument("--version", action="version", version=f"funcrnn {_version()}")
     commands = top.add_subparsers(dest="command", required=True, metavar="{train,sample,inspect}")
 
@@ -87,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
         add(flag(name), type=read, default=argparse.SUPPRESS, metavar="N", help=meaning)
     add("--save-every", type=_COUNT, default=100, metavar="N", help="steps between saves (default: %(default)s)")
     add("--devices", type=_COUNT, default=1, metavar="N", help="devices to split each batch over (default: 1)")
-    add("--encoding", type=_encoding, help="the file's encoding (default: UTF-8, -16 or -32, or Windows-1252)")
+    add("--encoding", type=_encoding, help="the file's encoding (default: detected)")
     add("--quiet", action="store_true", help="show no progress bar")
 
     add = command("sample", "write text with a trained model")

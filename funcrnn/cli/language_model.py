@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +15,10 @@ import optax
 
 import funcrnn as fr
 from funcrnn.cell import Params, State
-from funcrnn.cli.text import Text, encode
+from funcrnn.cli.text import TokenizedText, encode
 
 CELLS = {"lstm": fr.lstm, "gru": fr.gru, "elman": fr.elman}
+_GATES = {"lstm": 4, "gru": 3, "elman": 1}
 _SAMPLED_AT_ONCE = 256
 
 
@@ -42,6 +44,15 @@ class Recipe:
         layer = [CELLS[self.cell](self.hidden), *([fr.dropout(self.dropout)] if self.dropout else [])]
         return fr.stack(fr.embedding(vocabulary, self.embedding), *layer * self.layers, fr.affine(vocabulary))
 
+    def least_bytes(self, vocabulary: int, devices: int) -> int:
+        """A lower bound on what a training step holds on each device, in float32."""
+        gates = _GATES[self.cell] * self.hidden
+        weights = gates * (self.embedding + (2 * self.layers - 1) * self.hidden)
+        weights += vocabulary * (self.embedding + self.hidden)
+        each_character = self.embedding + self.layers * (gates + self.hidden) + gates + 2 * vocabulary
+        # The weights and their mean squares, before and after the step, and the gradient.
+        return 4 * (5 * weights + self.batch_size * self.window * each_character // devices)
+
     def optimizer(self) -> optax.GradientTransformation:
         warmup = self.steps // 50
         rise = optax.linear_schedule(self.learning_rate / 10, self.learning_rate, warmup)
@@ -60,7 +71,7 @@ def loss(model: Any, params: Params, batch: fr.Batch, state: State, key: Any = N
     return {"loss": nats.mean(where=batch.mask), "weight": batch.mask.sum()}, state
 
 
-def split(text: Text, recipe: Recipe) -> tuple[Any, Any]:
+def split(text: TokenizedText, recipe: Recipe) -> tuple[fr.Batches, fr.Batches]:
     """Streams of (character, next character) from the first 90% of the text, and from the last 10%."""
     cut = len(text.tokens) * 9 // 10
     needed = max(20, -(-10 * (recipe.batch_size * recipe.window + 1) // 9))
@@ -82,18 +93,18 @@ def start(model: Any, recipe: Recipe) -> tuple[Params, State]:
     return params, model.initial_state(params, tokens[:, 0])
 
 
-def explain(text: Text, recipe: Recipe) -> Any:
+def explain(text: TokenizedText, recipe: Recipe) -> Any:
     model = recipe.model(len(text.alphabet))
     return fr.explain(model, start(model, recipe)[0], np.zeros((recipe.batch_size, recipe.window), np.int32))
 
 
-def train(text: Text, recipe: Recipe, **fit_options: Any) -> Any:
+def train(text: TokenizedText, recipe: Recipe, **fit_options: Any) -> fr.History:
     """Trains, and returns the history."""
     model = recipe.model(len(text.alphabet))
     training, validation = split(text, recipe)
     params, state = start(model, recipe)
     return fr.fit(
-        functools.partial(loss, model),
+        functools.partial(loss, model) if recipe.dropout else lambda *arguments: loss(model, *arguments),
         params,
         recipe.optimizer(),
         training,
@@ -113,8 +124,12 @@ def load(path: str) -> tuple[fr.Checkpoint, Recipe]:
     saved = fr.load(path)
     try:
         recipe = Recipe(**saved.metadata["recipe"])
-        recipe.model(len(saved.metadata["alphabet"]))
-    except (LookupError, TypeError):
+        if not 0 < recipe.layers <= len(saved.params):
+            raise ValueError
+        model = recipe.model(len(saved.metadata["alphabet"]))
+        expected = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+        chex.assert_trees_all_equal_shapes(saved.params, expected)
+    except (LookupError, TypeError, ValueError, AssertionError):
         raise ValueError(f"{path} does not hold a language model from `funcrnn train`.") from None
     return saved, recipe
 
@@ -125,7 +140,9 @@ def sample(path: str, prompt: str, length: int, temperature: float, seed: int) -
     alphabet, params = saved.metadata["alphabet"], saved.result
     model = recipe.model(len(alphabet))
     tokens = encode(prompt or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
-    logits, state = fr.unroll(model, params, tokens[None])
+    logits, state = fr.unroll(model, params, tokens[None, :_SAMPLED_AT_ONCE])
+    for done in range(_SAMPLED_AT_ONCE, len(tokens), _SAMPLED_AT_ONCE):  # a long prompt's logits would fill the memory
+        logits, state = fr.unroll(model, params, tokens[None, done : done + _SAMPLED_AT_ONCE], state)
 
     @jax.jit
     def write(params: Params, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import os
+import pathlib
 import stat
 import unicodedata
 import zlib
@@ -12,20 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from funcrnn.cli.memory import check_fits, host_memory
+
 _CHUNK = 1 << 20
 _CODE_POINTS = 0x110000
 _MOST_CHARACTERS = 1 << 16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _CONTROLS = [*range(1, 9), *range(14, 27), *range(28, 32)]  # not white space, nor the escape in coloured logs
 
 
-class Text(NamedTuple):
+class TokenizedText(NamedTuple):
     """`tokens[i]` is the place of the text's i-th character in `alphabet`, which is sorted."""
 
     tokens: np.ndarray
@@ -36,17 +31,21 @@ class Text(NamedTuple):
         return zlib.crc32(self.tokens.data, zlib.crc32(self.alphabet.encode()))
 
 
-def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> Text:
-    """Reads the file in two passes, so that only the tokens are ever held: one or two bytes a character."""
+def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> TokenizedText:
+    """Reads the file in two passes, so that only the tokens are kept: one or two bytes a character."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise ValueError(f"{path} is not an ordinary file. Pass one text file.")
+    check_fits(f"Reading {path}", os.path.getsize(path), host_memory(), "Train on a part of it.")
+    encoding = encoding or _detected_encoding(path)
     try:
-        return _read(path, encoding or _guess_encoding(path))
+        return _read(path, encoding)
     except UnicodeError as error:
-        raise ValueError(f"{path} is not valid text ({_where(error)}). Name its encoding with --encoding.") from None
+        raise ValueError(
+            f"{path} is not valid {encoding}: {_where(error)}. Name its encoding with --encoding."
+        ) from None
 
 
-def text_of(string: str) -> Text:
+def text_of(string: str) -> TokenizedText:
     return _tokenized("The text", lambda: [_tidied(string)])
 
 
@@ -58,7 +57,7 @@ def encode(string: str, alphabet: str) -> np.ndarray:
     return np.array([alphabet.index(character) for character in string], np.int32)
 
 
-def _read(path: str | os.PathLike[str], encoding: str) -> Text:
+def _read(path: str | os.PathLike[str], encoding: str) -> TokenizedText:
     def chunks() -> Iterator[str]:
         with open(path, encoding=encoding) as file:
             # Ending a chunk at a line's end keeps a letter together with its accents.
@@ -73,7 +72,7 @@ def _tidied(string: str) -> str:
     return unicodedata.normalize("NFC", string.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _tokenized(name: str, chunks: Callable[[], Iterable[str]]) -> Text:
+def _tokenized(name: str, chunks: Callable[[], Iterable[str]]) -> TokenizedText:
     counts = np.zeros(_CODE_POINTS, np.int64)
     for chunk in chunks():
         found = np.bincount(_code_points(chunk))
@@ -94,40 +93,25 @@ def _tokenized(name: str, chunks: Callable[[], Iterable[str]]) -> Text:
         filled += len(chunk)
     if filled != len(tokens):
         raise ValueError(f"{name} changed while it was being read. Train on a copy.")
-    return Text(tokens, "".join(map(chr, points)))
+    return TokenizedText(tokens, "".join(map(chr, points)))
 
 
 def _code_points(string: str) -> np.ndarray:
     return np.frombuffer(string.encode("utf-32-le"), "<u4")
 
 
-def _guess_encoding(path: str | os.PathLike[str]) -> str:
-    with open(path, "rb") as file:
-        start = file.read(4096)
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-        return marked
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 + 10 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "cp1252" if _is_8_bit(path) else "utf-8"
+def _detected_encoding(path: str | os.PathLike[str]) -> str:
+    import chardet
 
-
-def _is_8_bit(path: str | os.PathLike[str]) -> bool:
-    """Whether most of what is not ASCII is not UTF-8. UTF-8 with a few bad bytes must not be read as something else."""
-    valid = invalid = 0
-    with open(path, encoding="utf-8", errors="surrogateescape") as file:
-        while chunk := file.read(_CHUNK):
-            if "\0" in chunk:
-                raise ValueError(f"{path} looks like a binary file: it holds NUL bytes. Pass plain text.")
-            if not chunk.isascii():
-                decoded = len(chunk.encode("utf-32-le", "ignore")) // 4
-                valid += decoded - len(chunk.encode("ascii", "ignore"))
-                invalid += len(chunk) - decoded
-    return invalid > 10 * valid
+    data = pathlib.Path(path).read_bytes()
+    if not data:
+        raise ValueError(f"{path} is empty.")
+    if (encoding := chardet.detect(data, max_bytes=len(data))["encoding"]) is None:
+        raise ValueError(f"{path} looks like a binary file. Pass plain text, or name its encoding with --encoding.")
+    return encoding
 
 
 def _where(error: UnicodeError) -> str:
     if not isinstance(error, UnicodeDecodeError):
         return str(error)
-    encoding = "Windows-1252" if error.encoding == "charmap" else error.encoding
-    return f"as {encoding}, it breaks at the end of {error.object[max(0, error.start - 20) : error.end]!r}"
+    return f"it breaks at the end of {error.object[max(0, error.start - 20) : error.end]!r}"

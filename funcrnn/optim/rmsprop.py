@@ -19,7 +19,12 @@ from funcrnn.optim.trees import check_gradient, gradient_leaves, is_none, is_tra
 
 
 class RMSPropState(NamedTuple):
-    """The number of updates so far, and the slots v, a and m: each a tree like the parameters, or None if unused."""
+    """The number of updates so far, and the slots v, a and m: each a tree like the parameters, or None if unused.
+
+    >>> import funcrnn as fr
+    >>> isinstance(fr.rmsprop(0.1).init(1.0), fr.RMSPropState)
+    True
+    """
 
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     mean_square: PyTree

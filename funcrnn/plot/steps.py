@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import chex
 import numpy as np
 
 from funcrnn.cell import Params, PyTree, State
@@ -136,6 +137,7 @@ def _one_row(leaves: dict[str, Any], row: int, layer: Any, xs: PyTree, state: St
 
 
 def _heat_map(bands: dict[str, np.ndarray], ax: Axes | None, **colours: Any) -> Axes:
+    chex.assert_equal_shape_suffix(list(bands.values()), 1)
     ax = given_or_new(ax)
     image = ax.imshow(np.concatenate(list(bands.values())), aspect="auto", interpolation="nearest", **colours)
     heights = np.array([len(band) for band in bands.values()])

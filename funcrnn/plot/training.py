@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from funcrnn.display import printable
 from funcrnn.plot.axes import given_or_new
@@ -10,10 +10,8 @@ from funcrnn.plot.axes import given_or_new
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from funcrnn.train.history import History
 
-
-def history(history: History, ax: Axes | None = None, *, metric: str = "loss") -> Axes:
+def history(history: Any, ax: Axes | None = None, *, metric: str = "loss") -> Axes:
     """Draws the training and validation loss of a run of `fit` against the step, or another `metric` of the loss's.
 
     >>> import funcrnn as fr

@@ -39,6 +39,11 @@ class Batches:
     """One epoch of batches. It has a length, can be indexed, and gives the same batches each time it is iterated.
 
     `plan(rng)` lists what goes into each batch, and `build` turns one entry into arrays. With no seed, `rng` is None.
+
+    >>> import funcrnn as fr
+    >>> batches = fr.bucket_batches([[1], [2], [3]], 2)
+    >>> isinstance(batches, fr.Batches), len(batches.for_epoch(1))
+    (True, 2)
     """
 
     def __init__(

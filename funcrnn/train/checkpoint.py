@@ -17,7 +17,7 @@ from funcrnn.atomic import write_atomically
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.train import devices, tree_codec
 
-FORMAT = 1
+FORMAT = 2
 FilePath = str | os.PathLike[str]
 
 
@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
         key: A random key.
         position: The place in the data. `fit` writes `{"step": ..., "epoch": ..., "batch": ...}`.
         state: The recurrent state, carried from one batch to the next.
-        best_params: The parameters with the lowest validation loss, if `fit` had `patience`.
+        best_params: The parameters with the lowest validation loss, if `fit` had `patience`. Use `.result`.
         metadata: Plain JSON values, such as the model's sizes.
 
     >>> import funcrnn as fr
@@ -102,14 +102,20 @@ def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None) -> Non
     arrays: tree_codec.Arrays = {}
     trees = {name: tree_codec.encode(devices.local(tree), name, arrays) for name, tree in parts.items()}
     header = {"format": FORMAT, "crc32": _checksum(arrays), "trees": trees, **plain}
+    header["header_crc32"] = _header_checksum(header, arrays)
     if jax.process_index() == 0:
         write_atomically(path, safetensors.numpy.save(arrays, {"funcrnn": json.dumps(header)}))
 
 
 def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any]:
-    """The checkpoint, with each part that is named in `likes` held against it, and the history, as NumPy arrays."""
+    """The checkpoint, with each part that is named in `likes` compared with it, and the history, as NumPy arrays."""
     header, arrays = _read_file(path)
     try:
+        # Asking for the field as well notices a 2 that has turned into a 1.
+        if (header["format"] != 1 or "header_crc32" in header) and header.get("header_crc32") != _header_checksum(
+            header, arrays
+        ):
+            raise ValueError("its header does not match its checksum")
         if header["crc32"] != _checksum(arrays):
             raise ValueError("its values do not match their checksum")
         parts = {name: tree_codec.decode(outline, name, arrays) for name, outline in header["trees"].items()}
@@ -179,6 +185,13 @@ def _why_unreadable(start: bytes, error: Exception) -> str:
     if start[8:9] == b"{" or start[4:8] == bytes(len(start[4:8])):
         return f"is truncated or damaged ({error})."
     return "is not a safetensors file. For other frameworks' weights, use `fr.interop.load`."
+
+
+def _header_checksum(header: Mapping[str, Any], arrays: tree_codec.Arrays) -> int:
+    """It covers every field, known to this version or not, and what safetensors says of each tensor."""
+    fields = {name: value for name, value in header.items() if name != "header_crc32"}
+    tensors = [[name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays)]
+    return zlib.crc32(json.dumps([fields, tensors]).encode())
 
 
 def _checksum(arrays: tree_codec.Arrays) -> int:

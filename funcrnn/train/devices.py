@@ -5,10 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from funcrnn.cell import PyTree
+
+
+def copied(batch: PyTree) -> PyTree:
+    """`batch` in memory of its own. JAX reads host memory in place and late, when a loader may have filled it again."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not _may_share_a_buffer(leaf)):
+            return leaf
+        return np.asarray(leaf).copy()
+
+    return jax.tree.map(copy, batch)
 
 
 def row_specs(tree: PyTree, axes: tuple[str, ...]) -> PyTree:
@@ -45,7 +58,7 @@ def local(tree: PyTree) -> PyTree:
             return leaf
         if leaf.is_fully_replicated:
             return leaf.addressable_data(0)
-        whole = _multihost().process_allgather(leaf, tiled=True) if _spans_processes(leaf) else jax.device_get(leaf)
+        whole = multihost_utils.process_allgather(leaf, tiled=True) if _spans_processes(leaf) else jax.device_get(leaf)
         return jax.device_put(whole)
 
     return jax.tree.map(fetch, tree)
@@ -53,18 +66,17 @@ def local(tree: PyTree) -> PyTree:
 
 def of_every_process(number: int, mesh: Mesh | None) -> list[int]:
     """The number that each process passed. It waits for them all."""
-    return _multihost().process_allgather(np.int32(number)).ravel().tolist() if is_shared(mesh) else [number]
+    return multihost_utils.process_allgather(np.int32(number)).ravel().tolist() if is_shared(mesh) else [number]
 
 
 def is_shared(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.is_multi_process
 
 
+def _may_share_a_buffer(leaf: jax.Array) -> bool:
+    on_host = leaf.is_fully_addressable and all(device.platform == "cpu" for device in leaf.devices())
+    return on_host and len(leaf.devices()) == 1 and leaf.ndim > 0 and isinstance(leaf.dtype, np.dtype)
+
+
 def _spans_processes(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-
-
-def _multihost() -> Any:
-    from jax.experimental import multihost_utils
-
-    return multihost_utils

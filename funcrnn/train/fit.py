@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.sharding import Mesh
 
-from funcrnn.atomic import check_writable
-from funcrnn.cell import Params, PyTree, State, takes_key
+from funcrnn.cell import Params, PyTree, State
+from funcrnn.train import devices
 from funcrnn.train.batch import check_count
 from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
 from funcrnn.train.history import History
-from funcrnn.train.loop import Loop, Periods
-from funcrnn.train.progress import deferred_interrupt, progress_bar
-from funcrnn.train.run import START, Run, resumed
+from funcrnn.train.loop import Periods, TrainingLoop
+from funcrnn.train.progress import progress_bar
+from funcrnn.train.run import START, TrainingRun, resumed
+from funcrnn.train.run_file import claimed
 from funcrnn.train.step import train_step, validation_step
+from funcrnn.train.stopping import StopSignals
 
 
 def fit(
@@ -49,7 +50,7 @@ def fit(
     """Minimises `loss` with any optax optimiser. Returns the parameters and a history, which has a `.plot()`.
 
     Ctrl-C and a non-finite loss both end the run with a warning, and the last good parameters are saved and returned.
-    `history.stopped` says why it ended.
+    `history.stopped` says why it ended. With a `path`, SIGTERM saves the run and then exits the process.
 
     Args:
         loss: `loss(params, batch)` gives the mean over the batch's rows. Or it gives a dict: "loss"; "weight", the
@@ -62,10 +63,11 @@ def fit(
         clip: The largest global norm of the gradient.
         validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
         patience: Stop after this many validations in a row with no new lowest loss, and return the best parameters.
-            In a saved file they are `result`; `params` are the last ones, from which a run resumes.
+            In a saved file they are `.result`; `.params` are the last ones, from which a run resumes.
         callback: `callback(params, history)`, called at each report. A result of True stops the run.
         report_every: The steps between reports. Only a report, a validation or a save waits for the device.
-        path: A file to save to every `save_every` steps and at the end, with `metadata`.
+        path: A file to save to every `save_every` steps and at the end, with `metadata`. It must be new or funcrnn's
+            own. If the last save fails, the `OSError` has the run as its `history`.
         resume: Go on from `path` if it exists, exactly as if the run had not been broken.
         mesh: Split each batch by rows over all its devices. Every process passes the same, whole batches.
         progress: Whether to show a progress bar.
@@ -76,29 +78,42 @@ def fit(
     >>> round(float(w), 1), history.stopped
     (3.0, 'finished')
     """
-    epochs = 1 if steps is None and epochs is None else epochs
+    unlimited = steps is None and epochs is None
+    epochs = 1 if unlimited else epochs
     _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
     _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
-    _check_file(path, resume, metadata)
-    _check_key(loss, key)
+    if path is None and resume:
+        raise ValueError("`resume=True` needs `path`, the file that the run saves to.")
+    if unlimited and patience:
+        message = "With neither `epochs` nor `steps` the run ends after one epoch, whatever its `patience`."
+        warnings.warn(f"{message} Pass an upper limit, such as `epochs=1000`.", RuntimeWarning, stacklevel=2)
+    plain_values(metadata=metadata)
     step, score = train_step(loss, optimizer, clip=clip, mesh=mesh), validation_step(loss, mesh)
     fresh = Checkpoint(params, optimizer.init(params), key, dict(START), state, metadata=metadata)
-    history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path is not None else History(fresh)
-    run = Run(history, step)
-    held_out = list(validation) if isinstance(validation, Iterator) else validation
-    validate = None if held_out is None else lambda: run.validate(score, held_out, state, keep_best=bool(patience))
-    total = total_steps(batches, steps, epochs)
-    with progress_bar(progress, run.step, total) as bar, deferred_interrupt() as interrupt:
-        periods = Periods(report_every, validate_every, save_every)
-        loop = Loop(run, periods, validate, patience, callback, path, mesh, bar, interrupt)
-        loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
+    held_out = list(map(devices.copied, validation)) if isinstance(validation, Iterator) else validation
+    signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
+
+    def validate() -> None:
+        run.validate(score, signals.watching(cast(Any, held_out)), state, keep_best=bool(patience))
+
+    with claimed(path, mesh):
+        history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path else History(fresh)
+        run, every = TrainingRun(history, loss, step), Periods(report_every, validate_every, save_every)
+        with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
+            loop = TrainingLoop(
+                run, every, None if held_out is None else validate, patience, callback, path, mesh, bar, signals
+            )
+            loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
     for message in _bad_news(run, steps if epochs is None else None, path):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+    signals.pass_on()
     return history.checkpoint.result, history
 
 
-def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> Iterator[str]:
+def _bad_news(run: TrainingRun, steps: int | None, path: FilePath | None) -> Iterator[str]:
     kept = "kept" if path is None else f"saved in {path}"
+    if run.history.checkpoint.best_params is not None:
+        kept += ", and the best ones are the checkpoint's `.result`"
     if run.history.stopped == "non-finite":
         cause = "the update is not finite" if math.isfinite(run.failed_loss) else f"the loss is {run.failed_loss}"
         yield (
@@ -106,8 +121,8 @@ def _bad_news(run: Run, steps: int | None, path: FilePath | None) -> Iterator[st
             "Look for NaN in the data or for a token or class out of range, lower the learning rate, or clip the "
             "gradient."
         )
-    if run.history.stopped == "interrupted":
-        yield f"Training was interrupted after step {run.step}. The parameters are {kept}."
+    if run.history.stopped in ("interrupted", "terminated"):
+        yield f"Training was {run.history.stopped} after step {run.step}. The parameters are {kept}."
     if not all(map(math.isfinite, run.history.validation["loss"])):
         yield "A validation loss was not finite. Look for NaN in its data, or for a token or class out of range."
     if run.history.stopped == "finished" and run.step < (1 if steps is None else steps):
@@ -130,17 +145,3 @@ def _check_data(batches: Any, epochs: int | None, validation: Any, **needing_val
         check_batches("validation", validation)
     elif given := [name for name, value in needing_validation.items() if value is not None]:
         raise ValueError(f"`{given[0]}` needs `validation`, the batches to validate on.")
-
-
-def _check_key(loss: Callable[..., Any], key: jax.Array | None) -> None:
-    if key is None and takes_key(loss) and inspect.signature(loss).parameters["key"].default is inspect.Parameter.empty:
-        message = "The loss needs a `key`, but `fit` was given none, so dropout is off. Pass `key=jax.random.key(0)`."
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-
-def _check_file(path: FilePath | None, resume: bool, metadata: Any) -> None:
-    if path is None and resume:
-        raise ValueError("`resume=True` needs `path`, the file that the run saves to.")
-    if path is not None and jax.process_index() == 0:
-        check_writable(path)
-    plain_values(metadata=metadata)

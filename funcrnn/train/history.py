@@ -21,10 +21,17 @@ class History:
     """What happened in `fit`.
 
     Attributes:
-        checkpoint: The latest parameters, optimiser state, recurrent state and position.
+        checkpoint: The latest parameters, optimiser state, recurrent state and position. Its `.result` is what `fit`
+            returned.
         training: "step", "loss" and each of the loss's other entries, as lists with one value a step, from step 1.
         validation: The same, with one value for each validation.
-        stopped: Why the run ended: "finished", "patience", "callback", "interrupted" or "non-finite". None until then.
+        stopped: Why the run ended: "finished", "patience", "callback", "interrupted", "terminated" or "non-finite".
+            None until then.
+
+    >>> import funcrnn as fr
+    >>> _, history = fr.fit(lambda w, x: (w - x) ** 2, 0.0, fr.rmsprop(0.1), [1.0], steps=3, progress=False)
+    >>> history.training["step"], history.stopped
+    ([1, 2, 3], 'finished')
     """
 
     checkpoint: Checkpoint

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,11 @@ from funcrnn.train.checkpoint import FilePath
 from funcrnn.train.epochs import END_OF_EPOCH
 from funcrnn.train.history import History, validations_since_best
 from funcrnn.train.progress import show
-from funcrnn.train.run import Run
+from funcrnn.train.run import TrainingRun
+from funcrnn.train.run_file import rescued, save_run
+from funcrnn.train.stopping import StopSignals
+
+_REASONS = (None, "callback", "interrupted", "terminated")  # among processes, the last of these wins
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +30,10 @@ class Periods:
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class TrainingLoop:
     """When each thing is done. It depends on the step's number alone, so all processes and resumed runs agree."""
 
-    run: Run
+    run: TrainingRun
     every: Periods
     validate: Callable[[], None] | None
     patience: int | None
@@ -38,30 +41,33 @@ class Loop:
     path: FilePath | None
     mesh: Mesh | None
     bar: Any
-    interrupt: threading.Event
+    signals: StopSignals
 
     def train(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
         run, history, first = self.run, self.run.history, self.run.step
         try:
-            self._until_stopped(batches, steps)
+            self._until_stopped(self.signals.watching(batches), steps)
         except KeyboardInterrupt:
             if devices.is_shared(self.mesh):
                 raise
-            history.stopped = "interrupted"
-        except Exception:
+            history.stopped = self.signals.reason or "interrupted"
+        except Exception as error:
             if run.step > first and not devices.is_shared(self.mesh):
-                with contextlib.suppress(Exception):  # the first error is the one to report
+                try:
                     self._finish()
+                except Exception as second:  # the first error is the one to report
+                    error.add_note(str(second))
+                    vars(error).update(history=history)
             raise
         history.stopped = history.stopped or "finished"
         self._finish()
 
     def _until_stopped(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
         run, history = self.run, self.run.history
-        item = next(batches, None) if run.step < steps else None
-        if self._validation_is_due():  # a resumed run may have been broken off in the middle of it
+        if due := self._validation_is_due():  # a resumed run may have been broken off in the middle of it
             self._pause(validate=True)
-        elif item and self.validate and (self.every.validate is not None or item[2] is not END_OF_EPOCH):
+        item = next(batches, None) if run.step < steps else None
+        if not due and item and self.validate and (self.every.validate is not None or item[2] is not END_OF_EPOCH):
             run.forget_closing_validation()
         self._check_patience()
         while item and not history.stopped:
@@ -75,8 +81,10 @@ class Loop:
         self.run.settle()
         show(self.bar, self.run.history)
         if self.path is not None:
-            self.run.save(self.path)
-            devices.of_every_process(0, self.mesh)  # so that no process returns before the file is there
+            try:
+                save_run(self.path, self.run.history, self.mesh)
+            except OSError as error:
+                raise rescued(error, self.path, self.run.history) from None
 
     def _validation_is_due(self) -> bool:
         return self.every.validate is not None and self.run.step > 0 and self.run.step % self.every.validate == 0
@@ -91,7 +99,7 @@ class Loop:
         report = run.step % every.report == 0
         validate = self._validation_is_due()
         save = self.path is not None and run.step % every.save == 0
-        if report or validate or save or (self.interrupt.is_set() and not devices.is_shared(self.mesh)):
+        if self.signals.due_after_step() or report or validate or save:
             self._pause(report=report, validate=validate, save=save)
 
     def _pause(self, *, report: bool = False, validate: bool = False, save: bool = False) -> None:
@@ -103,11 +111,18 @@ class Loop:
             self.validate()
             self._check_patience()
         if save and self.path is not None:
-            run.save(self.path)
+            try:
+                save_run(self.path, history, self.mesh)
+            except OSError as error:
+                message = f"The run could not be saved, and goes on until the next try: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
         show(self.bar, history)
         enough = report and self.callback is not None and _is_true(self.callback(history.checkpoint.params, history))
-        votes = devices.of_every_process(2 if self.interrupt.is_set() else int(enough), self.mesh)
-        history.stopped = history.stopped or (None, "callback", "interrupted")[max(votes)]
+        vote = _REASONS.index(self.signals.reason or ("callback" if enough else None))
+        reason = _REASONS[max(devices.of_every_process(vote, self.mesh))]
+        history.stopped = history.stopped or reason
+        if reason == "terminated":
+            self.signals.reason = reason
 
     def _check_patience(self) -> None:
         if self.patience is not None and validations_since_best(self.run.history) >= self.patience:

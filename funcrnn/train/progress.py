@@ -1,14 +1,10 @@
-"""The two things that a person does with a running fit: watch it, and interrupt it."""
+"""The progress bar of `fit`."""
 
 from __future__ import annotations
 
-import contextlib
-import signal
 import statistics
 import sys
-import threading
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -31,23 +27,3 @@ def show(bar: Any, history: History) -> None:
     text = ", ".join(f"{name} {statistics.fmean(values):#.4g}" for name, values in losses.items() if values)
     bar.set_postfix_str(text, refresh=False)
     bar.update(history.step - bar.n)
-
-
-@contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into an event, so that a run can stop between steps. A second is raised as usual."""
-    pressed = threading.Event()
-    ours = threading.current_thread() is threading.main_thread()
-    if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield pressed
-        return
-
-    def note(*_: Any) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        pressed.set()
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,16 +14,18 @@ from funcrnn.cell import PyTree
 from funcrnn.train import checkpoint, devices, tree_codec
 from funcrnn.train.checkpoint import Checkpoint, FilePath
 from funcrnn.train.history import History, append, validations_since_best
+from funcrnn.train.noise import warn_of_missing_key
 from funcrnn.train.objective import Metrics
 
 START = {"step": 0, "epoch": 0, "batch": 0}
 
 
-class Run:
+class TrainingRun:
     """`now` runs ahead of the device. `history` lags behind it, and `settle` brings the two together."""
 
-    def __init__(self, history: History, step: Callable[..., Any]) -> None:
+    def __init__(self, history: History, loss: Callable[..., Any], step: Callable[..., Any]) -> None:
         self.history, self.now, self._step = history, history.checkpoint, step
+        self._unchecked_loss: Callable[..., Any] | None = loss
         self.failed_loss = np.nan
         self._enabled: Any = np.True_
         self._unread: list[tuple[dict[str, int], Metrics]] = []
@@ -34,6 +36,9 @@ class Run:
 
     def advance(self, batch: PyTree, epoch: int, index: int) -> None:
         now = self.now
+        if now.key is None and self._unchecked_loss is not None:
+            loss, self._unchecked_loss = self._unchecked_loss, None
+            warn_of_missing_key(loss, now.params, devices.copied(batch), *([] if now.state is None else [now.state]))
         key = None if now.key is None else jax.random.fold_in(now.key, self.step)
         params, opt_state, state, metrics = self._step(now.params, now.opt_state, batch, now.state, key, self._enabled)
         position = {"step": self.step + 1, "epoch": epoch, "batch": index + 1}
@@ -71,14 +76,9 @@ class Run:
             for column in table.values():
                 column.pop()
 
-    def save(self, path: FilePath) -> None:
-        tables = {"training": self.history.training, "validation": self.history.validation}
-        arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
-        checkpoint.write(path, self.history.checkpoint, arrays)
-
 
 def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: bool) -> History:
-    """The run in the file, held against `fresh`; or, if there is no file yet, the start of `fresh`."""
+    """The run in the file, compared with `fresh`; or, if there is no file yet, the start of `fresh`."""
     history = _history_in(path, fresh) if os.path.exists(path) else History(fresh)
     if len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
         raise ValueError(f"Every process must resume from the same {path}; they found it at steps {steps}.")
@@ -87,7 +87,7 @@ def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: 
     elif history.checkpoint.best_params is None and np.isfinite(history.validation["loss"]).any():
         raise ValueError(
             f"{path} was trained without `patience`, so its best parameters were not kept. "
-            "Resume without it, or pass the file's `params` to a new run."
+            "Resume without it, or pass the file's `.result` to a new run."
         )
     return history
 
@@ -95,7 +95,7 @@ def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: 
 def _history_in(path: FilePath, fresh: Checkpoint) -> History:
     saved, tables = checkpoint.read(path, params=fresh.params, opt_state=fresh.opt_state, state=fresh.state)
     if tables is None:
-        raise ValueError(f"{path} was not written by `fit`, so there is no run to resume. Pass its `params` to `fit`.")
+        raise ValueError(f"{path} was not written by `fit`, so there is no run to resume. Pass its `.result` to `fit`.")
     for name in ("key", "state"):
         if (getattr(saved, name) is None) != (getattr(fresh, name) is None):
             raise ValueError(f"To resume {path}, pass `{name}` if and only if the run that wrote it did.")

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,6 +48,7 @@ def train_step(
         grads = jax.tree.map(jnp.conj, grads if clip is None else _clipped(grads, clip))
         updates, next_opt_state = optimizer.update(grads, opt_state, params, **extras(objective, metrics, grads))
         next_params = optax.apply_updates(params, updates)
+        chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, next_params)))
         applied = enabled & jnp.isfinite(metrics["loss"]) & _still_finite(params, next_params)
         params, opt_state, state = optax.tree.where(
             applied, (next_params, next_opt_state, state), (params, opt_state, objective.state)
@@ -80,12 +82,12 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
 
-    filler = _FillerWatch()
+    empty_rows = _EmptyRowWarning()
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-            return body(Objective(loss, batch, state, key, axes, filler.note_no_weight), *shared)
+            return body(Objective(loss, batch, state, key, axes, empty_rows.note_no_weight), *shared)
 
         if mesh is None:
             return on_device(shared, batch, state, key)
@@ -95,19 +97,19 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
         return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, batch, state, key)
 
     def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        batch = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch)
+        batch = devices.copied(batch)
         if mesh is None:
             results = run((), shared, batch, state, key)
         else:
             axes = devices.dividing_axes((batch, state), mesh)
             results = run(axes, devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
-        filler.check(batch)
+        empty_rows.check(batch)
         return results
 
     return call
 
 
-class _FillerWatch:
+class _EmptyRowWarning:
     """Warns once of a loss that is a plain mean over rows, some of which only fill up a batch and have labels of 0."""
 
     def __init__(self) -> None:

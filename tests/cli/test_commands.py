@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -122,6 +123,8 @@ def test_inspect(run, shared_data):
         (["train", "text", "--out", "text"], "would overwrite the text"),
         (["train", "--out", "text"], "which is no funcrnn model"),
         (["train", "--out", "old", "--resume"], "trained on another text"),
+        (["train", "--out", "text", "--resume"], "which is no funcrnn model"),
+        (["train", "--hidden", 8192, "--layers", 16, "--batch-size", 4096, "--window", 16384], "GB of memory"),
         (["train", "text", "--out", "old", "--resume", "--hidden", 9], "trained with --hidden 8"),
         (["train", "text", "--out", "old", "--resume", "--steps", 9], "300 steps already"),
         (["sample", "missing"], "missing: No such file"),
@@ -137,3 +140,51 @@ def test_each_mistake_gets_one_line(run, arguments, message):
     fr.save("bare", {})
     status, out, err = run(*arguments)
     assert status and not out and re.fullmatch(f"funcrnn: error: .*{message}.*\n", err)
+
+
+def test_the_encoding_is_printed_and_can_be_named(run, monkeypatch):
+    monkeypatch.setattr(cli.language_model, "explain", lambda *_: sys.exit(0))
+    pathlib.Path("text").write_bytes(
+        ("В лесу было тихо, и только ветер шумел в высоких соснах.\n" * 9).encode("cp1251")
+    )
+    _, out, err = run("train", "text", *TINY)
+    assert "read as windows-1251" in out.lower() and "is a guess" in err
+    assert "read as koi8-r" in run("train", "text", *TINY, "--encoding", "koi8-r")[1]
+
+
+def test_sizes_are_compared_with_the_memory(run, monkeypatch):
+    monkeypatch.setattr(cli.commands, "host_memory", lambda: 1e9)
+    monkeypatch.setattr(cli.text, "host_memory", lambda: 30_000)
+    for sizes in (["--hidden", 8192], ["--embedding", 8192, "--window", 2000], ["--batch-size", 4096]):
+        status, _, err = run("train", "never_read", *sizes)
+        assert status == 1 and re.search("GB of memory, and there are 1.0 GB. Lower --hidden", err)
+    pathlib.Path("text").write_text("".join(map(chr, range(0x4E00, 0x4E00 + 9000))), encoding="utf-8")
+    monkeypatch.setattr(cli.commands, "host_memory", lambda: 1e8)
+    assert "A training step needs" in run("train", "text", "--encoding", "utf-8")[2]  # for its alphabet alone
+    pathlib.Path("text").write_text(TEXT * 40, encoding="utf-8")
+    assert "Reading text needs" in run("train", "text")[2]
+
+
+@pytest.mark.parametrize("size", ["layers", "hidden"])
+def test_a_files_own_sizes_must_be_those_of_its_weights(run, size):
+    saved = fr.load(PINNED)
+    saved.metadata["recipe"][size] = 10**8
+    fr.save("model", saved.params, metadata=saved.metadata)
+    assert "does not hold a language model" in run("sample", "model")[2]
+
+
+def test_a_long_prompt_is_read_in_pieces(run):
+    assert run("sample", PINNED, "--prompt", TEXT[:257], "--length", 18, "--temperature", 0)[1] == TEXT[:275] + "\n"
+
+
+def test_sigterm_saves_and_gives_143_and_a_second_run_is_refused(run, monkeypatch):
+    def show(*_):
+        monkeypatch.setattr("funcrnn.train.loop.show", lambda *_: None)
+        assert "Another run is saving to model.safetensors" in run("train", "text")[2]
+        assert callable(signal.getsignal(signal.SIGTERM))
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("funcrnn.train.loop.show", show)
+    with warnings.catch_warnings(action="default"):
+        status, _, err = run("train", "text", *TINY, "--quiet")
+    assert status == 143 and "terminated after step 10" in err and fr.load("model.safetensors").position["step"] == 10

@@ -7,7 +7,7 @@ import pytest
 
 from funcrnn.cli import terminal, text
 
-CLEAN = "Café “déjà vu” — 5 €\nsecond line\n" * 3
+CLEAN = "Café “déjà vu” — 5 €\nnous avons passé la journée à la fenêtre\n" * 3
 
 
 def read(tmp_path, content, **options):
@@ -21,6 +21,28 @@ def read(tmp_path, content, **options):
 def test_however_it_was_saved(tmp_path, monkeypatch, encoding, line_end):
     monkeypatch.setattr(text, "_CHUNK", 7)
     assert read(tmp_path, CLEAN.replace("\n", line_end).encode(encoding)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        *(
+            ("Вечером мы долго сидели у окна и слушали, как идёт дождь.\n", name)
+            for name in ("cp1251", "koi8-r", "cp866")
+        ),
+        ("今天晚上我们坐在窗户旁边，听了很长时间的雨声。\n", "gbk"),
+        ("今日の夜は窓のそばに座って、長い間雨の音を聞いていました。\n", "shift_jis"),
+    ],
+)
+def test_a_legacy_encoding(tmp_path, line, encoding):
+    assert read(tmp_path, (line * 5).encode(encoding)) == line * 5
+
+
+def test_the_whole_file_decides_its_encoding(tmp_path):
+    late = "plain words\n" * 30_000 + "é"
+    assert read(tmp_path, late.encode()) == late
+    with pytest.raises(ValueError, match=r"not valid utf-8.*bad \\xe9"):
+        read(tmp_path, b"a bad \xe9 byte", encoding="utf-8")
 
 
 def test_accents_apart_and_files_joined_with_their_marks(tmp_path):
@@ -40,7 +62,9 @@ def test_a_character_costs_about_a_byte(tmp_path, monkeypatch):
         (tmp_path / "text").write_text((CLEAN + "😀") * copies, encoding="utf-8")
         tracemalloc.start()
         try:
-            return np.array([len(text.read_text(tmp_path / "text").tokens), tracemalloc.get_traced_memory()[1]])
+            return np.array(
+                [len(text.read_text(tmp_path / "text", "utf-8").tokens), tracemalloc.get_traced_memory()[1]]
+            )
         finally:
             tracemalloc.stop()
 
@@ -57,11 +81,9 @@ def test_a_character_costs_about_a_byte(tmp_path, monkeypatch):
         (np.arange(1000, dtype="<u2").tobytes(), "binary"),
         (np.arange(1000, dtype="<u4").tobytes(), "binary"),
         (bytes(range(1, 128)), "binary"),
-        (CLEAN.encode() + b"bad \xe9 byte", r"not valid text \(as utf-8.*bad \\xe9"),
-        (CLEAN.encode("utf-16")[:-1], "not valid text"),
-        (b"neither \x81 encoding", "as Windows-1252.*--encoding"),
+        (CLEAN.encode("utf-16")[:-1], "--encoding"),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_what_is_not_text_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):

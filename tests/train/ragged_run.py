@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,13 @@ def run(mesh, **options):
     shapes = jax.eval_shape(CELL.init, jax.random.key(0), batches[0].data)
     params = jax.tree.map(lambda leaf: np.float32(rng.normal(size=leaf.shape)), shapes)
     options |= {"state": np.zeros((4, 3), np.float32), "validation": batches, "mesh": mesh, "progress": False}
-    return fr.fit(loss, params, fr.rmsprop(0.05), batches, epochs=2, clip=1.0, report_every=3, **options)[1]
+    return fr.fit(loss, params, fr.rmsprop(0.05), batches, epochs=3, clip=1.0, report_every=3, **options)[1]
+
+
+def preempt(*_):
+    """JAX takes the signal, and tells the other process from a thread of its own, which polls."""
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(3)
 
 
 def one_process(port, index, path):
@@ -37,8 +44,14 @@ def one_process(port, index, path):
     ctrl_c = (lambda *_: signal.raise_signal(signal.SIGINT)) if index == "1" else None
     signal.signal(signal.SIGINT, signal.default_int_handler)
     broken = run(mesh, path=path, callback=ctrl_c)
+    status = None
+    try:
+        run(mesh, path=path, resume=True, callback=preempt if index == "1" else None)
+    except SystemExit as stop:
+        status = stop.code
+    preempted = [status, fr.load(path).position["step"]]
     history = run(mesh, path=path, resume=True)
-    print(json.dumps([broken.stopped, broken.step, len(writes), history.training, history.validation]))
+    print(json.dumps([broken.stopped, broken.step, len(writes), preempted, history.training, history.validation]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import collections
+import contextlib
 import json
 import os
+import pathlib
+import zlib
 
 import chex
 import jax
@@ -11,6 +14,7 @@ import pytest
 import safetensors.numpy
 
 import funcrnn as fr
+from funcrnn.train import checkpoint
 from tests.support import normal
 
 PARAMS = {"lstm_0": {"w": normal(0, 2, 3), "b": normal(1, 3)}}
@@ -107,7 +111,7 @@ def test_a_write_that_fails_halfway_leaves_the_earlier_file_whole(path):
     resource = pytest.importorskip("resource")
     fr.save(path, PARAMS)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="too large"):
+    with pytest.raises(OSError, match=r"too large.*model\.safetensors"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
         try:
             fr.save(path, np.ones(1_000_000, np.float32))
@@ -141,7 +145,7 @@ def test_every_truncation_and_a_changed_value_are_refused(path):
         (lambda path: path.write_bytes(b"PK\x03\x04 and the rest of a zip"), "not a safetensors file"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda path: safetensors.numpy.save_file({"w": np.ones(2)}, path), "not written by funcrnn"),
-        (lambda path: rewrite_header(path, format=2), "format 2, and this funcrnn reads up to 1"),
+        (lambda path: rewrite_header(path, format=3), "format 3, and this funcrnn reads up to 2"),
         (lambda path: rewrite_header(path, format=None), "no format version"),
         (lambda path: rewrite_header(path, trees={"params": {"kind": "array"}}), "damaged"),
     ],
@@ -159,3 +163,43 @@ def test_bad_arguments_write_nothing(path):
     with pytest.raises(TypeError, match="plain JSON values; got a set"):
         fr.save(path, PARAMS, metadata={1})
     assert not os.listdir(path.parent)
+
+
+def test_no_changed_bit_of_the_header_changes_what_is_loaded(path):
+    fr.save(path, {"w": np.ones((2, 3), np.float32), "n": np.uint8([1])}, position=17, metadata={"rate": 0.5})
+    whole, saved = path.read_bytes(), repr(fr.load(path))
+    swaps = [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'format\\": 2', b'format\\": 1')]
+    flips = [whole[:i] + bytes([whole[i] ^ 1 << i % 7]) + whole[i + 1 :] for i in range(len(whole))]
+    for content in [whole.replace(*swap) for swap in swaps]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="header does not match its checksum"):
+            fr.load(path)
+    for content in flips:
+        path.write_bytes(content)
+        with contextlib.suppress(ValueError):
+            assert repr(fr.load(path)) == saved
+
+
+def test_a_further_field_is_ignored_but_covered_by_the_checksum_as_documented(path):
+    fr.save(path, np.ones(2, np.float32))
+    with safetensors.safe_open(path, "np") as file:
+        fields = json.loads(file.metadata()["funcrnn"]) | {"model": {"size": 2}}
+    del fields["header_crc32"]
+    crc = zlib.crc32(json.dumps([fields, [["params", "float32", [2]]]]).encode())
+    rewrite_header(path, model={"size": 2}, header_crc32=crc)
+    assert fr.load(path).params.tolist() == [1, 1]
+    rewrite_header(path, model={"size": 3})
+    with pytest.raises(ValueError, match="checksum"):
+        fr.load(path)
+
+
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
+def test_each_format_opens_whole(version):
+    file = pathlib.Path(__file__).with_name(f"format_{version}.safetensors")
+    with safetensors.safe_open(file, "np") as raw:
+        assert json.loads(raw.metadata()["funcrnn"])["format"] == version
+    (saved, history), tensors = checkpoint.read(file), safetensors.numpy.load_file(file)
+    assert type(saved.opt_state) is fr.RMSPropState and type(saved.state["lstm_0"]) is fr.LSTMState
+    assert saved.position["step"] == 300 and saved.metadata["recipe"]["hidden"] == 8
+    assert len(jax.tree.leaves((saved._replace(position=None, metadata=None), history))) == len(tensors)
+    np.testing.assert_array_equal(saved.params["lstm_0"]["u"], tensors["params/lstm_0/u"])

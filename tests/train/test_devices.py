@@ -51,10 +51,11 @@ def test_two_processes_stop_together_resume_and_write_one_file(alone, tmp_path):
     finally:
         for process in processes:
             process.kill()
-    for output, writes in zip(outputs, (2, 0), strict=True):
+    for output, writes in zip(outputs, (3, 0), strict=True):
         report = json.loads(next(line for line in output.splitlines() if line.startswith(b'["')))
         assert report[:3] == ["interrupted", 3, writes]
-        assert_close(report[3:], [alone.training, alone.validation])
+        assert report[3][0] == 143 and 6 < report[3][1] < 12
+        assert_close(report[4:], [alone.training, alone.validation])
     assert_close(fr.load(tmp_path / "run").params, alone.checkpoint.params)
 
 

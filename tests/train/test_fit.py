@@ -280,3 +280,25 @@ def test_patience_may_be_dropped_on_resuming_but_not_added(tmp_path):
     assert (fr.load(tmp_path / "run").result == last).all()
     with pytest.raises(ValueError, match="best parameters were not kept"):
         fit(**options, steps=12, patience=5)
+
+
+def test_patience_with_no_limit_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="ends after one epoch.*`epochs=1000`"):
+        fit(validation=BATCHES, patience=2)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, jax.device_put])
+def test_a_loader_may_fill_one_buffer_again_and_again(wrap):
+    memory = np.zeros(128 * 128 + 16, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][: 128 * 128].reshape(128, 128)  # aligned, so JAX reads it in place
+
+    def refilled():
+        for number in range(12):
+            buffer.fill(number)
+            yield wrap(buffer)
+
+    def slow(w, x):
+        return {"loss": (jnp.linalg.matrix_power(w, 32) * x).mean(), "batch": x.max()}
+
+    _, history = fit(slow, batches=refilled(), params=np.eye(128, dtype=np.float32) / 2, validation=refilled())
+    assert history.training["batch"] == list(range(12)) and history.validation["batch"] == [5.5]
