@@ -7,7 +7,7 @@ if(FUNCRNN_SANITIZE)
   add_compile_definitions(FUNCRNN_SANITIZE)
 endif()
 
-set(sources crew ffi frame group instruction_sets interpreter memory plan product sums timetable)
+set(sources ffi instruction_sets interpreter memory plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})
 set_target_properties(funcrnn_cpu PROPERTIES SUFFIX ".so")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import pathlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from funcrnn.engine.backends.cpu import library
+from funcrnn.engine.backends.cpu.cores import cores
 from funcrnn.engine.program import rows as ir
 
 # Work is counted in multiply-adds, of which a core does some 50,000 in a microsecond.
@@ -28,7 +28,7 @@ class Tuning:
     """The choices for one call.
 
     Attributes:
-        groups: the rows are dealt to this many groups, which never wait for each other.
+        groups: the rows are split into this many groups, which never wait for each other.
         members: the threads of each group. They share the columns of each product, unless `pipelined`.
         pipelined: one member runs the loop, and the others what comes before and after it.
         rows_at_once: a group takes this many rows through all steps, and then the next.
@@ -84,11 +84,6 @@ class Load(NamedTuple):
     def work(self, rows: int, steps: int) -> int:
         reading = _WEIGHT_READ_WORK * (self.weights + self.sums + (steps - 1) * self.loop_weights)
         return reading + steps * rows * (self.weights + self.sums + _COLUMN_WORK * self.columns)
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "group.h"
+#include "row_group.h"
 
 namespace funcrnn {
 namespace {
@@ -21,52 +21,42 @@ std::vector<Product> lay_out_products(const Plan& plan, Arena& arena) {
   return products;
 }
 
-Size stream_bytes(const Plan& plan) {
-  Size bytes = 0;
-  for (const Region& region : plan.regions) {
-    if (region.is_stream()) bytes += plan.rows * plan.steps * region.width * size_of(region.array->type);
-  }
-  return bytes;
-}
-
 }  // namespace
 
 void interpret(const Plan& plan, const Pool& pool) {
   FlushSubnormals flush;
   const Size group_count = plan.tuning.groups, members = plan.tuning.members;
-  const Size crew_size = group_count > 1 ? group_count : members;
-  Crew crew(pool, crew_size);  // First, so that its helpers wake up meanwhile.
-  std::vector<std::unique_ptr<Crew>> group_crews;
+  const Size team_size = group_count > 1 ? group_count : members;
+  ThreadTeam team(pool, team_size);  // First, so that its helpers wake up meanwhile.
+  std::vector<std::unique_ptr<ThreadTeam>> group_teams;
   for (Size g = 0; group_count > 1 && g < group_count; ++g)
-    group_crews.push_back(std::make_unique<Crew>(pool, members));
+    group_teams.push_back(std::make_unique<ThreadTeam>(pool, members));
 
   Arena arena;
   std::vector<Product> products = lay_out_products(plan, arena);
-  std::vector<Group> groups;
+  std::vector<RowGroup> groups;
   groups.reserve(group_count);
   std::vector<const Sums*> sums;
-  for (std::vector<Row>& rows : deal_rows(plan)) {
+  for (std::vector<Row>& rows : split_rows(plan)) {
     if (group_count > 1) arena.fence();
     sums.push_back(&groups.emplace_back(plan, products, std::move(rows), sums.empty(), arena).sums());
   }
 
-  expect_to_reuse(arena.taken() + stream_bytes(plan));
-
-  crew.share(crew_size, [&](Size piece) {
-    for (const Product& product : products) product.pack({piece, crew_size});
+  team.share(team_size, [&](Size piece) {
+    for (const Product& product : products) product.pack({piece, team_size});
   });
   std::vector<std::atomic<bool>> running(group_count);
-  crew.share(group_count, [&](Size g) {
-    if (group_count == 1) return groups[g].run(crew);
+  team.share(group_count, [&](Size g) {
+    if (group_count == 1) return groups[g].run(team);
     running[g] = true;
-    groups[g].run(*group_crews[g]);
-    group_crews[g]->dismiss();
+    groups[g].run(*group_teams[g]);
+    group_teams[g]->dismiss();
     // Cores differ in speed, most of all when they are shared, and ragged rows differ in length.
     for (Size i = 1; members == 1 && group_count <= pool.threads && i < group_count; ++i) {
-      if (running[(g + i) % group_count]) group_crews[(g + i) % group_count]->join_as_guest();
+      if (running[(g + i) % group_count]) group_teams[(g + i) % group_count]->lend_this_thread();
     }
   });
-  crew.share(crew_size, [&](Size piece) { Sums::gather(plan, sums, {piece, crew_size}); });
+  team.share(team_size, [&](Size piece) { Sums::gather(plan, sums, {piece, team_size}); });
 }
 
 }  // namespace funcrnn

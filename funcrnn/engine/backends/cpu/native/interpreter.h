@@ -1,7 +1,7 @@
 #pragma once
 
-#include "crew.h"
 #include "plan.h"
+#include "threads.h"
 
 namespace funcrnn {
 

@@ -63,14 +63,14 @@ struct Term {
   Size depth;
 };
 
-struct Stretch {
+struct ByteRange {
   const char* start;
   Size bytes;
 };
 
 // Memory that will be needed soon. A product keeps the memory system idle, so it is the time to fetch it.
-struct Wanted {
-  const Stretch* stretches;
+struct Prefetch {
+  const ByteRange* ranges;
   Size count;
 };
 
@@ -82,7 +82,7 @@ struct Multiplication {
   Range rows;  // At most kMostProductRows.
   Size width;
   bool backwards;  // Reads the right factor from its end.
-  Wanted wanted;
+  Prefetch prefetch;
 };
 
 // Copies `depth` rows of `width` columns into panels that lie `panel_step` bytes apart, and pads the last with zeros.

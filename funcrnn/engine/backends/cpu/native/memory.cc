@@ -1,7 +1,6 @@
 #include "memory.h"
 
 #include <algorithm>
-#include <atomic>
 #include <new>
 
 #ifdef __linux__
@@ -16,9 +15,9 @@ constexpr Size kLine = 64, kPage = Size{4} << 10,
 
 // AddressSanitizer can only guard separate allocations.
 #ifdef FUNCRNN_SANITIZE
-constexpr Size kSmallestChunk = 0, kLargestSharedChunk = 0;
+constexpr Size kSmallestChunk = 0, kLargestSharedChunk = 0, kLargestLeftOver = 0;
 #else
-constexpr Size kSmallestChunk = Size{24} << 10, kLargestSharedChunk = Size{4} << 20;
+constexpr Size kSmallestChunk = Size{24} << 10, kLargestSharedChunk = Size{4} << 20, kLargestLeftOver = Size{64} << 20;
 #endif
 
 char* aligned(char* address, Size alignment) {
@@ -35,33 +34,47 @@ void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes
 #endif
 }
 
-void expect_to_reuse([[maybe_unused]] Size bytes) {
-#ifdef __GLIBC__
-  constexpr Size kLargestThatCounts = Size{31} << 20;
-  static std::atomic<Size> largest{Size{128} << 10};
-  if (bytes <= largest || largest == kLargestThatCounts) return;
-  largest = std::min(2 * bytes, kLargestThatCounts);
-  void* volatile block = std::malloc(largest);
-  std::free(block);
-#endif
+struct Arena::Chunk {
+  explicit Chunk(Size bytes) : bytes(bytes), memory(new char[bytes + kLine]) { prefer_large_pages(start(), bytes); }
+  char* start() const { return aligned(memory.get(), kLine); }
+
+  Size bytes;
+  std::unique_ptr<char[]> memory;
+};
+
+std::atomic<Arena::Chunk*> Arena::left_over_{nullptr};
+
+Arena::Arena() {
+  if (Chunk* chunk = left_over_.exchange(nullptr)) take_from(std::unique_ptr<Chunk>(chunk));
+}
+
+Arena::~Arena() {
+  if (chunks_.empty()) return;
+  std::unique_ptr<Chunk> kept = std::move(chunks_[0]);
+  try {
+    if (chunks_.size() > 1 && taken_ < kLargestLeftOver) kept = std::make_unique<Chunk>(taken_ + taken_ / 8 + kPage);
+  } catch (const std::bad_alloc&) {  // The smaller one will do.
+  }
+  if (kept->bytes < 2 * kLargestLeftOver) delete left_over_.exchange(kept.release());
+}
+
+void Arena::take_from(std::unique_ptr<Chunk> chunk) {
+  next_ = chunk->start();
+  left_ = chunk->bytes;
+  chunks_.push_back(std::move(chunk));
 }
 
 void Arena::fence() {
   Size skipped = std::min<Size>(left_, aligned(next_, kPage) - next_);
+  taken_ += skipped;
   next_ += skipped;
   left_ -= skipped;
 }
 
 char* Arena::take(Size bytes) {
   bytes = round_up(bytes, kLine);
-  if (bytes > left_ || !next_) {
-    left_ = std::max(bytes, std::clamp(taken_, kSmallestChunk, kLargestSharedChunk));
-    chunks_.emplace_back();
-    chunks_.back().reset(static_cast<char*>(std::malloc(left_ + kLine)));
-    if (!chunks_.back()) throw std::bad_alloc();
-    next_ = aligned(chunks_.back().get(), kLine);
-    prefer_large_pages(next_, left_);
-  }
+  if (bytes > left_ || !next_)
+    take_from(std::make_unique<Chunk>(std::max(bytes, std::clamp(taken_, kSmallestChunk, kLargestSharedChunk))));
   taken_ += bytes;
   left_ -= bytes;
   next_ += bytes;

@@ -1,7 +1,7 @@
-// Scratch memory, which lives for one call.
+// Scratch memory for one call.
 #pragma once
 
-#include <cstdlib>
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -16,21 +16,18 @@ constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 // loop.
 void prefer_large_pages(char* data, Size bytes);
 
-// glibc gives freed memory back to the system once that exceeds twice the largest block that it has seen freed. A
-// training step frees more, in several blocks, and so would fault all its pages in again each time, at up to half its
-// running time. This frees one block as large as all of them, which it never touches. It changes no setting.
-void expect_to_reuse(Size bytes);
-
-// Hands out uninitialised memory on cache lines of its own, and frees it all at the end. Not for use by two threads.
+// Hands out uninitialised memory on cache lines of its own, until its end. Not for use by two threads.
+// Fresh pages cost a fault each, so an arena leaves one chunk, large enough for all that it took, to the next.
 class Arena {
  public:
+  Arena();
+  ~Arena();
+
   char* take(Size bytes);
 
   // Comes between memory that different threads write. A prefetcher runs on to the end of a page, and takes lines that
   // the other core must then fetch back.
   void fence();
-
-  Size taken() const { return taken_; }
 
   template <class T>
   T* take_array(Size count) {
@@ -38,11 +35,12 @@ class Arena {
   }
 
  private:
-  struct Free {
-    void operator()(char* chunk) const { std::free(chunk); }
-  };
+  struct Chunk;
+  static std::atomic<Chunk*> left_over_;
 
-  std::vector<std::unique_ptr<char, Free>> chunks_;
+  void take_from(std::unique_ptr<Chunk> chunk);
+
+  std::vector<std::unique_ptr<Chunk>> chunks_;
   char* next_ = nullptr;
   Size left_ = 0, taken_ = 0;
 };

@@ -27,7 +27,7 @@ Range Share::of(Range whole, Size multiple) const {
   return {edge(piece), edge(piece + 1)};
 }
 
-// A narrow product is dealt in single panels, or some would get none of it.
+// A narrow product is split in single panels, or some would get none of it.
 Range Share::of_columns(const Plan& plan, Size width) const {
   Size bytes = plan.bytes(width) >= 8 * pieces * kStripBytes ? kStripBytes : kPanelBytes;
   return of({0, width}, plan.columns(bytes));
@@ -90,7 +90,7 @@ void Product::pack(Share share) const {
   }
 }
 
-void Product::run(const View* views, Range rows, Share share, bool backwards, Wanted wanted) const {
+void Product::run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const {
   const std::vector<Operand>& operands = instruction_->operands;
   Range columns = share.of_columns(*plan_, instruction_->width);
   if (columns.size() == 0) return;
@@ -101,7 +101,7 @@ void Product::run(const View* views, Range rows, Share share, bool backwards, Wa
   product.rows = rows;
   product.width = columns.size();
   product.backwards = backwards;
-  product.wanted = wanted;
+  product.prefetch = prefetch;
   instruction_->packs ? run_packed(views, columns.begin, product) : run_in_place(views, columns.begin, product);
 }
 
@@ -131,7 +131,7 @@ void Product::run_packed(const View* views, Size column, Multiplication& product
     for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
       product.rows = {row, std::min(rows.end, row + step)};
       plan_->kernels->multiply(product);
-      product.wanted = {};
+      product.prefetch = {};
     }
     product.addend = product.target;
   }

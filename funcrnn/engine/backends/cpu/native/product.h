@@ -27,7 +27,7 @@ class Product {
 
   // Every share must be packed before the first `run`.
   void pack(Share share) const;
-  void run(const View* views, Range rows, Share share, bool backwards, Wanted wanted) const;
+  void run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const;
 
  private:
   // Some rows of one matrix, packed.

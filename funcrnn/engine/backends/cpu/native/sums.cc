@@ -19,21 +19,21 @@ Size panel_step_for(Size rows) { return (rows | 1) * kPanelBytes; }
 
 }  // namespace
 
-Sums::Sums(const Plan& plan, bool first, Arena& arena) : plan_(plan), kept_(plan.instruction_count) {
+Sums::Sums(const Plan& plan, bool first, Arena& arena) : plan_(plan), accumulators_(plan.instruction_count) {
   Size widest = 0;
   for (const std::vector<Instruction>& phase : plan.phases) {
     for (const Instruction& instruction : phase) {
-      Kept& kept = kept_[instruction.number];
+      Accumulator& accumulator = accumulators_[instruction.number];
       for (Size member = 0; instruction.kind == Instruction::kTotal && member < plan.tuning.members; ++member) {
         if (plan.tuning.members > 1) arena.fence();
-        kept.totals.push_back(arena.take_array<double>(instruction.width));
-        std::fill_n(kept.totals.back(), instruction.width, 0.0);
+        accumulator.totals.push_back(arena.take_array<double>(instruction.width));
+        std::fill_n(accumulator.totals.back(), instruction.width, 0.0);
       }
       if (instruction.kind != Instruction::kOuterProducts) continue;
       widest = std::max(widest, instruction.width);
       for (const Matrix& matrix : instruction.matrices) {
-        kept.matrices.push_back(first ? matrix.array->data
-                                      : arena.take(matrix.depth() * plan.bytes(instruction.width)));
+        accumulator.matrices.push_back(first ? matrix.array->data
+                                             : arena.take(matrix.depth() * plan.bytes(instruction.width)));
       }
     }
   }
@@ -48,14 +48,14 @@ Sums::Sums(const Plan& plan, bool first, Arena& arena) : plan_(plan), kept_(plan
 
 void Sums::add_total(const Instruction& instruction, const View* views, Range rows, Size member) {
   plan_.kernels->add_rows(instruction.operands[0].in(views), rows, instruction.width,
-                          kept_[instruction.number].totals[member]);
+                          accumulators_[instruction.number].totals[member]);
 }
 
 // The sum over rows of left ⊗ right is the product left.T @ right, with both factors packed into panels.
 void Sums::add_outer_products(const Instruction& instruction, const View* views, Range rows, Share share) {
   Range columns = share.of_columns(plan_, instruction.width);
   if (columns.size() == 0) return;
-  const Kept& kept = kept_[instruction.number];
+  const Accumulator& accumulator = accumulators_[instruction.number];
 
   const Size step = panel_step_for(rows.size()), row_bytes = plan_.bytes(instruction.width);
   char *left = left_panels_[share.piece], *right = right_panels_ + plan_.bytes(columns.begin) / kPanelBytes * step;
@@ -73,12 +73,13 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
   product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, step, rows.size()};
   product.term_count = 1;
   product.width = columns.size();
-  for (size_t m = 0; m < kept.matrices.size(); ++m) {
+  for (size_t m = 0; m < accumulator.matrices.size(); ++m) {
     for (Size first = 0, depth = instruction.matrices[m].depth(); first < depth; first += kLeftColumns) {
       product.rows = {0, std::min(kLeftColumns, depth - first)};
       pack(instruction.operands[1 + m], {first, first + product.rows.end}, left);
-      product.target = {kept.matrices[m] + first * row_bytes + plan_.bytes(columns.begin), counting(), row_bytes};
-      product.addend = kept.begun ? product.target : View{};
+      product.target = {accumulator.matrices[m] + first * row_bytes + plan_.bytes(columns.begin), counting(),
+                        row_bytes};
+      product.addend = accumulator.begun ? product.target : View{};
       plan_.kernels->multiply(product);
     }
   }
@@ -102,7 +103,7 @@ void Sums::gather_total(const Plan& plan, const Instruction& instruction, const 
   for (Size column = columns.begin; column < columns.end; ++column) {
     double sum = 0;
     for (const Sums* group : groups) {
-      for (const double* totals : group->kept_[instruction.number].totals) sum += totals[column];
+      for (const double* totals : group->accumulators_[instruction.number].totals) sum += totals[column];
     }
     if (plan.real == Type::kFloat64) {
       reinterpret_cast<double*>(result)[column] = sum;
@@ -118,11 +119,12 @@ void Sums::gather_matrix(const Plan& plan, const Instruction& instruction, Size 
   Range rows = share.of({0, instruction.matrices[m].depth()});
   Size offset = rows.begin * row_bytes, bytes = rows.size() * row_bytes;
   char* result = instruction.matrices[m].array->data + offset;
-  if (!groups[0]->kept_[instruction.number].begun) std::memset(result, 0, bytes);
+  if (!groups[0]->accumulators_[instruction.number].begun) std::memset(result, 0, bytes);
   for (size_t group = 1; group < groups.size(); ++group) {
-    const Kept& kept = groups[group]->kept_[instruction.number];
-    if (kept.begun)
-      (plan.real == Type::kFloat64 ? add_into<double> : add_into<float>)(result, kept.matrices[m] + offset, bytes);
+    const Accumulator& accumulator = groups[group]->accumulators_[instruction.number];
+    if (accumulator.begun)
+      (plan.real == Type::kFloat64 ? add_into<double> : add_into<float>)(result, accumulator.matrices[m] + offset,
+                                                                         bytes);
   }
 }
 

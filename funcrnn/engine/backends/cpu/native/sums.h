@@ -17,13 +17,13 @@ class Sums {
 
   void add_total(const Instruction& instruction, const View* views, Range rows, Size member);
   void add_outer_products(const Instruction& instruction, const View* views, Range rows, Share share);
-  void mark_begun(const Instruction& instruction) { kept_[instruction.number].begun = true; }
+  void mark_begun(const Instruction& instruction) { accumulators_[instruction.number].begun = true; }
 
   // Writes this share of each result.
   static void gather(const Plan& plan, const std::vector<const Sums*>& groups, Share share);
 
  private:
-  struct Kept {
+  struct Accumulator {
     std::vector<double*> totals;  // One for each member.
     std::vector<char*> matrices;
     bool begun = false;  // Until then the matrices are uninitialised.
@@ -34,8 +34,8 @@ class Sums {
                             Share share);
 
   const Plan& plan_;
-  std::vector<Kept> kept_;          // For each instruction.
-  std::vector<char*> left_panels_;  // For each member, or guest.
+  std::vector<Accumulator> accumulators_;  // For each instruction.
+  std::vector<char*> left_panels_;         // For each member, or spare thread.
   char* right_panels_ = nullptr;
 };
 

@@ -166,10 +166,10 @@ struct Tiles {
   }
 };
 
-FUNCRNN_INLINE void fetch_some(Wanted& wanted, Size count) {
-  for (; count && wanted.count; --count, --wanted.count, ++wanted.stretches) {
-    for (Size offset = 0; offset < wanted.stretches->bytes; offset += kPanelBytes) {
-      __builtin_prefetch(wanted.stretches->start + offset, 0, 2);
+FUNCRNN_INLINE void fetch_some(Prefetch& prefetch, Size count) {
+  for (; count && prefetch.count; --count, --prefetch.count, ++prefetch.ranges) {
+    for (Size offset = 0; offset < prefetch.ranges->bytes; offset += kPanelBytes) {
+      __builtin_prefetch(prefetch.ranges->start + offset, 0, 2);
     }
   }
 }
@@ -193,14 +193,14 @@ void multiply(const Multiplication& product) {
   const Term& first = product.terms[0];
   const Size share = strip * int(first.panel_step) / tiles,
              step = strip * int(kRowsPerTurn * kPanelBytes) / (tiles > 2 ? tiles : 2);
-  Wanted wanted = product.wanted;
-  const int wanted_per_tile = wanted.count ? int(wanted.count - 1) / (strips * tiles) + 1 : 0;
+  Prefetch prefetch = product.prefetch;
+  const int ranges_per_tile = prefetch.count ? int(prefetch.count - 1) / (strips * tiles) + 1 : 0;
   for (int s = 0; s < strips; ++s) {
     Size panel = (product.backwards ? strips - 1 - s : s) * strip, count = smaller(strip, panels - panel);
     Lookahead ahead = {first.right + (product.backwards ? panel - strip : panel + strip) * first.panel_step, step};
     for (int i = 0, row = 0; i < tiles; ++i, ahead.address += share) {
       int tall = height + (i < taller);
-      fetch_some(wanted, wanted_per_tile);
+      fetch_some(prefetch, ranges_per_tile);
       kTiles.of[tall][count](at, row, panel, ahead);
       row += tall;
     }

@@ -16,7 +16,7 @@ struct Row {
 };
 
 // The rows of each group, longest first. The groups have about the same number of active steps.
-std::vector<std::vector<Row>> deal_rows(const Plan& plan);
+std::vector<std::vector<Row>> split_rows(const Plan& plan);
 
 // Writes zeros to every output stream at the row's inactive steps.
 void clear_inactive_steps(const Plan& plan, const Row& row);
@@ -34,9 +34,9 @@ struct Block {
 };
 
 // Takes up to `rows_at_once` rows through their steps, a block at a time.
-class Timetable {
+class StepOrder {
  public:
-  Timetable(const Plan& plan, Arena& arena);
+  StepOrder(const Plan& plan, Arena& arena);
 
   void begin(const Row* rows, Size count);
   void fill_next(Block& block);  // With no turns, once every row is done.

@@ -1,12 +1,12 @@
-#include "frame.h"
+#include "workspace.h"
 
 #include <numeric>
 
 namespace funcrnn {
 namespace {
 
-// Longer stretches are fetched well enough by the processor itself.
-constexpr Size kMostWantedBytes = 64 << 10;
+// Longer ranges are fetched well enough by the processor itself.
+constexpr Size kMostPrefetchBytes = 64 << 10;
 
 Size row_bytes(const Plan& plan, const Region& region) {
   return region.array ? region.width * size_of(region.array->type) : plan.bytes(region.width);
@@ -21,7 +21,7 @@ Size stride_of(const Plan& plan, const Region& region) {
 
 }  // namespace
 
-Frame::Frame(const Plan& plan, const Frame* first, Arena& arena) : block(plan, arena) {
+Workspace::Workspace(const Plan& plan, const Workspace* first, Arena& arena) : block(plan, arena) {
   for (Size member = 0; member < plan.tuning.members; ++member) {
     View* views = arena.take_array<View>(plan.regions.size());
     for (int layout = 0; layout < kLayouts; ++layout) {
@@ -35,12 +35,12 @@ Frame::Frame(const Plan& plan, const Frame* first, Arena& arena) : block(plan, a
     views_.push_back(views);
   }
   if (plan.steps > 1) find_cold_regions(plan);
-  stretches_ = arena.take_array<Stretch>(cold_.size() * plan.tuning.rows_at_once);
+  ranges_ = arena.take_array<ByteRange>(cold_.size() * plan.tuning.rows_at_once);
   if (plan.tuning.members > 1) arena.fence();
 }
 
 // For the member whose views come next.
-char* Frame::base_of(const Plan& plan, size_t r, const Frame* first, Arena& arena) const {
+char* Workspace::base_of(const Plan& plan, size_t r, const Workspace* first, Arena& arena) const {
   const Region& region = plan.regions[r];
   if (region.array) return region.array->data;
   if (first && region.layout != Layout::kBlock) return first->views_[views_.size()][r].base;
@@ -52,7 +52,7 @@ char* Frame::base_of(const Plan& plan, size_t r, const Frame* first, Arena& aren
 }
 
 // Streams come from memory. In a pipeline, blocks come from another core's cache.
-void Frame::find_cold_regions(const Plan& plan) {
+void Workspace::find_cold_regions(const Plan& plan) {
   std::vector<bool> used(plan.regions.size());
   for (Phase phase : {kLoop, plan.tuning.pipelined ? kLoop : kAfter}) {
     for (const Instruction& instruction : plan.phases[phase]) {
@@ -65,19 +65,19 @@ void Frame::find_cold_regions(const Plan& plan) {
     cold_.push_back(r);
     cold_bytes_.push_back(row_bytes(plan, region));
   }
-  if (std::accumulate(cold_bytes_.begin(), cold_bytes_.end(), Size{0}) > kMostWantedBytes / plan.tuning.rows_at_once)
+  if (std::accumulate(cold_bytes_.begin(), cold_bytes_.end(), Size{0}) > kMostPrefetchBytes / plan.tuning.rows_at_once)
     cold_.clear();
 }
 
-Wanted Frame::wanted_by(Size k) {
+Prefetch Workspace::prefetch_for(Size k) {
   if (k >= block.turns) return {};
-  Stretch* next = stretches_;
+  ByteRange* next = ranges_;
   for (size_t c = 0; c < cold_.size(); ++c) {
     const View view = views_[0][cold_[c]];
     for (Size row = block.turn(k).begin, end = block.turn(k).end; row < end; ++row)
       *next++ = {view.row(row), cold_bytes_[c]};
   }
-  return {stretches_, next - stretches_};
+  return {ranges_, next - ranges_};
 }
 
 }  // namespace funcrnn

@@ -1,4 +1,4 @@
-#include "timetable.h"
+#include "step_order.h"
 
 #include <algorithm>
 #include <cstring>
@@ -23,22 +23,22 @@ Size active_steps(const Plan& plan, Size row) {
 
 }  // namespace
 
-std::vector<std::vector<Row>> deal_rows(const Plan& plan) {
+std::vector<std::vector<Row>> split_rows(const Plan& plan) {
   std::vector<Row> rows(plan.rows);
   for (Size row = 0; row < plan.rows; ++row) rows[row] = {row, active_steps(plan, row)};
   std::stable_sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.turns > b.turns; });
   std::vector<std::vector<Row>> groups(plan.tuning.groups);
   std::vector<Size> load(groups.size());
-  // Rows of one length are dealt together, as runs of neighbours: threads then write to different parts of memory.
+  // Rows of one length are assigned together, as runs of neighbours: threads then write to different parts of memory.
   for (auto next = rows.begin(); next != rows.end();) {
-    std::vector<Size> dealt(groups.size());
+    std::vector<Size> counts(groups.size());
     for (auto row = next; row != rows.end() && row->turns == next->turns; ++row) {
       Size lightest = std::min_element(load.begin(), load.end()) - load.begin();
       load[lightest] += row->turns + 1;
-      ++dealt[lightest];
+      ++counts[lightest];
     }
-    for (size_t group = 0; group < groups.size(); next += dealt[group++]) {
-      groups[group].insert(groups[group].end(), next, next + dealt[group]);
+    for (size_t group = 0; group < groups.size(); next += counts[group++]) {
+      groups[group].insert(groups[group].end(), next, next + counts[group]);
     }
   }
   return groups;
@@ -66,17 +66,17 @@ Block::Block(const Plan& plan, Arena& arena) : turn_ends(arena.take_array<Size>(
   }
 }
 
-Timetable::Timetable(const Plan& plan, Arena& arena)
+StepOrder::StepOrder(const Plan& plan, Arena& arena)
     : plan_(plan), next_step_(arena.take_array<Size>(plan.tuning.rows_at_once)) {}
 
-void Timetable::begin(const Row* rows, Size count) {
+void StepOrder::begin(const Row* rows, Size count) {
   rows_ = rows;
   count_ = running_ = count;
   turn_ = 0;
   std::fill_n(next_step_, count, plan_.reverse ? plan_.steps - 1 : 0);
 }
 
-void Timetable::fill_next(Block& block) {
+void StepOrder::fill_next(Block& block) {
   Size position = 0, direction = plan_.reverse ? -1 : 1;
   block.first_turn = turn_;
   for (block.turns = 0;; ++turn_) {
@@ -92,13 +92,13 @@ void Timetable::fill_next(Block& block) {
   }
 }
 
-void Timetable::fill_each_row_once(Block& block) const {
+void StepOrder::fill_each_row_once(Block& block) const {
   for (Size slot = 0; slot < count_; ++slot) enter(block, slot, slot, 0);
   block.turn_ends[0] = count_;
   block.turns = 1;
 }
 
-void Timetable::enter(Block& block, Size position, Size slot, Size step) const {
+void StepOrder::enter(Block& block, Size position, Size slot, Size step) const {
   Size row = rows_[slot].number;
   block.index[int(Layout::kSlot)][position] = slot;
   block.index[int(Layout::kPerRow)][position] = row;

@@ -3,30 +3,31 @@
 
 #include <vector>
 
-#include "timetable.h"
+#include "step_order.h"
 
 namespace funcrnn {
 
-class Frame {
+class Workspace {
  public:
-  // Each frame has blocks of its own, and each member tiles of its own. The rest is shared with the `first` frame.
-  Frame(const Plan& plan, const Frame* first, Arena& arena);
+  // Each workspace has blocks of its own, and each member tiles of its own. The rest is shared with the `first`
+  // workspace.
+  Workspace(const Plan& plan, const Workspace* first, Arena& arena);
 
   const View* views(Size member) const { return views_[member]; }
 
   // The memory that turn k will be the first to touch, if the block has such a turn and it is little enough to fetch.
-  Wanted wanted_by(Size k);
+  Prefetch prefetch_for(Size k);
 
   Block block;
 
  private:
-  char* base_of(const Plan& plan, size_t region, const Frame* first, Arena& arena) const;
+  char* base_of(const Plan& plan, size_t region, const Workspace* first, Arena& arena) const;
   void find_cold_regions(const Plan& plan);
 
   std::vector<View*> views_;
   std::vector<Size> cold_;
   std::vector<Size> cold_bytes_;  // Of a row of each.
-  Stretch* stretches_ = nullptr;
+  ByteRange* ranges_ = nullptr;
 };
 
 }  // namespace funcrnn

@@ -3,21 +3,21 @@
 
 #include <vector>
 
-#include "crew.h"
-#include "frame.h"
 #include "product.h"
+#include "step_order.h"
 #include "sums.h"
-#include "timetable.h"
+#include "threads.h"
+#include "workspace.h"
 
 namespace funcrnn {
 
-class Group {
+class RowGroup {
  public:
   // `products` has an entry for each instruction. All memory is taken here, so that `run` cannot fail.
-  Group(const Plan& plan, const std::vector<Product>& products, std::vector<Row> rows, bool first, Arena& arena);
+  RowGroup(const Plan& plan, const std::vector<Product>& products, std::vector<Row> rows, bool first, Arena& arena);
 
-  // The crew is this group's alone.
-  void run(Crew& crew);
+  // The team is this group's alone.
+  void run(ThreadTeam& team);
   const Sums& sums() const { return sums_; }
 
  private:
@@ -25,21 +25,21 @@ class Group {
   struct Turn {
     Range rows;
     bool backwards;
-    Wanted wanted;
+    Prefetch prefetch;
   };
 
-  void run_in_sequence(Crew& crew);
-  void run_pipelined(Crew& crew);
-  void run_phase(Phase phase, Frame& frame, Crew* crew, Size member = 0);
-  void run_instructions(Phase phase, const Frame& frame, Turn turn, Crew* crew, Size member);
+  void run_in_sequence(ThreadTeam& team);
+  void run_pipelined(ThreadTeam& team);
+  void run_phase(Phase phase, Workspace& workspace, ThreadTeam* team, Size member = 0);
+  void run_instructions(Phase phase, const Workspace& workspace, Turn turn, ThreadTeam* team, Size member);
   void run_rowwise(const Instruction* begin, const Instruction* end, const View* views, Range rows, Size member);
 
   const Plan& plan_;
   const std::vector<Product>& products_;
   std::vector<Row> rows_;
-  Timetable timetable_;
+  StepOrder step_order_;
   Sums sums_;
-  std::vector<Frame> frames_;
+  std::vector<Workspace> workspaces_;
 };
 
 }  // namespace funcrnn
