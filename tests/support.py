@@ -33,14 +33,17 @@ def weighted_sum(tree):
     return sum(jnp.sum(leaf * rng.normal(size=leaf.shape).astype(leaf.dtype)) for leaf in leaves)
 
 
-def assert_close(actual, expected, tolerance=2e-5):
-    """Same structure and shapes, no NaN, and each leaf within `tolerance` of its largest magnitude (or of 1)."""
+def assert_close(actual, expected, tolerance=2e-5, *, scale=None):
+    """Same structure and shapes, no NaN, and each leaf within `tolerance` of its largest magnitude, however small.
+
+    Where a value is what is left when larger terms cancel, `scale` gives the size of those terms.
+    """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, got), want in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
         got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
         where = jax.tree_util.keystr(path)
         assert got.shape == want.shape, where
-        bound = tolerance * max(1.0, np.abs(want).max(initial=0))
+        bound = tolerance * np.abs(want[np.isfinite(want)]).max(initial=scale or 0)
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False, err_msg=where)
 
 
