@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) 
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
@@ -17,6 +17,10 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.group-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.
+fuzz: $(VENV)/.group-test
+	$(BIN)/python -m tests.engine.fuzz --count 5000 $(FUZZ_FLAGS)
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check

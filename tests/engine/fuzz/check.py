@@ -1,0 +1,118 @@
+"""Compares funcrnn with the oracle on one case.
+
+A difference is never tolerated. But a last bit can flip a comparison or an `argmax`, so data on which the oracle
+disagrees with *itself* after a nudge of a few bits says nothing, and other data is drawn. A case agrees only once two
+draws have. One that never gets there is "unsettled", and is not counted as agreeing.
+"""
+
+import dataclasses
+import re
+import traceback
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tests.engine.fuzz import runs
+
+TOLERANCE = {"float32": 5e-5, "float64": 1e-10}
+DRAWS, AGREEING_DRAWS, NUDGES = 12, 2, 8
+# A gradient that is zero on paper is rounding noise, so no leaf counts as smaller than this share of the largest.
+SMALLEST_SHARE = 0.01
+# Without this XLA may skip a rounding to 16 bits.
+EXACT = {"xla_allow_excess_precision": False}
+QUICK = EXACT | {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+QUICK["xla_cpu_parallel_codegen_split_count"] = 1
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+
+
+class Outcome(NamedTuple):
+    """`declined` is the reason for which the case's backend refused it; it then ran on "auto"."""
+
+    verdict: str
+    detail: str = ""
+    declined: str | None = None
+
+    @property
+    def failed(self):
+        return self.verdict not in ("agreed", "unsettled")
+
+
+def check(case, *, optimise=False):
+    with jax.enable_x64(case.real == "float64"), jax.default_matmul_precision("highest"):
+        data, declined = runs.draw_data(case, 0), None
+        oracle = _compiled(case, runs.on_lax_scan, data, QUICK)
+        run, flags = runs.on_scan if case.family == "scan" else runs.on_unroll, EXACT if optimise else QUICK
+        try:
+            try:
+                ours = _compiled(case, run, data, flags)
+            except ValueError as error:
+                if not (
+                    refusal := re.match(rf'backend="{case.options.backend}" cannot.*?(?=\. [A-Z]|$)', str(error), re.M)
+                ):
+                    raise
+                declined, ours = refusal[0], _compiled(with_options(case, backend="auto"), run, data, flags)
+            return Outcome(*_compare(case, ours, oracle), declined)
+        except Exception:
+            return Outcome("raised", traceback.format_exc(-6), declined)
+
+
+def with_options(case, **changes):
+    return dataclasses.replace(case, options=dataclasses.replace(case.options, **changes))
+
+
+def _compiled(case, run, data, flags):
+    executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
+    return lambda data: jax.tree.map(np.asarray, executable(data))
+
+
+def _compare(case, ours, oracle):
+    agreeing, tolerance, found = 0, TOLERANCE[case.real], {}
+    for number in range(DRAWS):
+        data = runs.draw_data(case, number)
+        expected = oracle(data)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected)):
+            continue
+        found = differences(ours(data), expected, tolerance)
+        agreeing += not found
+        if agreeing == AGREEING_DRAWS:
+            return "agreed", ""
+        for nudged in _nudged(data) if found else ():
+            for leaf in differences(oracle(nudged), expected, tolerance / 2):
+                found.pop(leaf, None)
+        if found:
+            return "differed", "\n".join(f"draw {number}, {leaf}: {how}" for leaf, how in found.items())
+    return "unsettled", "the oracle is not finite, or too sensitive, on nearly every draw"
+
+
+def _nudged(data):
+    """The data, moved by a few of its last bits in random directions, and in the opposite ones."""
+    for number in range(2 * NUDGES):
+        rng, size = np.random.default_rng(number // 2), (-1) ** number * 2 ** (1 + number // 4)
+
+        def moved(leaf, rng=rng, size=size):
+            if leaf.dtype.kind not in "fc":
+                return leaf
+            return np.asarray(leaf * (1 + size * np.finfo(leaf.dtype).eps * rng.normal(size=leaf.shape)), leaf.dtype)
+
+        yield jax.tree.map(moved, data)
+
+
+def differences(actual, expected, tolerance):
+    """How each leaf differs, if by more than `tolerance` of its size. Integers and booleans must be equal."""
+    found = {}
+    for part, tree in expected.items():
+        sizes = [np.abs(leaf).max(initial=0) if leaf.dtype.kind in "fc" else 0 for leaf in jax.tree.leaves(tree)]
+        leaves = zip(jax.tree.leaves_with_path(tree), jax.tree.structure(tree).flatten_up_to(actual[part]), strict=True)
+        for ((path, want), got), size in zip(leaves, sizes, strict=True):
+            name = part + jax.tree_util.keystr(path)
+            if (got.dtype, got.shape) != (want.dtype, want.shape):
+                found[name] = f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+                continue
+            bound = tolerance * max(size, SMALLEST_SHARE * max(sizes))
+            wrong = ~(np.abs(got - want) <= bound) if want.dtype.kind in "fc" else got != want
+            if wrong.any():
+                at = tuple(np.argwhere(wrong)[0].tolist())
+                found[name] = f"{wrong.sum()} of {wrong.size} differ; at {at}, {got[at]}, not {want[at]}"
+    return found

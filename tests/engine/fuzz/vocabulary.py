@@ -1,0 +1,44 @@
+"""The names that the source of a random step may use."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+
+@jax.custom_jvp
+def spike(v):
+    return (v > 0.13).astype(v.dtype)
+
+
+spike.defjvp(lambda v, dv: (spike(v[0]), dv[0] / (1 + v[0] ** 2)))
+
+
+@jax.custom_vjp
+def clip_gradient(v):
+    return v
+
+
+clip_gradient.defvjp(lambda v: (v, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+
+
+@jax.custom_vjp
+def penalised(v):
+    """Sends a gradient back even where it receives none, as at a padded step."""
+    return v
+
+
+penalised.defvjp(lambda v: (v, v), lambda v, g: (g + 0.1 * v,))
+
+
+def noise(shape, dtype):
+    """A constant that stands for a value while a step is shrunk."""
+    return jnp.asarray(np.abs(np.random.default_rng(0).normal(size=shape)).astype(dtype))
+
+
+fmuladd = getattr(lax, "fmuladd", lambda a, b, c: a * b + c)  # JAX 0.10 has none
+
+NAMES = {"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd} | {
+    function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise)
+}
