@@ -12,6 +12,8 @@ from tests.engine.fuzz.vocabulary import NAMES
 
 FAMILIES = ("unroll", "scan")
 ARGUMENTS = ("params", "state", "xs")
+# A step with this line gets an input between 0 and 1. No padding, and no likely stand-in for it, is in its domain.
+LOGIT = "jnp.log(x0 / (1 - x0))"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,11 +187,12 @@ def _first_lines(builder, state, xs):
     if not xs:
         return builder.line(f"{h} + {builder.param(h.shape)}")
     x = builder.converted(xs[0], builder.real)
-    if builder.chance(0.25):
-        x = builder.line(f"jnp.sqrt({x} + 4) - 2")  # has no value for padding of -1e30
+    if xs[0].kind == "f" and builder.chance(0.3):
+        x = builder.line(LOGIT)
     x = builder.resized(x, h.shape)
-    if builder.chance(0.2):
-        return builder.line(f"jnp.tanh({x} * {builder.param(h.shape)})")
+    if builder.chance(0.25):
+        x = builder.line(f"jnp.tanh({x} * {builder.param(h.shape)})")
+        return _operation(builder, [templates.OWN_EXTREMES], x) if builder.chance(0.4) else x
     return builder.line(f"{x} + {h} * {builder.param(h.shape[-1:])}")
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import funcrnn as fr
-from tests.engine.fuzz.cases import ARGUMENTS
+from tests.engine.fuzz.cases import ARGUMENTS, LOGIT
 
 
 def draw_data(case, number):
@@ -24,6 +24,8 @@ def draw_data(case, number):
     params["unused"] = array(members["params"], case.real)
     state = [array((*members["state"], *case.batch, *v.shape), v.dtype) for v in case.state]
     xs = [array((*members["xs"], options.steps, *case.batch, *v.shape), v.dtype) for v in case.xs]
+    if any(line.expression == LOGIT for line in case.lines):
+        xs[0] = 1 / (1 + np.exp(-xs[0]))
     each_step = (*members["timing"], options.steps, *case.batch)
     longest = rng.integers(options.steps + 1, size=(*members["timing"], 1)) if number % 2 else options.steps
     lengths = np.minimum(rng.integers(options.steps + 2, size=(*members["timing"], *case.batch)), longest)

@@ -87,9 +87,6 @@ REDUCING = """
 {m}.<<any;all>>({some_axes})
 jax.nn.<<softmax;log_softmax;logsumexp>>({a}, {axis})
 {a} * lax.rsqrt(0.1 + jnp.<<var({a};mean({a} ** 2>>, {axis}, keepdims=True))
-{a} <<==;>=;!=;<>> {a}.max({axis}, keepdims=True)
-jnp.where({a} <= {a}.min({some_axes}, keepdims=True), {b}, {a})
-jnp.where({a} >= lax.top_k({a}, 1 + ({a}.shape[-1] > 2))[0][..., -1:], {a}, 0)
 """
 
 PRODUCTS = """
@@ -200,13 +197,26 @@ jax.random.categorical(jax.random.fold_in(jax.random.key(3), {index}), {a}, {axi
 
 ACROSS_ROWS = group(1, "{a} - 0.5 * {a}.<<mean;max>>(0)\njnp.roll({v}, 1, 0)\n{v}[::-1]\n{a} * {b}[:1]")
 
+# These go wrong if a value is computed twice, with different rounding.
+OWN_EXTREMES = group(
+    1.2,
+    """
+{a} <<==;>=;!=;<>> {a}.max({axis}, keepdims=True)
+jnp.where({a} <= {a}.min({some_axes}, keepdims=True), {b}, {a})
+jnp.where({a} >= lax.top_k({a}, 1 + ({a}.shape[-1] > 2))[0][..., -1:], {a}, 0)
+{a}.at[{to}{place}].<<max(-2.0);min(2.0)>>
+jnp.where({a} >= jnp.sort({a}, {axis})[{to}{place}:{place} + 1], {a}, 0)
+""",
+)
+
 # What cells are usually made of, and the rest.
 COMMON = [
     group(7, ARITHMETIC, needs_axis=False),
     group(0.7, HALF),
     group(4, REARRANGING),
     group(3, INDEXING),
-    group(2.5, REDUCING),
+    group(2, REDUCING),
+    OWN_EXTREMES,
     group(2.5, PRODUCTS),
 ]
 GENERAL = [
