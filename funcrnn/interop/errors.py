@@ -1,8 +1,12 @@
-"""Errors of one line, in which text from a file stays text."""
+"""Errors and warnings of one line, in which text from a file stays text."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
+import traceback
+import warnings
 from collections.abc import Iterator
 
 from funcrnn import display
@@ -36,3 +40,10 @@ def as_damage(form: str) -> Iterator[None]:
     except Exception as error:
         cause = printable(f"{type(error).__name__}: {error}")
         raise Refusal(f"this {form} file is truncated or damaged; save or download it again ({cause})") from error
+
+
+def warn(message: str) -> None:
+    """Points at the caller of the public function."""
+    frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = sum(1 for _ in itertools.takewhile(lambda module: module.startswith("funcrnn.interop"), frames))
+    warnings.warn(printable(message, limit=1000), stacklevel=depth + 1)

@@ -10,10 +10,12 @@ import numpy as np
 from funcrnn.atomic import write_atomically
 from funcrnn.cell import Layer, Params
 from funcrnn.interop.files.source import require
+from funcrnn.interop.keras.versions import KERAS_3
 from funcrnn.interop.keras.write import weight_list
 from funcrnn.interop.network.layers import to_network
+from funcrnn.interop.network.recurrence import warn_of_namesakes
 from funcrnn.interop.onnx.write import onnx_model
-from funcrnn.interop.torch.write import state_dict
+from funcrnn.interop.torch.write import TORCH_ACTIVATIONS, state_dict
 
 
 def to_onnx(
@@ -55,7 +57,9 @@ def to_torch(layer: Layer, params: Params, *, numpy: bool = False) -> dict[str, 
     >>> list(fr.interop.to_torch(model, model.init(jax.random.key(0), jnp.ones((5, 3))), numpy=True))
     ['rnn.weight_ih_l0', 'rnn.weight_hh_l0', 'head.weight', 'head.bias']
     """
-    arrays = state_dict(to_network(layer, params, "PyTorch"))
+    network = to_network(layer, params, "PyTorch")
+    arrays = state_dict(network)
+    warn_of_namesakes(network, "PyTorch", TORCH_ACTIVATIONS)
     convert = np.asarray if numpy else require("torch", "`to_torch` without `numpy=True`", "torch").from_numpy
     return {name: convert(np.array(array, order="C")) for name, array in arrays.items()}
 
@@ -64,10 +68,14 @@ def to_keras(layer: Layer, params: Params) -> list[np.ndarray]:
     """The list for `set_weights` of the matching Keras layer, or of a `Sequential` of a stack's members.
 
     Build the Keras layers with the same settings: activations, `use_bias`, `reset_after` and `merge_mode`.
+    An activation that Keras 3 would read as another function, such as Keras 2's `hard_sigmoid`, gets a warning.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> cell = fr.gru(8)
     >>> [array.shape for array in fr.interop.to_keras(cell, cell.init(jax.random.key(0), jnp.ones((5, 3))))]
     [(3, 24), (8, 24), (2, 24)]
     """
-    return [np.array(array) for array in weight_list(to_network(layer, params, "Keras"))]
+    network = to_network(layer, params, "Keras")
+    arrays = weight_list(network)
+    warn_of_namesakes(network, "Keras 3", KERAS_3)
+    return [np.array(array) for array in arrays]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from funcrnn.interop.errors import Refusal, about, as_damage
-from funcrnn.interop.files import arrays
+from funcrnn.interop.files import arrays, unreadable
 from funcrnn.interop.files.source import ModelFile, ascii_start, first_bytes, refuse_placeholder
 from funcrnn.interop.keras import archive as keras_archive
 from funcrnn.interop.keras import h5, tfjs
@@ -23,7 +23,6 @@ from funcrnn.interop.torch import live as torch_live
 Format = tuple[str, Callable[[ModelFile], ModelContents]]
 
 _READABLE = "safetensors, npz, torch.save, .keras, Keras .h5, TensorFlow.js model.json or ONNX"
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")
 
 
 @contextlib.contextmanager
@@ -66,9 +65,9 @@ def _model_in(folder: pathlib.Path) -> pathlib.Path:
         return folder / "config.json"
     if (folder / "model.json").is_file():
         return folder / "model.json"
-    if (folder / "saved_model.pb").is_file():
-        raise Refusal("it is a TensorFlow SavedModel, which cannot be read; save the model as .keras or .h5")
-    raise Refusal("it is a folder with no model.json and no Keras model in it; pass the model's file")
+    names = sorted(os.listdir(folder))
+    unreadable.refuse_by_names(names)
+    raise Refusal(f"it is a folder with no model.json and no Keras model in it; pass the model's file, of {names[:8]}")
 
 
 def _format(source: ModelFile) -> Format:
@@ -87,11 +86,13 @@ def _format(source: ModelFile) -> Format:
         return "safetensors", _read_safetensors
     if checkpoint.LEGACY_MAGIC in head[:32]:
         return "PyTorch", checkpoint.read_legacy
+    unreadable.refuse_by_content(head)
     if ascii_start(head).startswith((b"{", b"[")):
         return "TensorFlow.js", tfjs.read
     if head.startswith(b"\x08"):  # a protocol buffer whose first field is the IR version
         return "ONNX", onnx_file.read
-    raise Refusal(_why_unreadable(head))
+    unreadable.refuse_by_names([source.path.name])
+    raise Refusal(f"it is truncated, or not a {_READABLE} file: it begins {head[:8]!r}")
 
 
 def _zip_format(names: list[str]) -> Format:
@@ -99,8 +100,7 @@ def _zip_format(names: list[str]) -> Format:
         return "PyTorch", checkpoint.read_zip
     if any(name.rpartition("/")[2] == keras_archive.WEIGHTS for name in names):
         return "Keras", keras_archive.read_zip
-    if any(name.endswith("/archive_format") for name in names):
-        raise Refusal("it is a `torch.export` archive; save `torch.export.load(path).state_dict` with `torch.save`")
+    unreadable.refuse_by_names(name for name in names if not name.endswith(".npy"))
     if not names or any(name.endswith(".npy") for name in names):
         return "npz", lambda source: torch_layout.contents(arrays.read_npz(source))
     raise Refusal(f"it is a zip of other files, such as {names[0]!r}; unpack it and pass the model's file")
@@ -113,15 +113,3 @@ def _read_safetensors(source: ModelFile) -> ModelContents:
 
 def _refuse_ours(_: Choices) -> NoReturn:
     raise Refusal("it was written by funcrnn, and holds parameters but no layers; read it with `fr.load`")
-
-
-def _why_unreadable(head: bytes) -> str:
-    if head.startswith(_COMPRESSED) or head[257:262] == b"ustar":
-        return "it is a compressed file or an archive; unpack it and pass the model's file"
-    if head[4:8] in (b"TFL3", b"ORTM"):
-        return "it is a TensorFlow Lite or ONNX Runtime model; pass the file that it was converted from"
-    if head.startswith(b"\x93NUMPY"):
-        return "it holds one unnamed array; read it with `np.load` and use `from_arrays`"
-    if head.startswith(b"\x80"):
-        return "it is a plain pickle, or a truncated PyTorch file; save the state dict with `torch.save`"
-    return f"it is truncated, or not a {_READABLE} file: it begins {head[:8]!r}"

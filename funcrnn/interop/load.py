@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from funcrnn.cell import Layer, Params
 from funcrnn.interop import formats
-from funcrnn.interop.errors import Refusal, printable
+from funcrnn.interop.errors import Refusal, printable, warn
 from funcrnn.interop.jax_libraries import cells as jax_cells
 from funcrnn.interop.keras import layout as keras_layout
 from funcrnn.interop.network.contents import Choices, ModelContents
@@ -44,6 +43,7 @@ def load(
 
     One module, layer or node is one entry: a bare cell if it has one layer and one direction, else a `stack`, a
     `bidirectional` or a `reverse`. Nothing in a file is executed, and neither PyTorch nor TensorFlow is needed.
+    A recurrent layer that cannot be read is named, in an error or a warning.
 
     The keywords fill in choices that the file does not record; `describe` lists those. Each is one value for every
     such layer, or `{name: value}`. One that applies to no layer is an error.
@@ -68,7 +68,7 @@ def load(
     )
     with formats.opened(source) as (_, contents):
         layers = _layers(contents, choices)
-    _warn(choices)
+    choices.warn()
     return layers
 
 
@@ -82,28 +82,45 @@ def tensors(source: Any) -> dict[str, np.ndarray]:
     (2, 8)
     """
     with formats.opened(source) as (_, contents):
-        return {name: read() for name, read in contents.tensors.items()}
+        arrays = {name: read() for name, read in contents.arrays.items()}
+    if packed := [name for name in contents.tensors if name not in arrays]:
+        warn(f"{_counted(len(packed), 'tensor')} left out as quantised, sparse or frozen, such as {packed[:4]}")
+    return arrays
 
 
 def describe(source: Any) -> str:
-    """A list of the recurrent layers that `load` finds, and of the choices that it had to assume. Safe to print.
+    """Every layer that has weights: those that `load` reads, with what it had to assume, and the rest. Safe to print.
 
     >>> import funcrnn as fr, numpy as np
-    >>> print(fr.interop.describe({"rnn.weight_ih_l0": np.ones((8, 3)), "rnn.weight_hh_l0": np.ones((8, 8))}))
-    dict: 1 recurrent layer, 2 tensors
+    >>> state_dict = {"rnn.weight_ih_l0": np.ones((8, 3)), "rnn.weight_hh_l0": np.ones((8, 8))}
+    >>> print(fr.interop.describe(state_dict | {"head.weight": np.ones((2, 8))}))
+    dict: 1 recurrent layer, 3 tensors
     'rnn': elman(8, bias=False), 3 inputs, 88 parameters
       not recorded, so assumed: activation='tanh'
+    'head': not read (weight)
     """
-    choices = Choices()
+    choices, lines = Choices(), []
     with formats.opened(source) as (form, contents):
-        layers = _layers(contents, choices)
-    lines = [f"{form}: {_counted(len(layers), 'recurrent layer')}, {_counted(len(contents.tensors), 'tensor')}"]
+        try:
+            layers = _layers(contents, choices)
+            others = {name: (layer, layer.unread) for name, layer in contents.left_out(layers).items()}
+        except Refusal as refusal:
+            if not contents.stored:
+                raise
+            layers, lines = {}, [f"`load` refuses it: {refusal}"]
+            others = {name: (layer, list(layer.weights)) for name, layer in contents.stored.items()}
+    lines.insert(0, f"{form}: {_counted(len(layers), 'recurrent layer')}, {_counted(len(contents.arrays), 'tensor')}")
     for name, (layer, params) in layers.items():
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
         lines.append(f"{name!r}: {layer!r}, {_counted(_inputs(params), 'input')}, {_counted(size, 'parameter')}")
         if assumed := choices.taken.get(name):
             lines.append("  not recorded, so assumed: " + ", ".join(f"{k}={v!r}" for k, v in assumed.items()))
-        lines += [f"  {note}" for note in choices.notes[name]]
+        lines += [f"  {note}" for note in choices.notes.pop(name, ())]
+    for name, (layer, weights) in others.items():
+        details = ": ".join(filter(None, [layer.kind, ", ".join(weights)]))
+        lines.append(f"{name!r}: not read ({details})")
+        lines += [f"  {note}" for note in choices.notes.pop(name, ())]
+    lines += [f"{name!r}: {note}" for name, notes in choices.notes.items() for note in notes]
     return "\n".join(printable(line, limit=2000) for line in lines)
 
 
@@ -136,7 +153,7 @@ def from_module(
         layers = _layers(contents, choices)
         if len(layers) > 1:
             raise Refusal(f"it holds the recurrent layers {list(layers)}, not one; `load` returns them all")
-    _warn(choices)
+    choices.warn()
     return next(iter(layers.values()))
 
 
@@ -174,20 +191,19 @@ def from_arrays(
 
 def _layers(contents: ModelContents, choices: Choices) -> dict[str, tuple[Layer, Params]]:
     networks = contents.networks(choices)
+    lost = contents.lost(networks)
+    if lost and not networks:
+        raise Refusal("; ".join(f"layer {name!r} cannot be read: {why}" for name, why in lost.items()))
     if not networks:
-        shown = ", ".join(repr(name[:60]) for name in list(contents.tensors)[:4])
+        shown = ", ".join(repr(name[:60]) for name in list(contents.arrays)[:4])
         fix = f" (such as {shown}); for weights under other names, use `tensors` and `from_arrays`"
         if not shown:
             fix = "; save the model's own weights, as a state dict in PyTorch, before quantising or freezing it"
-        raise Refusal(f"there is no recurrent layer among its {_counted(len(contents.tensors), 'tensor')}{fix}")
+        raise Refusal(f"there is no recurrent layer among its {_counted(len(contents.arrays), 'tensor')}{fix}")
     choices.check_all_used()
+    for name, why in lost.items():
+        choices.notes[name].append(f"it is left out: {why}")
     return {name: to_layer(network) for name, network in networks.items()}
-
-
-def _warn(choices: Choices) -> None:
-    for name, notes in choices.notes.items():
-        for note in notes:
-            warnings.warn(printable(f"layer {name!r}: {note}", limit=1000), stacklevel=3)
 
 
 def _inputs(params: Mapping[str, Any]) -> int:

@@ -83,3 +83,11 @@ def in_onnxruntime(model, **inputs):
 def written(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
     return path
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call

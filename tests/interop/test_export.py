@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import funcrnn as fr
+from funcrnn.interop.network.go_backwards import GoBackwards
 from tests.interop.helpers import XS, assert_same, in_onnxruntime, run
 from tests.support import assert_close, random_params, randomized
 
@@ -169,3 +171,38 @@ def test_what_an_export_would_leave_out_is_named():
         fr.interop.to_onnx(fr.stack(cell, lambda y: 2 * y), {"gru_0": random_params(cell, XS)})
     with pytest.warns(UserWarning, match="gru_1"):
         fr.interop.to_torch(fr.stack(cell), random_params(fr.stack(cell, cell), XS))
+
+
+OLD_SIGMOID = fr.activation("hard_sigmoid", 0.2)
+
+
+@pytest.mark.parametrize(
+    ("target", "layer", "message"),
+    [
+        ("keras", fr.bidirectional(fr.lstm(2, gate_activation=OLD_SIGMOID)), r"clip\(0.2 \* x \+ 0.5, 0, 1\)"),
+        ("keras", fr.elman(2, activation="leaky_relu"), r"leaky_relu\(0.01\) is not Keras 3's leaky_relu\(0.2\)"),
+        ("keras", fr.gru(2, activation=jax.nn.gelu), "gelu"),
+        ("keras", fr.stack(fr.gru(2), fr.activation("tanh", clip=1.0)), "clip=1"),
+        ("keras", fr.reverse(fr.gru(2), running_order=True), "go_backwards"),
+        ("torch", fr.stack(fr.gru(2), OLD_SIGMOID), "not PyTorch's hard_sigmoid"),
+        ("keras", fr.stack(fr.lstm(2, gate_activation="hard_sigmoid"), fr.activation("leaky_relu", 0.2)), None),
+        ("torch", fr.stack(fr.gru(2), fr.activation("gelu")), None),
+        ("onnx", fr.lstm(2, gate_activation=OLD_SIGMOID), None),
+    ],
+)
+def test_an_export_warns_where_the_target_would_compute_something_else(target, layer, message):
+    params = random_params(layer, XS)
+    with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
+        assert getattr(fr.interop, f"to_{target}")(layer, params)
+
+
+def test_onnx_warns_of_lost_precision(float64):
+    with pytest.warns(UserWarning, match="float32, not float64"):
+        fr.interop.to_onnx(fr.elman(1, bias=False), {"w": np.ones((1, 1)), "u": np.ones((1, 1))})
+
+
+def test_a_go_backwards_layer_exports_to_onnx_and_warns_of_lengths():
+    layer, params = GoBackwards(fr.gru(2)), random_params(fr.gru(2), XS)
+    assert_close(in_onnxruntime(fr.interop.to_onnx(layer, params, state=False), x=XS)["y"], run(layer, params)[0])
+    with pytest.warns(UserWarning, match="go_backwards.*without `lengths`"):
+        fr.interop.to_onnx(layer, params, lengths=True)

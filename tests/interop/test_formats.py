@@ -97,6 +97,17 @@ def test_a_file_cut_anywhere_is_called_truncated(form, sound, path):
         (onnx_model([make_node("Relu", "X", "Y")], {}).SerializeToString(), "no recurrent layer"),
         (b'{"class_name": "Sequential"}', "no `weightsManifest`"),
         (b'{"weightsManifest": [], "modelTopology": {"node": []}}', "graph model"),
+        (b"\n{\n\x01x\x12\x0bPlaceholder", r"TensorFlow graph \(.pb\).*\.keras"),
+        (b"\x08\x01\x12\x81\x02\n\x10", "TensorFlow SavedModel.*tf2onnx"),
+        (b"\x08\x04\x12\x20\n\x10", "Core ML"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (b"GGUF\x03", "GGUF"),
+        (b"\x81\xa6params", "Flax msgpack.*from_module"),
+        (zipped({"data": b"{}", "policy.pth": b""}), "Stable-Baselines3.*pass its policy.pth"),
+        (zipped({"m/saved_model.pb": b"", "m/variables/variables.index": b""}), "TensorFlow SavedModel"),
+        (zipped({"config.json": b"{}", "model.weights.json": b"{}"}), "Keras model with sharded"),
+        (b'{"metadata": {}, "weight_map": {}}', "index of a sharded checkpoint"),
+        (b'{"in_shape": [], "layers": []}', "RTNeural"),
         (b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -109,6 +120,12 @@ def test_missing_files_and_folders(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.onnx"):
         fr.interop.load(tmp_path / "absent.onnx")
     assert_refused(tmp_path, "a folder with no model.json")
+
+
+def test_a_tensorflow_checkpoint_and_a_saved_model_are_named(tmp_path):
+    assert_refused(written(tmp_path / "ckpt-3.index", b"\0\0\x06"), "TensorFlow checkpoint.*load_checkpoint")
+    assert_refused(tmp_path, "TensorFlow checkpoint")
+    assert_refused(written(tmp_path / "saved_model.pb", b"").parent, "TensorFlow SavedModel")
 
 
 def test_a_shard_that_is_short_a_pointer_or_missing(path):

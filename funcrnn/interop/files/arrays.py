@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import zipfile
 from typing import Any
@@ -30,7 +29,7 @@ def read_safetensors(source: ModelFile) -> tuple[dict[str, LazyArray], dict[str,
         source.reserve(name, declared.get_shape(), 8 if declared.get_dtype().endswith("64") else 4)
         return file.get_tensor(name)
 
-    return {name: functools.partial(read, name) for name in names}, file.metadata() or {}
+    return {name: LazyArray(read, name) for name in names}, file.metadata() or {}
 
 
 def read_npz(source: ModelFile) -> dict[str, LazyArray]:
@@ -46,7 +45,7 @@ def read_npz(source: ModelFile) -> dict[str, LazyArray]:
 
     if members and not numeric:
         raise Refusal("it holds only pickled objects or text; save the arrays with `np.savez(path, **state_dict)`")
-    return {name.removesuffix(".npy"): functools.partial(read, name) for name in numeric}
+    return {name.removesuffix(".npy"): LazyArray(read, name) for name in numeric}
 
 
 def _npy_header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -57,7 +56,7 @@ def read(source: ModelFile, file: Any) -> HDF5Index:
             if isinstance(node, h5py.Group):
                 visit(node, (*path, key))
             elif isinstance(node, h5py.Dataset) and (node.dtype.kind in "biufc" or _is_bfloat16(node)):
-                tree.arrays[name], tree.datasets[name] = functools.partial(_array, source, name, node), node
+                tree.arrays[name], tree.datasets[name] = LazyArray(_array, source, name, node), node
 
     visit(source.enter_context(h5py.File(file, "r")), ())
     return tree

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import math
 import os
 import pathlib
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,7 +24,15 @@ MAX_JSON_BYTES = 64 << 20
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
 
-LazyArray = Callable[[], np.ndarray]
+
+class LazyArray(functools.partial[np.ndarray]):
+    """Read on demand, so that a small layer comes cheaply out of a large checkpoint."""
+
+    was_read = False
+
+    def __call__(self) -> np.ndarray:
+        self.was_read = True
+        return super().__call__()
 
 
 class ModelFile(contextlib.ExitStack):
@@ -135,6 +144,13 @@ def check_count(count: int, what: str) -> None:
 
 def unused_name(name: str, taken: Any) -> str:
     return name if name not in taken else unused_name(f"{name}#{len(taken)}", taken)
+
+
+def uniquely_named(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for name, item in items:
+        named[unused_name(name, named)] = item
+    return named
 
 
 def require(module: str, purpose: str, install: str) -> Any:

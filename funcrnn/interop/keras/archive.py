@@ -9,7 +9,7 @@ from typing import Any
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files import hdf5
-from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, read_json, unused_name
+from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, read_json, uniquely_named
 from funcrnn.interop.keras import layout
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
@@ -96,12 +96,11 @@ def _name(tree: hdf5.HDF5Index, group: str) -> str:
 
 def _tensors(tree: hdf5.HDF5Index, groups: dict[str, list[str]], model: LayerConfig | None) -> dict[str, LazyArray]:
     named = keras_model.layer_names(model) if model else {}
-    tensors: dict[str, LazyArray] = {}
-    for group, variables in groups.items():
-        layer = named.get(group) or _name(tree, group)
-        for variable, name in zip(variables, _variable_names(tree, group, variables), strict=True):
-            tensors[unused_name(f"{layer}/{name}".lstrip("/"), tensors)] = tree.arrays[variable]
-    return tensors
+    return uniquely_named(
+        (f"{named.get(group) or _name(tree, group)}/{name}".lstrip("/"), tree.arrays[variable])
+        for group, variables in groups.items()
+        for variable, name in zip(variables, _variable_names(tree, group, variables), strict=True)
+    )
 
 
 def _variable_names(tree: hdf5.HDF5Index, group: str, variables: list[str]) -> list[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files import hdf5
-from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, unused_name
+from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, uniquely_named
 from funcrnn.interop.keras import archive
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
 from funcrnn.interop.network.recurrence import Network
 
 
@@ -22,12 +22,16 @@ def read(source: ModelFile) -> ModelContents:
     version = tree.text(root, "keras_version") or tree.text("", "keras_version") or "2.0"
 
     def networks(choices: Choices) -> dict[str, Network]:
+        if version.startswith(("0.", "1.")):
+            raise Refusal(f"it is a Keras {version} file; load and save it with Keras 2.2, which converts its weights")
         config = tree.text("", "model_config")
         declared = keras_model.declared_layers(parse_json(config)) if config else []
         return keras_model.networks(_match(layers, declared), KerasVersion.of(version), choices)
 
-    top_level = _weights(tree, f"{root}/top_level_model_weights".lstrip("/"))
-    return ModelContents(_tensors([*layers.values(), top_level]), networks)
+    everything = layers | {"": _weights(tree, f"{root}/top_level_model_weights".lstrip("/"))}
+    weights = [(layer, name.removesuffix(":0"), own[name]) for layer, own in everything.items() for name in own]
+    in_layers = ((name if layer in ("", *name.split("/")) else f"{layer}/{name}", a) for layer, name, a in weights)
+    return ModelContents(uniquely_named(each[1:] for each in weights), networks, by_layer(uniquely_named(in_layers)))
 
 
 def _weights(tree: hdf5.HDF5Index, group: str) -> dict[str, LazyArray]:
@@ -35,14 +39,6 @@ def _weights(tree: hdf5.HDF5Index, group: str) -> dict[str, LazyArray]:
     if missing := [name for name in names if f"{group}/{name}" not in tree.arrays]:
         raise Refusal(f"{missing[0]!r} is listed but missing; the file is incomplete")
     return {name: tree.arrays[f"{group}/{name}"] for name in names}
-
-
-def _tensors(layers: list[dict[str, LazyArray]]) -> dict[str, LazyArray]:
-    tensors: dict[str, LazyArray] = {}
-    for weights in layers:
-        for name, read_array in weights.items():
-            tensors[unused_name(name.removesuffix(":0"), tensors)] = read_array
-    return tensors
 
 
 def _match(layers: dict[str, dict[str, LazyArray]], declared: list[keras_model.DeclaredLayer]) -> keras_model.Matched:

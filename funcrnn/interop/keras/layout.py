@@ -91,7 +91,10 @@ class KerasLayerReader:
             network, *backward = (self._direction(direction, remaining) for direction in directions_of(layer))
             if backward:
                 network = BothDirections(network, backward[0], self._merge(layer["config"]))
-            return Backwards(network, running_order=True) if self._goes_backwards(directions_of(layer)[0]) else network
+            if not self._goes_backwards(directions_of(layer)[0]):
+                return network
+            zeros = backward or layer["config"].get("zero_output_for_mask")
+            return Backwards(network, running_order=True, padding="zeros" if zeros else "repeat")
 
     def _goes_backwards(self, layer: LayerConfig) -> bool:
         if "class_name" in layer:

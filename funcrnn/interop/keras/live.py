@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files.source import LazyArray, unused_name
-from funcrnn.interop.keras.layout import KerasLayerReader, LayerConfig
+from funcrnn.interop.files.source import LazyArray, uniquely_named
+from funcrnn.interop.keras import model as keras_model
+from funcrnn.interop.keras.layout import LayerConfig
+from funcrnn.interop.keras.model import Matched, StoredCell
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
 from funcrnn.interop.network.recurrence import Network
 
 _LIBRARIES = ("keras", "tf_keras")
-_SETTINGS = ("units", "use_bias", "reset_after", "go_backwards", "merge_mode")
+_SETTINGS = ("units", "use_bias", "reset_after", "go_backwards", "merge_mode", "zero_output_for_mask")
 _ACTIVATIONS = ("activation", "recurrent_activation")
 _MEMBERS = {"forward_layer": "layer", "backward_layer": "backward_layer", "cell": "cell"}
 
@@ -35,29 +36,33 @@ def contents(model: Any) -> ModelContents:
         variables = model.weights
     except ValueError as error:  # Keras 2
         raise Refusal("it has no weights; was the model built?") from error
-    tensors: dict[str, LazyArray] = {}
-    for variable in variables:
-        name = getattr(variable, "path", variable.name).removesuffix(":0")
-        tensors[unused_name(name, tensors)] = functools.partial(np.array, variable)
-    return ModelContents(tensors, functools.partial(_networks, model))
+    arrays = {id(variable): LazyArray(np.array, variable) for variable in variables}
+    tensors = uniquely_named((getattr(v, "path", v.name).removesuffix(":0"), arrays[id(v)]) for v in variables)
+    layers = list(_walk(model, ()))
+    # An inner layer comes after the one that holds it, and so gets its own weights.
+    owners = {id(variable): "/".join(names) or layer.name for names, layer in layers for variable in layer.weights}
+    in_layers = ((f"{owners[id(v)]}/{v.name.rpartition('/')[2].removesuffix(':0')}", arrays[id(v)]) for v in variables)
+
+    def networks(choices: Choices) -> dict[str, Network]:
+        matched: Matched = []
+        for names, layer in (entry for entry in layers if _is_recurrent(entry[1])):
+            cells = [StoredCell((), [arrays[id(v)] for v in cell.weights]) for cell in _cells(layer) if cell.built]
+            matched.append(("/".join(names) or layer.name, _serialised(layer), cells))
+        version = importlib.import_module(str(library_of(model))).__version__
+        return keras_model.networks(matched, KerasVersion.of(version), choices)
+
+    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)))
 
 
-def _networks(model: Any, choices: Choices) -> dict[str, Network]:
-    version = KerasVersion.of(importlib.import_module(str(library_of(model))).__version__)
-    networks: dict[str, Network] = {}
-    for names, layer in _recurrent_layers(model, ()):
-        reader = KerasLayerReader(unused_name("/".join(names) or layer.name, networks), version, choices)
-        weights = [cell.get_weights() for cell in _cells(layer) if cell.built]
-        networks[reader.name] = reader.network(_serialised(layer), weights)
-    return networks
-
-
-def _recurrent_layers(layer: Any, names: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if any(hasattr(layer, mark) for mark in ("go_backwards", "forward_layer", "state_size")):
-        yield names, layer
-    else:
+def _walk(layer: Any, names: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield names, layer
+    if not _is_recurrent(layer):
         for member in layer._flatten_layers(include_self=False, recursive=False):
-            yield from _recurrent_layers(member, (*names, member.name))
+            yield from _walk(member, (*names, member.name))
+
+
+def _is_recurrent(layer: Any) -> bool:
+    return any(hasattr(layer, mark) for mark in ("go_backwards", "forward_layer", "state_size"))
 
 
 def _cells(layer: Any) -> list[Any]:

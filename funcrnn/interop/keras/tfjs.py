@@ -10,6 +10,7 @@ import numpy as np
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, ModelFile, check_count, read_json
+from funcrnn.interop.files.unreadable import refuse_by_keys
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KERAS_2, KerasVersion
 from funcrnn.interop.network.contents import Choices, ModelContents
@@ -23,6 +24,7 @@ _QUANTISED = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 def read(source: ModelFile) -> ModelContents:
     model = read_json(source.path)
     if not isinstance(model, dict) or "weightsManifest" not in model:
+        refuse_by_keys(model)
         raise Refusal("this JSON has no `weightsManifest`, so it holds no weights; pass the model's weights file")
     tensors: dict[str, LazyArray] = {}
     for group in model["weightsManifest"]:
@@ -51,7 +53,7 @@ def _group(source: ModelFile, group: dict[str, Any]) -> dict[str, LazyArray]:
     data = functools.cache(lambda: b"".join(shard.read_bytes() for shard in shards))
     tensors, offset = {}, 0
     for weight in group["weights"]:
-        tensors[str(weight["name"])] = functools.partial(_array, data, offset, weight)
+        tensors[str(weight["name"])] = LazyArray(_array, data, offset, weight)
         offset += source.reserve(weight["name"], weight["shape"], _stored_dtype(weight).itemsize)
     if (size := sum(shard.stat().st_size for shard in shards)) != offset:
         raise Refusal(

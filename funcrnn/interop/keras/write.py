@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from funcrnn.interop.errors import Refusal
+from funcrnn.interop.errors import Refusal, warn
 from funcrnn.interop.keras.layout import GATES, MERGES
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.recurrence import Backwards, BothDirections, Chain, Feedforward, Network, Recurrence
@@ -19,6 +19,11 @@ def weight_list(network: Network) -> list[np.ndarray]:
     if isinstance(network, Backwards):
         if not network.running_order:
             raise Refusal("Keras cannot express `reverse` without running_order=True: `go_backwards` flips its outputs")
+        if not network.padding:
+            warn(
+                "with a mask, Keras's `go_backwards` puts a row's outputs at other steps than `reverse` does; "
+                "in Keras, run rows without padding, or use only the last output"
+            )
         return weight_list(network.network)
     if isinstance(network, BothDirections):
         if network.merge not in MERGES.values():

@@ -21,6 +21,7 @@ from funcrnn.compose.weight_noise import DropConnect, RecurrentDropout
 from funcrnn.compose.zoneout import Zoneout
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.network import recurrence as form
+from funcrnn.interop.network.go_backwards import GoBackwards
 from funcrnn.interop.network.recurrence import Backwards, BothDirections, Chain, Feedforward, Network, Recurrence
 from funcrnn.layers.activation import Activation
 from funcrnn.layers.affine import Affine
@@ -48,9 +49,11 @@ def to_layer(network: Any) -> tuple[Layer, Params]:
         case BothDirections(forward, backward, merge):
             layers, params = zip(to_layer(forward), to_layer(backward), strict=True)
             return bidirectional(*layers, merge=merge), {"forward": params[0], "backward": params[1]}
-        case Backwards(inner, running_order):
+        case Backwards(inner, running_order, padding):
             layer, params = to_layer(inner)
-            return Reverse(layer, running_order=running_order), params
+            return GoBackwards(layer, padding=padding) if padding else Reverse(
+                layer, running_order=running_order
+            ), params
         case Recurrence(first_state=None):
             return _cell(network), _params(network)
         case _:
@@ -95,8 +98,8 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
     if type(layer) is Bidirectional:
         forward = _member("forward", layer.forward_layer, params, target)
         return BothDirections(forward, _member("backward", layer.backward_layer, params, target), layer.merge)
-    if type(layer) is Reverse:
-        return Backwards(to_network(layer.layer, params, target), layer.running_order)
+    if type(layer) in (Reverse, GoBackwards):
+        return Backwards(to_network(layer.layer, params, target), layer.running_order, getattr(layer, "padding", None))
     if type(layer) in _CELLS.values():
         return _recurrence(layer, params, target)
     if type(layer) is Embedding:

@@ -10,7 +10,7 @@ import chex
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.interop.errors import Refusal, about
+from funcrnn.interop.errors import Refusal, about, warn
 from funcrnn.layers.activation import Activation, as_activation
 
 TANH, SIGMOID, RELU = Activation("tanh"), Activation("sigmoid"), Activation("relu")
@@ -83,8 +83,11 @@ def both(forward: Any, backward: Any) -> tuple[Any, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Backwards:
+    """With `padding`, the masked steps are flipped too, as in `GoBackwards`."""
+
     network: Network
     running_order: bool = False
+    padding: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +113,18 @@ class Feedforward:
 
 
 Network = Recurrence | BothDirections | Backwards | Chain | Feedforward
+
+
+def leaves(network: Network) -> list[Recurrence | Feedforward]:
+    match network:
+        case Chain(members):
+            return [leaf for member in members.values() for leaf in leaves(member)]
+        case BothDirections(forward, backward):
+            return leaves(forward) + leaves(backward)
+        case Backwards(inner):
+            return leaves(inner)
+        case _:
+            return [network]
 
 
 def chain(members: list[Network]) -> Network:
@@ -208,3 +223,16 @@ def expect_shape(name: str, array: np.ndarray, *shape: int | str) -> None:
 def refuse_features(cell: Recurrence, target: str, *, supported: set[str]) -> None:
     if missing := [feature for feature in cell.features if feature not in {"no bias", *supported}]:
         raise Refusal(f"{target} cannot express {' or '.join(missing)} in its {cell.kind} layer")
+
+
+def warn_of_namesakes(network: Network, target: str, theirs: dict[str, Activation]) -> None:
+    """Weights carry no activation, and the one that `target` calls by the same name may be another function."""
+    used = (leaf.activations if isinstance(leaf, Recurrence) else [leaf.activation] for leaf in leaves(network))
+    for ours in dict.fromkeys(each for own in used for each in own if each):
+        name = ours.name or getattr(ours.function, "__name__", "")
+        if theirs.get(name, ours) != ours:
+            formula = f"clip({ours.alpha:.6g} * x + {ours.beta:.6g}, 0, 1)" if ours.name == "hard_sigmoid" else "ours"
+            warn(
+                f"this layer's {name_of(ours)} is not {target}'s {name_of(theirs[name])}, which gives other outputs; "
+                f"give the {target} layer a function of your own that computes {formula}"
+            )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,10 +53,11 @@ class GraphScope:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
                 tensors[name] = node.attribute[0].t
         self.stored: dict[str, LazyArray] = {
-            name: functools.partial(_array, self.source, name, tensor)
+            name: LazyArray(_array, self.source, name, tensor)
             for name, tensor in tensors.items()
             if tensor.data_type != tensor.STRING
         }
+        self.weights = [name for name, t in tensors.items() if t.dims and t.data_type not in (t.INT64, t.INT32, t.BOOL)]
         check_count(len(self.stored), "tensors")
 
     def walk(self, depth: int = 0) -> Iterator[tuple[GraphScope, Any]]:

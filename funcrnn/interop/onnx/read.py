@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import itertools
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from funcrnn.interop.errors import Refusal, about
-from funcrnn.interop.files.source import LazyArray, ModelFile, check_depth, unused_name
+from funcrnn.interop.files.source import ModelFile, check_depth, uniquely_named
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.contents import Choices, ModelContents
 from funcrnn.interop.network.recurrence import Network
 from funcrnn.interop.onnx import layout as onnx_layout
 from funcrnn.interop.onnx.constants import DependsOnInput, GraphScope, NotConstant, import_onnx, subgraphs
+from funcrnn.interop.onnx.nodes import stored_layers
 
 _WEIGHT_INPUTS = {1: "W", 2: "R", 3: "B", 7: "P"}
 _UNSUPPORTED = {"DynamicQuantizeLSTM", "AttnLSTM"}
+_RECURRENT = {*onnx_layout.KINDS, *_UNSUPPORTED}
 
 
 def read(source: ModelFile) -> ModelContents:
@@ -28,12 +31,22 @@ def read(source: ModelFile) -> ModelContents:
         raise Refusal("this ONNX file has no graph or no opset; it is truncated, or it is not ONNX")
     opset = max(opsets, default=1)
     opset = 9 if opset in (7, 8) else opset  # which only adds operators, and PyTorch uses them in the older two
-    nodes = list(GraphScope(source, opset, _inlined(source, model).graph).walk())
-    tensors: dict[str, LazyArray] = {}
-    for scope in (scope for scope, node in nodes if node is None):
-        for name, read_array in scope.stored.items():
-            tensors[unused_name(name, tensors)] = read_array
-    return ModelContents(tensors, functools.partial(_networks, [entry for entry in nodes if entry[1] is not None]))
+    walked = list(GraphScope(source, opset, _inlined(source, model).graph).walk())
+    scopes, nodes = [scope for scope, node in walked if node is None], [each for each in walked if each[1] is not None]
+    tensors = uniquely_named(item for scope in scopes for item in scope.stored.items())
+    recurrent = _named([each for each in nodes if each[1].op_type in _RECURRENT], {})
+    named = _named([each for each in nodes if each[1].op_type not in _RECURRENT], recurrent)
+    names = {id(node): name for name, (_, node) in named.items()}
+    weights = [name for scope in scopes for name in scope.weights]
+    layers = stored_layers({names[id(node)]: node for _, node in nodes}, list(tensors), weights)
+    return ModelContents(tensors, functools.partial(_networks, recurrent), layers)
+
+
+def _named(nodes: list[tuple[GraphScope, Any]], earlier: dict[str, Any]) -> dict[str, tuple[GraphScope, Any]]:
+    counts: defaultdict[str, Any] = defaultdict(itertools.count)
+    numbers = [next(counts[node.op_type]) for _, node in nodes]
+    names = (node.name or f"{node.op_type.lower()}_{number}" for (_, node), number in zip(nodes, numbers, strict=True))
+    return uniquely_named([*earlier.items(), *zip(names, nodes, strict=True)])
 
 
 def _inlined(source: ModelFile, model: Any) -> Any:
@@ -58,15 +71,11 @@ def _inlined(source: ModelFile, model: Any) -> Any:
     return inline_local_functions(model)
 
 
-def _networks(nodes: list[tuple[GraphScope, Any]], choices: Choices) -> dict[str, Network]:
-    networks: dict[str, Network] = {}
-    counts: Counter[str] = Counter()
-    for scope, node in nodes:
-        if node.op_type in onnx_layout.KINDS or node.op_type in _UNSUPPORTED:
-            name = unused_name(node.name or f"{node.op_type.lower()}_{counts[node.op_type]}", networks)
-            counts[node.op_type] += 1
-            with about(f"node {name!r}"):
-                networks[name] = _network(scope, node, choices.notes[name])
+def _networks(nodes: dict[str, tuple[GraphScope, Any]], choices: Choices) -> dict[str, Network]:
+    networks = {}
+    for name, (scope, node) in nodes.items():
+        with about(f"node {name!r}"):
+            networks[name] = _network(scope, node, choices.notes[name])
     return networks
 
 

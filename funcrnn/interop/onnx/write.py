@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpy as np
 
-from funcrnn.interop.errors import Refusal, about
+from funcrnn.interop.errors import Refusal, about, warn
 from funcrnn.interop.files.source import unused_name
 from funcrnn.interop.network.recurrence import (
     Backwards,
@@ -15,6 +16,7 @@ from funcrnn.interop.network.recurrence import (
     Feedforward,
     Network,
     Recurrence,
+    leaves,
     name_of,
 )
 from funcrnn.interop.onnx import layout
@@ -30,6 +32,9 @@ Path = tuple[str, ...]
 
 
 def onnx_model(network: Network, *, lengths: bool, takes_state: bool) -> Any:
+    arrays = [each.w if isinstance(each, Recurrence) else each.arrays.get("w") for each in leaves(network)]
+    if any(jax.dtypes.result_type(array) == np.float64 for array in arrays if array is not None):
+        warn("the ONNX model computes in float32, not float64; cast the parameters to float32 to get the same outputs")
     graph = _OnnxWriter(lengths, takes_state)
     x = graph.declare_input(network)
     y = graph.without_padding(graph.run(network, x, (), backwards=False))
@@ -75,7 +80,7 @@ class _OnnxWriter:
         return outputs[0]
 
     def declare_input(self, network: Network) -> str:
-        first = next((leaf for leaf in _leaves(network) if isinstance(leaf, Recurrence) or leaf.arrays), None)
+        first = next((leaf for leaf in leaves(network) if isinstance(leaf, Recurrence) or leaf.arrays), None)
         if first is None:
             raise Refusal("the layer has no weights, so the width of its input is unknown")
         if first.kind != "embedding":
@@ -105,7 +110,12 @@ class _OnnxWriter:
                     with about(f"member {name!r}"):
                         x = self.run(member, x, (*path, name), backwards=backwards)
                 return x
-            case Backwards(inner, running_order):
+            case Backwards(inner, running_order, padding):
+                if padding and self.lengths:
+                    warn(
+                        "with `lengths`, the ONNX model starts each row of `go_backwards`'s outputs at step 0, "
+                        "as `fr.reverse(cell, running_order=True)` does; for Keras's order, export without `lengths`"
+                    )
                 y = self.run(inner, x, path, backwards=not backwards)
                 return self._flipped(y) if running_order else y
             case BothDirections():
@@ -196,15 +206,3 @@ class _OnnxWriter:
         (operator,) = layout.activation_attributes([activation])["activations"]
         constants = {"alpha": activation.alpha, "beta": activation.beta}
         return self.node(operator, [x], None, **{name: value for name, value in constants.items() if value is not None})
-
-
-def _leaves(network: Network) -> list[Recurrence | Feedforward]:
-    match network:
-        case Chain(members):
-            return [leaf for member in members.values() for leaf in _leaves(member)]
-        case BothDirections(forward, backward):
-            return _leaves(forward) + _leaves(backward)
-        case Backwards(inner):
-            return _leaves(inner)
-        case _:
-            return [network]

@@ -13,21 +13,28 @@ import numpy as np
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.files.source import MAX_DEPTH, LazyArray
 from funcrnn.interop.network import recurrence as form
-from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.contents import Choices, ModelContents, StoredLayer, by_layer
 from funcrnn.interop.network.recurrence import BothDirections, Network, Recurrence, chosen
 
 # The short names, as in `enc_w_ih`, are the ones in PyTorch's equations.
 _WEIGHT = re.compile(r"(?:(.*)[._/])?(w|b)(?:eight|ias)?_(ih|hh|hr)(?:_l(\d{1,4}))?(_reverse)?", re.DOTALL)
 _OTHER_WEIGHT = re.compile(r"(?:(.*?)\.)??(?:parametrizations\.(\w+)\.original\d?|((?:weight|bias)\w*))", re.DOTALL)
+_PACKED = re.compile(r"(?:(.*)\.)?(_all_weight_values\..*|_packed_weight_[ih]h|_frozen)", re.DOTALL)
+_WHY_PACKED = "its weights are quantised, sparse or frozen; save the state dict from before quantising or freezing it"
 _NORM = re.compile(r"norm|(?<![a-z])[lb]n(?![a-z])", re.IGNORECASE)
 
 Direction = dict[str, LazyArray]
 Module = dict[tuple[int, bool], Direction]
 
 
-def contents(tensors: dict[str, LazyArray], activations: Mapping[str, str] | None = None) -> ModelContents:
+def contents(tensors: Mapping[str, LazyArray | None], activations: Mapping[str, str] | None = None) -> ModelContents:
     """`activations` has the nonlinearity of each RNN module for which it is known."""
-    return ModelContents(tensors, functools.partial(_networks, tensors, activations or {}))
+    matches = {name: _PACKED.fullmatch(name) or _WEIGHT.fullmatch(name) for name in tensors}
+    owners = {name: match[1] or "" for name, match in matches.items() if match}
+    packed = {owner: StoredLayer({}, "packed", _WHY_PACKED) for name, owner in owners.items() if not tensors[name]}
+    rest = {name: array for name, array in tensors.items() if owners.get(name) not in packed}
+    arrays = {name: array for name, array in rest.items() if array}
+    return ModelContents(tensors, functools.partial(_networks, arrays, activations or {}), by_layer(rest) | packed)
 
 
 def _networks(tensors: dict[str, LazyArray], activations: Mapping[str, str], choices: Choices) -> dict[str, Network]:
@@ -110,7 +117,8 @@ def from_arrays(arrays: list[np.ndarray], choices: Choices) -> Network:
 def _with_activation(cell: Recurrence, name: str, choices: Choices, known: str | None = None) -> Recurrence:
     if cell.kind != "elman":
         return cell
-    return dataclasses.replace(cell, activations=(chosen(known or choices.take(name, "activation", "tanh")),))
+    activation = choices.recorded_activation(name, known) if known else choices.take(name, "activation", "tanh")
+    return dataclasses.replace(cell, activations=(chosen(activation),))
 
 
 def _from_weights(arrays: Mapping[str, np.ndarray], suffix: str = "", width: int | str = "D") -> Recurrence:

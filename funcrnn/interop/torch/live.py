@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files.source import check_depth
+from funcrnn.interop.files.source import LazyArray, check_depth
 from funcrnn.interop.network.contents import ModelContents
 from funcrnn.interop.torch import layout
 
@@ -29,8 +28,10 @@ def _flattened(tree: Any, prefix: str, depth: int) -> Any:
     for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
         if isinstance(value, (Mapping, list, tuple)):
             yield from _flattened(value, f"{prefix}{key}.", depth + 1)
+        elif type(value).__name__ == "ScriptObject":  # packed, quantised weights
+            yield f"{prefix}{key}", None
         elif hasattr(value, "shape"):
-            yield f"{prefix}{key}", functools.partial(as_array, f"{prefix}{key}", value)
+            yield f"{prefix}{key}", LazyArray(as_array, f"{prefix}{key}", value)
 
 
 def as_array(name: str, value: Any) -> np.ndarray:

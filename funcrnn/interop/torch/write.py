@@ -9,6 +9,9 @@ import numpy as np
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.recurrence import Backwards, BothDirections, Chain, Feedforward, Network, Recurrence
+from funcrnn.layers.activation import Activation
+
+TORCH_ACTIVATIONS = {name: Activation(name) for name in ("hard_sigmoid", "gelu", "leaky_relu", "elu")}
 
 
 def state_dict(network: Network) -> dict[str, np.ndarray]:

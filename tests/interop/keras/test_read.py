@@ -18,7 +18,7 @@ from tests.support import assert_close
 DATA = pathlib.Path(__file__).parents[1] / "data"
 EVERY_STEP = {"return_sequences": True}
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Layer .* with a mask attached")
 
 
 def sequential(*members):
@@ -299,3 +299,57 @@ def test_quantised_shards_that_split_a_tensor(dtype, tolerance, encoding, tmp_pa
     group["paths"] = [written(tmp_path / "b", data[:101]).name, written(tmp_path / "a", data[101:]).name]
     (tmp_path / "model.json").write_text(json.dumps(model, indent=1), encoding, newline="\r\n")
     assert_close(fr.interop.tensors(tmp_path), exact, tolerance)
+
+
+MASKS = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1]], bool)
+BACKWARDS = {"go_backwards": True, **EVERY_STEP}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.LSTM(3, **BACKWARDS),
+        lambda: layers.SimpleRNN(3, zero_output_for_mask=True, **BACKWARDS),
+        lambda: layers.RNN([layers.GRUCell(2), layers.LSTMCell(3)], **BACKWARDS),
+        lambda: layers.Bidirectional(layers.GRU(2, **BACKWARDS), backward_layer=layers.GRU(2, **EVERY_STEP)),
+    ],
+)
+def test_go_backwards_under_padding_and_the_layer_after_it(make):
+    xs, model = XS * MASKS[..., None], sequential(layers.Masking(), make(), layers.GRU(2))
+    first, second = model.layers[1:]
+    between, last = jax.jit(lambda: (ys := first(xs, mask=MASKS), second(ys, mask=MASKS)))()
+    assert_close(run(*fr.interop.from_module(first), xs, mask=MASKS)[0], between)
+    assert_close(run(*in_turn(fr.interop.load(model)), xs, mask=MASKS)[1]["layer_1"], last)
+
+
+def test_go_backwards_repeats_a_given_state_and_runs_time_major():
+    theirs, h = sequential(layers.GRU(3, **BACKWARDS)).layers[0], XS[:, 0]
+    expected = jax.jit(lambda: theirs(XS, initial_state=[h], mask=MASKS))()
+    ys, _ = fr.unroll(*fr.interop.from_module(theirs), XS.swapaxes(0, 1), h, mask=MASKS.T, time_major=True)
+    assert_close(ys.swapaxes(0, 1), expected)
+
+
+@pytest.mark.parametrize("name", ["live", "m.keras", "m.h5", "m.weights.h5"])
+def test_describe_lists_every_layer_with_weights(name, tmp_path):
+    each = layers.TimeDistributed(layers.Dense(3), name="each")
+    model = sequential(layers.Conv1D(3, 1, name="conv"), layers.GRU(3, name="gru", **EVERY_STEP), each)
+    model.add(layers.LayerNormalization(name="norm"))
+    if name != "live":
+        (model.save_weights if "weights" in name else model.save)(tmp_path / name)
+    lines = fr.interop.describe(model if name == "live" else tmp_path / name).split("\n")
+    unread = [line for line in lines if "not read" in line]
+    assert [sum(layer in line for line in unread) for layer in ("conv", "each", "norm")] == [1, 1, 1]
+    assert len(unread) == 3
+
+
+def test_describe_lists_the_layers_of_a_model_that_load_refuses():
+    members = [layers.ConvLSTM1D(2, 2, name="video"), layers.Dense(1, name="head")]
+    text = fr.interop.describe(keras.Sequential([keras.Input((2, 4, 1)), *members]))
+    assert all(part in text for part in ("it is a ConvLSTM1D", "'video': not read", "'head': not read"))
+
+
+def test_a_file_from_keras_1_is_named(keras2, tmp_path):
+    with h5py.File(path := shutil.copy(keras2 / "defaults.h5", tmp_path), "r+") as file:
+        file.attrs["keras_version"] = "1.2.2"
+    with pytest.raises(ValueError, match=r"a Keras 1\.2\.2 file"):
+        fr.interop.load(path)

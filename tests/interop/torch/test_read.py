@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import funcrnn as fr
-from tests.interop.helpers import XS, assert_same, run, torch_module
+from tests.interop.helpers import XS, Calls, assert_same, run, torch_module
 from tests.support import assert_close
 
 MODULES = [
@@ -32,14 +32,6 @@ SAVERS = {
 
 class Phase(enum.Enum):
     TRAIN = 1
-
-
-class Calls:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 @pytest.fixture
