@@ -32,6 +32,9 @@ class RMSPropState(NamedTuple):
     momentum: PyTree
 
 
+jax.export.register_namedtuple_serialization(RMSPropState, serialized_name="funcrnn.RMSPropState")
+
+
 def rmsprop_init(config: RMSPropConfig, params: Params) -> RMSPropState:
     """RMSProp's state before the first step: a count, and only those slots that `config` needs.
 

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 
@@ -33,6 +34,9 @@ class Batch(NamedTuple):
     def row_mask(self) -> np.ndarray:
         """(B,) booleans, false at the empty rows that fill up a short batch. Use it in a loss on each row's label."""
         return self.mask if self.mask.ndim == 1 else self.mask.sum(1) > 0
+
+
+jax.export.register_namedtuple_serialization(Batch, serialized_name="funcrnn.Batch")
 
 
 class Batches:

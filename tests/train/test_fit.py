@@ -302,3 +302,12 @@ def test_a_loader_may_fill_one_buffer_again_and_again(wrap):
 
     _, history = fit(slow, batches=refilled(), params=np.eye(128, dtype=np.float32) / 2, validation=refilled())
     assert history.training["batch"] == list(range(12)) and history.validation["batch"] == [5.5]
+
+
+def test_an_exported_training_step_can_be_serialised():
+    pytest.importorskip("flatbuffers")
+    optimizer = fr.rmsprop(0.1)
+    step = jax.jit(fr.train_step(lambda w, batch: distance(w, batch.data), optimizer))
+    arguments = START, optimizer.init(START), fr.pad_sequences(BATCHES)
+    restored = jax.export.deserialize(jax.export.export(step)(*arguments).serialize())
+    assert_close(restored.call(*arguments), step(*arguments))
