@@ -4,19 +4,31 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 400
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+OLDEST_TESTS ?= tests/test_dependencies.py tests/train tests/cli tests/plot tests/interop
 # `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX.
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
 	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 300
 
+# The engine's tests have a run of their own, in which XLA compiles exactly as it does for users.
 test: $(VENV)/.group-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) --ignore tests/engine
+	$(PYTEST) tests/engine
+
+# Every dependency and extra at its lower bound. The peers need newer ones, so the tests that use them skip.
+oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	build/oldest/bin/python -m pip install -q pytest pytest-xdist hypothesis
+	build/oldest/bin/python -m tests.test_dependencies >build/oldest/pins.txt
+	build/oldest/bin/python -m pip install -q --no-compile --requirement build/oldest/pins.txt --editable .
+	build/oldest/bin/python -m pytest -q -n auto $(OLDEST_TESTS)
 
 # `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.
 fuzz: $(VENV)/.group-test
@@ -59,7 +71,8 @@ sanitize: $(VENV)/.group-test
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so $(BIN)/python -m pytest -q -s tests/engine/backends/cpu
+	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so \
+	$(BIN)/python -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

@@ -8,16 +8,36 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 2)
-# Compiling takes most of the suite's time. JAX 0.10's older emitters are quicker; JAX 0.12 refuses the flag.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
+ENGINE_TESTS = pathlib.Path(__file__).resolve().parent / "engine"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="fail the run if any test is skipped")
+
+
+def pytest_configure(config):
+    # JAX 0.10's older emitters compile quicker, and can only be chosen for a whole process. JAX 0.12 refuses the flag.
+    engine_alone = all(pathlib.Path(path).resolve().is_relative_to(ENGINE_TESTS) for path in config.args)
+    if jax.__version_info__ < (0, 11) and not engine_alone:
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Compiling takes most of the suite's time, so XLA optimises only the engine's tests."""
+    jax.config.update("jax_disable_most_optimizations", not item.path.resolve().is_relative_to(ENGINE_TESTS))
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--fail-on-skip") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture

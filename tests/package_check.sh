@@ -17,12 +17,11 @@ check() { # what to install, and the path that must run
   rm -rf env
   "$python" -m venv env
   env/bin/pip install -q --no-compile --no-cache-dir "$1"
-  env/bin/funcrnn train --steps 3 --out model.safetensors >train.log 2>&1 || { cat train.log; exit 1; }
-  grep -E "^(lstm|cell).*$2" train.log || { cat train.log; echo "$1 did not run on: $2"; exit 1; }
+  env/bin/python source/tests/installed_check.py "$2"
 }
 
-check dist/*.whl "fused loop"
-check dist/*.tar.gz "fused loop"
-check "git+file://$scratch/source" "fused loop"
-CXX=/no/compiler check dist/*.tar.gz "lax.scan"
+check dist/*.whl fused
+check dist/*.tar.gz fused
+check "git+file://$scratch/source" fused
+CXX=/no/compiler check dist/*.tar.gz scan
 echo "All four installs train."

@@ -2,10 +2,13 @@
 
 import doctest
 import importlib
+import inspect
 import pathlib
 import re
 
 import pytest
+
+from tests.test_public_api import public_objects
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.S | re.M)
@@ -35,3 +38,11 @@ def test_the_examples_in_docstrings_give_what_they_show(source):
     failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
+
+
+def test_every_public_name_is_on_one_page_of_the_reference():
+    pages = "\n".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    # A function that has its module's name is listed as `module.name`.
+    listed = [re.sub(r"(\.\w+)\1$", r"\1", name) for name in re.findall(r"^::: funcrnn(\S+)", pages, re.M)]
+    public = [name.removeprefix("fr") for name, value in public_objects() if not inspect.ismodule(value)]
+    assert sorted(listed) == sorted(public)

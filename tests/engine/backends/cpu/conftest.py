@@ -10,7 +10,7 @@ def _native_library():
         pytest.skip(reason)
 
 
-@pytest.fixture(params=[] if cpu.unavailable() else library.loaded().instruction_sets)
+@pytest.fixture(params=["none"] if cpu.unavailable() else library.loaded().instruction_sets)
 def instruction_set(request, monkeypatch):
     """Each set of vector instructions that this processor runs."""
     monkeypatch.setenv("FUNCRNN_CPU_VECTORS", request.param)
