@@ -5,7 +5,8 @@ NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -n
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 400
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-OLDEST_TESTS ?= tests/test_dependencies.py tests/train tests/cli tests/plot tests/interop
+OLDEST_TESTS ?= tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
+	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 # `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX.
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
@@ -22,12 +23,13 @@ test: $(VENV)/.group-test
 	$(PYTEST) --ignore tests/engine
 	$(PYTEST) tests/engine
 
-# Every dependency and extra at its lower bound. The peers need newer ones, so the tests that use them skip.
+# Every dependency and extra at its lower bound, with the peers that the tests of those need.
 oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	build/oldest/bin/python -m pip install -q pytest pytest-xdist hypothesis
 	build/oldest/bin/python -m tests.test_dependencies >build/oldest/pins.txt
-	build/oldest/bin/python -m pip install -q --no-compile --requirement build/oldest/pins.txt --editable .
+	build/oldest/bin/python -m pip install -q --no-compile --requirement build/oldest/pins.txt --editable . \
+		torch==2.13.0 keras onnxruntime
 	build/oldest/bin/python -m pytest -q -n auto $(OLDEST_TESTS)
 
 # `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.

@@ -3,6 +3,7 @@ strict: true
 theme:
   name: material
   font: false
+  features: [navigation.indexes, navigation.footer, content.code.copy]
 nav:
   - Home: index.md
   - Guides:
@@ -18,13 +19,27 @@ nav:
   - Speed:
       - performance.md
       - accelerators.md
+  - API:
+      - api/index.md
+      - api/sequences.md
+      - api/cells.md
+      - api/layers.md
+      - api/models.md
+      - api/own-cells.md
+      - api/batching.md
+      - api/training.md
+      - api/rmsprop.md
+      - api/interop.md
+      - api/plots.md
   - Reference:
-      - api.md
       - file-format.md
       - compatibility.md
       - architecture.md
+hooks: [docs/notebooks.py]
 extra_css: [extra.css]
-exclude_docs: "*.py"
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
   anchors: warn
   omitted_files: warn
