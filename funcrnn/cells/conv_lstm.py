@@ -44,6 +44,7 @@ class ConvLSTM(Recurrent):
     u_init: Initializer = orthogonal
 
     gates = 4
+    state_type = LSTMState
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:
         h, c = self.checked_state(params, x, state)
@@ -53,9 +54,6 @@ class ConvLSTM(Recurrent):
         c = jax.nn.sigmoid(a_f) * c + jax.nn.sigmoid(a_i) * jnp.tanh(a_g)
         h = jax.nn.sigmoid(a_o) * jnp.tanh(c)
         return self.output(params, x, h), LSTMState(h, c)
-
-    def zero_state(self, zeros: Any) -> LSTMState:
-        return LSTMState(zeros(self.size), zeros(self.size))
 
     def layout(self, width: int) -> dict[str, Parameter]:
         return super().layout(width) | {

@@ -8,10 +8,9 @@ from typing import Any, Literal
 from jax import Array
 
 from funcrnn.cell import Params
-from funcrnn.cells.recurrent import Parameter, Recurrent
+from funcrnn.cells.recurrent import Parameter, Recurrent, one_of
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_choice
 from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, join, plus_bias, split
 
@@ -45,7 +44,7 @@ class GRU(Recurrent):
 
     _: dataclasses.KW_ONLY
     u_init: Initializer = orthogonal
-    reset: Literal["after", "before"] = "after"
+    reset: Literal["after", "before"] = one_of("after", "before")
     activation: ActivationLike = "tanh"
     gate_activation: ActivationLike = "sigmoid"
     clip: float | None = None
@@ -91,10 +90,6 @@ class GRU(Recurrent):
     def layout(self, width: int) -> dict[str, Parameter]:
         b_hn = {"b_hn": Parameter(self.b_init, (self.size,))} if self.bias and self.reset == "after" else {}
         return super().layout(width) | self.recurrent_matrix(self.u_init) | b_hn
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice(self, "reset", self.reset, ("after", "before"))
 
 
 def _reset_before(cell: GRU, params: Params, x: Array, h: Array) -> tuple[tuple[Array, Array], Any]:

@@ -64,6 +64,7 @@ class LRU(LinearRecurrent):
     w_init: Initializer = half_lecun
 
     gates = 2
+    state_type = Complex
     outputs_state = False
 
     def coefficients(self, params: Params, x: Array) -> tuple[Complex, Complex]:
@@ -82,9 +83,6 @@ class LRU(LinearRecurrent):
 
     def one(self) -> Complex:
         return Complex(1, 0)
-
-    def zero_state(self, zeros: Any) -> Complex:
-        return Complex(zeros(self.size), zeros(self.size))
 
     def layout(self, width: int) -> dict[str, Parameter]:
         return super().layout(width) | {

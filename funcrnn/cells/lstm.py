@@ -13,10 +13,10 @@ from jax.numpy import tanh
 
 from funcrnn.cell import Params
 from funcrnn.cells import lstm_variants
-from funcrnn.cells.recurrent import Parameter, Recurrent
+from funcrnn.cells.recurrent import Parameter, Recurrent, one_of
 from funcrnn.layers.activation import Activation, ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_choice, check_sizes, is_number
+from funcrnn.layers.checks import check_sizes, is_number
 from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, join, plus_bias, split
 
@@ -78,7 +78,7 @@ class LSTM(Recurrent):
 
     _: dataclasses.KW_ONLY
     u_init: Initializer = orthogonal
-    peephole: Literal["diagonal", "full"] | None = None
+    peephole: Literal["diagonal", "full"] | None = one_of(None, "diagonal", "full")
     projection: int | None = None
     coupled: bool = False
     cell_clip: float | None = None
@@ -163,7 +163,6 @@ class LSTM(Recurrent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "peephole", self.peephole, (None, "diagonal", "full"))
         if self.projection is not None:
             check_sizes(self, projection=self.projection)
         if self.chrono is not None and not (is_number(self.chrono) and self.chrono >= 2 and self.bias):

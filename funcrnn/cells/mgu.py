@@ -9,10 +9,9 @@ import jax
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import Parameter, Recurrent
+from funcrnn.cells.recurrent import Parameter, Recurrent, one_of
 from funcrnn.layers.activation import ActivationLike, as_activation
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_choice
 from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import dot, plus_bias, split
 
@@ -35,7 +34,7 @@ class MGU(Recurrent):
 
     _: dataclasses.KW_ONLY
     u_init: Initializer = orthogonal
-    variant: Literal["paper", "flax"] = "paper"
+    variant: Literal["paper", "flax"] = one_of("paper", "flax")
     activation: ActivationLike = "tanh"
 
     gates = 2
@@ -57,7 +56,3 @@ class MGU(Recurrent):
     def layout(self, width: int) -> dict[str, Parameter]:
         b_hn = {"b_hn": Parameter(self.b_init, (self.size,))} if self.bias and self.variant == "flax" else {}
         return super().layout(width) | self.recurrent_matrix(self.u_init) | b_hn
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice(self, "variant", self.variant, ("paper", "flax"))

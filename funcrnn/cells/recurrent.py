@@ -13,9 +13,9 @@ from jax import Array
 from funcrnn.cell import Cell, Params, PyTree, State, check_key, member_key
 from funcrnn.display import describe
 from funcrnn.layers.activation import as_activation
-from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, features
-from funcrnn.layers.initializers import Initializer, Parametric, glorot, zeros
+from funcrnn.layers.base import Builtin, settings
+from funcrnn.layers.checks import check_bound, check_choice, check_params, check_width, features
+from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
 from funcrnn.layers.products import DroppedRows, output_type, sum_type
 
 
@@ -27,28 +27,37 @@ class Parameter(NamedTuple):
     blocks: int = 1
 
 
+def one_of(*choices: Any) -> Any:
+    """A setting with these values, of which the first is the default."""
+    return dataclasses.field(default=choices[0], metadata={"choices": choices})
+
+
 @settings
-class Recurrent(Parametric, Cell):
+class Recurrent(Builtin, Cell):
     """A cell of `size` units that projects its input: `w` (D, GH) and `b` (GH), drawn one gate at a time."""
 
     size: int
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     bias: bool = True
     w_init: Initializer = glorot
     b_init: Initializer = zeros
 
     gates: ClassVar[Any] = 1
+    state_type: ClassVar[Any] = None  # a named tuple, for a state of several arrays
     outputs_state = True
+    sizes = ("size",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_sizes(self, size=self.size)
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name in ("clip", "cell_clip", "max_gain"):
-                check_bounds(self, **{field.name: value})
+                check_bound(self, field.name, value)
             if field.name in ("activation", "gate_activation", "output_activation") and value is not field.default:
                 as_activation(value)
+            if "choices" in field.metadata:
+                check_choice(self, field.name, value, field.metadata["choices"])
 
     def layout(self, width: int) -> dict[str, Parameter]:
         """Every parameter, for inputs of this width."""
@@ -66,7 +75,7 @@ class Recurrent(Parametric, Cell):
     def init(self, key: Array, xs: PyTree) -> Params:
         check_key(key)
         params = {
-            name: self.draw(initializer, member_key(key, name), *shape, blocks=blocks)
+            name: draw(initializer, member_key(key, name), self.dtype, *shape, blocks=blocks)
             for name, (initializer, shape, blocks) in self.layout(features(self, xs)).items()
         }
         if self.bias and (offsets := self.gate_offsets(key)):
@@ -79,7 +88,8 @@ class Recurrent(Parametric, Cell):
 
     def zero_state(self, zeros: Any) -> State:
         """The state's structure, from a function that makes a leaf of a given width."""
-        return zeros(self.size)
+        named = self.state_type
+        return named(*(zeros(self.size) for _ in named._fields)) if named else zeros(self.size)
 
     def with_dropout(self, params: Params, keep: Array) -> Params:
         if "u" in params and len(params["u"].shape) == 2:

@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 
 from funcrnn.cell import Params, State
-from funcrnn.cells.recurrent import Parameter, Recurrent, dropped, with_keep
+from funcrnn.cells.recurrent import Parameter, Recurrent, dropped, one_of, with_keep
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_choice, check_sizes
 from funcrnn.layers.initializers import Initializer, orthogonal
 from funcrnn.layers.products import dot, plus_bias, split
 
@@ -64,10 +63,12 @@ class SLSTM(Recurrent):
     _: dataclasses.KW_ONLY
     u_init: Initializer = orthogonal
     heads: int = 1
-    forget: Literal["sigmoid", "exp"] = "sigmoid"
+    forget: Literal["sigmoid", "exp"] = one_of("sigmoid", "exp")
     forget_bias: float = 1.0
 
     gates = 4
+    sizes = "size", "heads"
+    state_type = SLSTMState
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:
         h, c, n, m = self.checked_state(params, x, state)
@@ -92,9 +93,6 @@ class SLSTM(Recurrent):
     def layout(self, width: int) -> dict[str, Parameter]:
         return super().layout(width) | self.recurrent_matrix(self.u_init, self.size // self.heads)
 
-    def zero_state(self, zeros: Any) -> SLSTMState:
-        return SLSTMState(*(zeros(self.size) for _ in SLSTMState._fields))
-
     def gate_offsets(self, key: Array) -> list[Any]:
         return [0, self.forget_bias, 0, 0]
 
@@ -103,7 +101,5 @@ class SLSTM(Recurrent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_sizes(self, heads=self.heads)
-        check_choice(self, "forget", self.forget, ("sigmoid", "exp"))
         if self.size % self.heads:
             raise ValueError(f"slstm: `heads` must divide `size`; received {self.heads} heads for {self.size} units.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, member_ke
 from funcrnn.compose import graph_display
 from funcrnn.compose.graph_values import at_node, check_every_port_used, named_inputs, packed, picked, stored
 from funcrnn.compose.graph_widths import delayed_types
-from funcrnn.compose.members import Composite, entries, masked, member_noise, member_stepper, present, refuse_step
+from funcrnn.compose.members import NamedMembers, entries, masked, member_noise, present
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.compose.wiring import WireEnd, Wiring, check_known, parse_source, wired
 from funcrnn.layers.base import settings
@@ -74,13 +74,14 @@ def _names(names: str | Sequence[str]) -> tuple[str, ...]:
 
 
 @settings
-class LayerGraph(Composite):
-    members: tuple[tuple[str, Any], ...]
+class LayerGraph(NamedMembers):
     wiring: Wiring
     one_input: bool
     one_output: bool
     tied: tuple[tuple[str, str], ...]
     widths: tuple[tuple[WireEnd, int], ...]
+
+    member_noun = "node"
 
     def __post_init__(self) -> None:
         layers, tied = dict(self.members), dict(self.tied)
@@ -91,7 +92,7 @@ class LayerGraph(Composite):
                 raise ValueError(f"The node {name!r} is tied to {owner!r}, which has no parameters of its own.")
         check_sizes(self, **{f"widths[{str(source)!r}]": width for source, width in self.widths})
         if self.wiring.held and not isinstance(self, Cell):
-            raise TypeError(f"A graph with a delayed wire runs one step at a time, but {self._why_no_step}.")
+            raise TypeError(f"A graph with a delayed wire runs one step at a time, but {self.why_no_step}.")
 
     @property
     def constructor(self) -> str:
@@ -145,12 +146,9 @@ class LayerGraph(Composite):
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if isinstance(self, Cell) and self.wiring.held:
             return timeline.loop(self, params, xs, state)
-        ys, state = self._run(timeline.member, params, xs, state)
+        ys, state = self.run(timeline.member, params, xs, state)
         passes_input_on = any(source.node in self.wiring.inputs for source in self.wiring.outputs)
         return masked(timeline, ys) if passes_input_on else ys, state
-
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        refuse_step(self, self._why_no_step)
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         values, layers = self._inputs(xs), dict(self.members)
@@ -159,15 +157,7 @@ class LayerGraph(Composite):
                 inputs = tuple(picked(values, source) for source in sources)
                 layers[name].check_values(packed(inputs), mask)
 
-    def map_members(self, change: Callable[[Any], Any]) -> Self:
-        return dataclasses.replace(self, members=tuple((name, change(layer)) for name, layer in self.members))
-
-    @property
-    def _why_no_step(self) -> str:
-        name, layer = next((name, layer) for name, layer in self.members if not isinstance(layer, Cell))
-        return f"its node {name!r}, {layer!r}, needs the whole sequence"
-
-    def _run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
+    def run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
         own, states = self._entries(params, state), {}
 
         def run_node(name: str, layer: Layer, x: PyTree) -> PyTree:
@@ -220,9 +210,6 @@ class LayerGraph(Composite):
 
 
 class CellGraph(LayerGraph, Cell):
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        return self._run(member_stepper(key), params, x, state)
-
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         own, cells, noisy = self._entries(params, state), {}, {}
 

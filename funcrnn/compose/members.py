@@ -31,6 +31,32 @@ class Composite(Builtin):
 
 
 @settings
+class NamedMembers(Composite):
+    """A composite of named members: a stack or a graph."""
+
+    members: tuple[tuple[str, Any], ...]
+
+    member_noun = "member"
+
+    def map_members(self, change: Callable[[Any], Any]) -> Self:
+        return dataclasses.replace(self, members=tuple((name, change(layer)) for name, layer in self.members))
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        if not isinstance(self, Cell):
+            refuse_step(self, self.why_no_step)
+        return self.run(lambda name, *arguments: call_step(*arguments, key=member_key(key, name)), params, x, state)
+
+    def run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
+        """A step or a sequence, as `run_member(name, layer, params, x, state)` takes one or the other."""
+        raise NotImplementedError
+
+    @property
+    def why_no_step(self) -> str:
+        name, layer = next((name, layer) for name, layer in self.members if not isinstance(layer, Cell))
+        return f"its {self.member_noun} {name!r}, {layer!r}, needs the whole sequence"
+
+
+@settings
 class Wrapper(Composite):
     """A layer around one other. It has that layer's name, parameters and state, so adding it moves no path."""
 
@@ -107,11 +133,6 @@ def masked(timeline: Timeline, ys: PyTree) -> PyTree:
     if mask is None:
         return ys
     return jax.tree.map(lambda y: jnp.where(over_features(mask, y), y, jnp.zeros((), y.dtype)), ys)
-
-
-def member_stepper(key: Array | None) -> Callable[..., tuple[Any, Any]]:
-    """What `Timeline.member` is for a sequence, for one step."""
-    return lambda name, cell, params, x, state: call_step(cell, params, x, state, member_key(key, name))
 
 
 def member_noise(key: Array, name: str, cell: Any, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import collections
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, Timeline, member_key
-from funcrnn.compose.members import Composite, blaming, entries, member_noise, member_stepper, present, refuse_step
+from funcrnn.compose.members import NamedMembers, blaming, entries, member_noise, present
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
-from funcrnn.layers.base import Stateless, settings
+from funcrnn.layers.base import Builtin, Stateless
 from funcrnn.layers.function import Function, LayerLike, as_layer
-from funcrnn.layers.initializers import Parametric
 
 
 def stack(*layers: LayerLike, **named: LayerLike) -> Stack:
@@ -43,10 +42,7 @@ def stack(*layers: LayerLike, **named: LayerLike) -> Stack:
     return (CellStack if has_step else Stack)(tuple(members.items()))
 
 
-@settings
-class Stack(Composite):
-    members: tuple[tuple[str, Any], ...]
-
+class Stack(NamedMembers):
     @property
     def constructor(self) -> str:
         return "stack"
@@ -70,19 +66,12 @@ class Stack(Composite):
         return present({name: layer.initial_state(own, x) for name, layer, own, x, _ in inputs}) or None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        return self._run(timeline.member, params, xs, state)
-
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        name, layer = next((name, layer) for name, layer in self.members if not isinstance(layer, Cell))
-        refuse_step(self, f"its member {name!r}, {layer!r}, needs the whole sequence")
+        return self.run(timeline.member, params, xs, state)
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.members[0][1].check_values(xs, mask)
 
-    def map_members(self, change: Callable[[Any], Any]) -> Self:
-        return type(self)(tuple((name, change(layer)) for name, layer in self.members))
-
-    def _run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
+    def run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
         layers, states = dict(self.members), {}
         for name, (own, own_state) in entries(self, layers, params, state).items():
             with blaming(f"the stack's member {name!r}"):
@@ -111,7 +100,8 @@ class Stack(Composite):
                 "Make it a subclass of `fr.Cell`, or pass parameters and states of your own."
             ) from error
         following = self.members[position + 1][1]
-        if isinstance(layer, Function) and isinstance(following, Parametric) and _lacks_features(y):
+        has_weights = isinstance(following, Builtin) and "dtype" in vars(following)
+        if isinstance(layer, Function) and has_weights and _lacks_features(y):
             raise ValueError(
                 f"{following!r} needs features, and the function {name!r} before it gives one number for each row. "
                 "A function in a stack sees one step, (B, D), and never the time axis. To pool over time or take the "
@@ -125,9 +115,6 @@ def _lacks_features(y: PyTree) -> bool:
 
 
 class CellStack(Stack, Cell):
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        return self._run(member_stepper(key), params, x, state)
-
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
         cells, noisy = {}, {}
         for name, cell, own, own_x, own_state in self._with_inputs(params, x, state):

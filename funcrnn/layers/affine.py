@@ -14,13 +14,13 @@ from jax import Array
 from funcrnn.cell import Params, PyTree, State, check_key
 from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_bounds, check_params, check_sizes, check_width, features, several
-from funcrnn.layers.initializers import Initializer, Parametric, glorot, orthogonal, zeros
+from funcrnn.layers.checks import check_bound, check_params, check_width, features, several
+from funcrnn.layers.initializers import Initializer, draw, glorot, orthogonal, zeros
 from funcrnn.layers.products import bias_gradient, dot, dot_backward, output_type, plus_bias, sum_type
 
 
 @settings
-class Affine(Parametric, Stateless):
+class Affine(Stateless):
     """y = xW + b, or Σ xₖWₖ + b for a tuple or dict of inputs.
 
     x is (..., D), `w` is (D, size) and `b` is (size). Several inputs have one matrix each, named by position or key:
@@ -34,24 +34,22 @@ class Affine(Parametric, Stateless):
 
     size: int
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     bias: bool = True
     w_init: Initializer = glorot
     b_init: Initializer = zeros
 
     arity = 1, None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_sizes(self, size=self.size)
+    sizes = ("size",)
 
     def init(self, key: Array, xs: PyTree) -> Params:
         inputs = self._by_weight(xs)
         b_key, *w_keys = jax.random.split(check_key(key), 1 + len(inputs))
         params = {
-            name: self.draw(self.w_init, w_key, features(self, x), self.size)
+            name: draw(self.w_init, w_key, self.dtype, features(self, x), self.size)
             for w_key, (name, x) in zip(w_keys, inputs.items(), strict=True)
         }
-        return params | ({"b": self.draw(self.b_init, b_key, self.size)} if self.bias else {})
+        return params | ({"b": draw(self.b_init, b_key, self.dtype, self.size)} if self.bias else {})
 
     def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
         a, dtype = self._sum(params, x)
@@ -105,7 +103,7 @@ class Gate(Affine):
 
 
 @settings
-class AffineRecurrent(Parametric, Stateless):
+class AffineRecurrent(Stateless):
     """y = a + hU + b, for the inputs (a, h), where `a` is already projected.
 
     a is (..., N) and h is (..., H); `u` is (H, N) and `b` is (N). `clamp` bounds each element of the gradient that goes
@@ -118,6 +116,7 @@ class AffineRecurrent(Parametric, Stateless):
     """
 
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     clamp: float | None = None
     bias: bool = True
     u_init: Initializer = orthogonal
@@ -127,13 +126,13 @@ class AffineRecurrent(Parametric, Stateless):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_bounds(self, clamp=self.clamp)
+        check_bound(self, "clamp", self.clamp)
 
     def init(self, key: Array, xs: PyTree) -> Params:
         size, width = (features(self, x) for x in several(self, xs))
         u_key, b_key = jax.random.split(check_key(key))
-        b = {"b": self.draw(self.b_init, b_key, size)} if self.bias else {}
-        return {"u": self.draw(self.u_init, u_key, width, size)} | b
+        b = {"b": draw(self.b_init, b_key, self.dtype, size)} if self.bias else {}
+        return {"u": draw(self.u_init, u_key, self.dtype, width, size)} | b
 
     def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
         a, h = several(self, x)

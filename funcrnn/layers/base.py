@@ -9,9 +9,11 @@ import re
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Layer
 from funcrnn.display import describe
+from funcrnn.layers.checks import check_sizes
 
 T = TypeVar("T")
 
@@ -42,6 +44,14 @@ class Builtin(Layer):
     advice_on_arguments: ClassVar[str] = "Other settings go by keyword, and `init` reads the input's width by itself."
     arity: ClassVar[Any] = 1, 1  # the fewest and the most inputs that a graph may wire to it; None is no limit
     input_names: ClassVar[Any] = ()  # by which a wire may name them
+    sizes: ClassVar[tuple[str, ...]] = ()  # the settings that must be counts
+
+    def __post_init__(self) -> None:
+        check_sizes(self, **{name: getattr(self, name) for name in self.sizes})
+        if (dtype := vars(self).get("dtype")) is not None:
+            if not jnp.issubdtype(dtype, jnp.floating):
+                raise TypeError(f"{self.constructor}: `dtype` must be a floating-point type; received {dtype!r}.")
+            self._settle(dtype=jnp.dtype(dtype).name)
 
     @property
     def constructor(self) -> str:
@@ -85,7 +95,7 @@ class JaxFunctionName(NamedTuple):
 
 
 def _by_name(value: Any) -> Any:
-    for module in (jax.nn, jax.numpy, jax.lax) if callable(value) else ():
+    for module in (jax.nn, jnp, jax.lax) if callable(value) else ():
         if name := next((name for name, function in vars(module).items() if function is value), None):
             return JaxFunctionName(f"{module.__name__}:{name}")
     return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import chex
 import jax
@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree
 from funcrnn.display import describe
-from funcrnn.layers.base import Builtin
+
+if TYPE_CHECKING:
+    from funcrnn.layers.base import Builtin
 
 
 def check_sizes(layer: Builtin, **sizes: Any) -> None:
@@ -24,12 +26,11 @@ def check_sizes(layer: Builtin, **sizes: Any) -> None:
             raise ValueError(rule)
 
 
-def check_bounds(layer: Builtin, **bounds: Any) -> None:
-    for name, bound in bounds.items():
-        if bound is not None and not (is_number(bound) and bound > 0):
-            raise ValueError(
-                f"{layer.constructor}: `{name}` must be a number above 0, or None for no limit; received {bound!r}."
-            )
+def check_bound(layer: Builtin, name: str, bound: Any) -> None:
+    if bound is not None and not (is_number(bound) and bound > 0):
+        raise ValueError(
+            f"{layer.constructor}: `{name}` must be a number above 0, or None for no limit; received {bound!r}."
+        )
 
 
 def check_rate(layer: Builtin, rate: Any) -> None:

@@ -14,7 +14,7 @@ from jax import Array
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.layers.base import Builtin, Stateless, settings
 from funcrnn.layers.checks import check_params, check_same_shapes, check_width, features, is_number, several
-from funcrnn.layers.initializers import Initializer, Parametric, ones, zeros
+from funcrnn.layers.initializers import Initializer, draw, ones, zeros
 from funcrnn.layers.products import along_rows, output_type, sum_rows, sum_type, widened
 
 
@@ -73,7 +73,7 @@ class ElemMul(Stateless):
 
 
 @settings
-class Bias(Parametric, Stateless):
+class Bias(Stateless):
     """y = x + b, for x (..., D) and `b` (D), which starts at 0.
 
     >>> import funcrnn as fr, jax.numpy as jnp
@@ -82,10 +82,11 @@ class Bias(Parametric, Stateless):
     """
 
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     b_init: Initializer = zeros
 
     def init(self, key: Array, xs: PyTree) -> Params:
-        return {"b": self.draw(self.b_init, key, features(self, xs))}
+        return {"b": draw(self.b_init, key, self.dtype, features(self, xs))}
 
     def forward(self, params: Params, x: Array, state: State) -> tuple[tuple[Array, None], Any]:
         x, b, dtype = _with_vector(self, params, "b", x)
@@ -97,7 +98,7 @@ class Bias(Parametric, Stateless):
 
 
 @settings
-class Window(Parametric, Stateless):
+class Window(Stateless):
     """y = x ⊙ w, a scale for each feature, for x (..., D) and `w` (D), which starts at 1.
 
     >>> import funcrnn as fr, jax.numpy as jnp
@@ -106,10 +107,11 @@ class Window(Parametric, Stateless):
     """
 
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     w_init: Initializer = ones
 
     def init(self, key: Array, xs: PyTree) -> Params:
-        return {"w": self.draw(self.w_init, key, features(self, xs))}
+        return {"w": draw(self.w_init, key, self.dtype, features(self, xs))}
 
     def forward(self, params: Params, x: Array, state: State) -> tuple[tuple[Array, None], Any]:
         x, w, dtype = _with_vector(self, params, "w", x)

@@ -14,13 +14,13 @@ from jax.core import Tracer
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_params, check_sizes
-from funcrnn.layers.initializers import Initializer, Parametric, standard_normal
+from funcrnn.layers.checks import check_params
+from funcrnn.layers.initializers import Initializer, draw, standard_normal
 from funcrnn.layers.products import widened
 
 
 @settings
-class Embedding(Parametric, Stateless):
+class Embedding(Stateless):
     """y = W[x], for integer ids x of any shape and `w` of (vocabulary, size).
 
     An id outside 0 ≤ x < vocabulary is an error, unless its step is masked. Under `jit` the ids cannot be read, and
@@ -35,14 +35,13 @@ class Embedding(Parametric, Stateless):
     vocabulary: int
     size: int
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     w_init: Initializer = standard_normal
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_sizes(self, vocabulary=self.vocabulary, size=self.size)
+    sizes = "vocabulary", "size"
 
     def init(self, key: Array, xs: PyTree) -> Params:
-        return {"w": self.draw(self.w_init, key, self.vocabulary, self.size)}
+        return {"w": draw(self.w_init, key, self.dtype, self.vocabulary, self.size)}
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
         check_params(self, params, {"w": (self.vocabulary, self.size)})

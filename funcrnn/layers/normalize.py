@@ -11,14 +11,14 @@ from jax import Array, lax
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import check_params, check_width, features, is_number
-from funcrnn.layers.initializers import Parametric, ones, zeros
+from funcrnn.layers.initializers import draw, ones, zeros
 from funcrnn.layers.products import along_rows, bias_gradient, output_type, plus_bias, sum_rows, sum_type
 
 EPSILON = 1e-5
 
 
 @settings
-class LayerNorm(Parametric, Stateless):
+class LayerNorm(Stateless):
     """Layer normalisation over the last axis (Ba, Kiros and Hinton, 2016, arXiv:1607.06450).
 
         y = w ⊙ (x − mean(x)) / √(var(x) + ε) + b
@@ -32,6 +32,7 @@ class LayerNorm(Parametric, Stateless):
     """
 
     _: dataclasses.KW_ONLY
+    dtype: Any = None
     epsilon: float = EPSILON
     bias: bool = True
 
@@ -42,7 +43,8 @@ class LayerNorm(Parametric, Stateless):
 
     def init(self, key: Array, xs: PyTree) -> Params:
         width = features(self, xs)
-        return {"w": self.draw(ones, key, width)} | ({"b": self.draw(zeros, key, width)} if self.bias else {})
+        b = {"b": draw(zeros, key, self.dtype, width)} if self.bias else {}
+        return {"w": draw(ones, key, self.dtype, width)} | b
 
     def forward(self, params: Params, x: Array, state: State) -> tuple[tuple[Array, None], Any]:
         check_params(self, params, dict.fromkeys("wb" if self.bias else "w", (None,)))

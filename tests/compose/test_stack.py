@@ -24,7 +24,7 @@ class Adder(fr.Cell):
 
 
 def outputs(layer, **options):
-    return fr.unroll(layer, {}, POWERS, **options)[0][0].T.tolist()
+    return np.asarray(jax.jit(lambda xs: fr.unroll(layer, {}, xs, **options)[0])(POWERS))[0].T.tolist()
 
 
 def test_a_stacked_bidirectional_lstm_equals_pytorchs_packed_sequences(backend):
@@ -75,9 +75,11 @@ def test_nested_composites_give_each_row_of_a_ragged_batch_its_result_alone():
 
         return jax.grad(loss, has_aux=True)(params)
 
-    gradients, (ys, state) = run(params, padded.swapaxes(0, 1), LENGTHS)
+    gradients, (ys, state) = jax.device_get(run(params, padded.swapaxes(0, 1), LENGTHS))
     assert not ys[~VALID.T].any() and all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
-    assert_close((ys[:3, 0], jax.tree.map(lambda s: s[0], state)), fr.unroll(model, params, XS[0, :3]))
+    assert_close(
+        (ys[:3, 0], jax.tree.map(lambda s: s[0], state)), jax.jit(lambda: fr.unroll(model, params, XS[0, :3]))()
+    )
 
 
 @pytest.mark.parametrize(
