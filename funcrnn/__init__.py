@@ -45,7 +45,7 @@ from funcrnn.layers.normalize import LayerNorm as layer_norm
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.bptt import Gradients, bptt
-from funcrnn.sequence.explain import explain
+from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
 from funcrnn.train.batch import Batch, Batches
@@ -66,6 +66,7 @@ __all__ = [
     "Batches",
     "Cell",
     "Checkpoint",
+    "Explanation",
     "Gradients",
     "History",
     "LSTMState",

@@ -25,9 +25,9 @@ def check_gradients(
     seed: int = 0,
     **options: Any,
 ) -> None:
-    """Holds a layer's hand-written backward passes against `jax.grad` of its step, in float64.
+    """Compares a layer's hand-written backward passes with `jax.grad` of its step, in float64.
 
-    It compares the values, and the gradients for the parameters, the inputs and the first state, under random
+    It checks the values, and the gradients for the parameters, the inputs and the first state, under random
     cotangents. Parameters that are all zero, as fresh biases are, are first moved a little, since zeros hide mistakes.
     The layer runs under `unroll`, so stacks, graphs and wrappers are checked as wholes.
 

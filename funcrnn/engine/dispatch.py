@@ -15,7 +15,7 @@ from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.lower.rows import analysis, call
 from funcrnn.engine.lower.rows.lowering import RowLowering
 from funcrnn.engine.lower.unfit import Unfit
-from funcrnn.engine.trace.loop import FlatFunction, Loop, under_maps
+from funcrnn.engine.trace.loop import FlatFunction, Loop, pick, under_maps
 from funcrnn.engine.trace.masking import with_unwritten_filled
 
 BACKENDS = ("auto", "scan", "fused", "hoisted")
@@ -87,7 +87,7 @@ def _on_cpu(loop: Loop) -> FlatFunction:
     lowering = RowLowering(loop, recurrence_only=False, skip=True)
     if lowering.needs_every_row and loop.active is not None:
         lowering = RowLowering(loop, recurrence_only=False, skip=False)
-    if loop.backend == "auto" and (slower := cpu.slower_than_scan(lowering.program, _rows(loop), loop.steps)):
+    if loop.backend == "auto" and (slower := cpu.slower_than_scan(lowering.program, _rows(lowering), loop.steps)):
         raise Unfit(slower)
     run = _on_rows(lowering, cpu.run)
     return run if lowering.touches_only_active_rows else with_unwritten_filled(loop, run)
@@ -96,7 +96,7 @@ def _on_cpu(loop: Loop) -> FlatFunction:
 def _on_cuda(loop: Loop) -> FlatFunction:
     cuda = importlib.import_module("funcrnn.engine.backends.cuda")
     lowering = RowLowering(loop, recurrence_only=True, skip=False)
-    case = (lowering.program, _rows(loop), lowering.split.steps_at_once, call.matrix_types(lowering))
+    case = (lowering.program, _rows(lowering), lowering.split.steps_at_once, call.matrix_types(lowering))
     if reason := (loop.backend == "auto" and cuda.slower_than_scan(*case)) or cuda.refusal(*case):
         raise Unfit(reason)
     return _on_rows(lowering, cuda.run)
@@ -106,9 +106,11 @@ def _on_rows(lowering: RowLowering, backend: call.Backend) -> FlatFunction:
     return in_chunks(lowering.loop, lowering.split.steps_at_once, functools.partial(call.run, lowering, backend))
 
 
-def _rows(loop: Loop) -> int:
-    """The rows of one native call, with the copies that `vmap` can add to them."""
-    merged = (m for m in loop.maps if not any(m.operands[: loop.constants]) and (m.shares_sums or not loop.sums))
+def _rows(lowering: RowLowering) -> int:
+    """The rows of one native call, with the copies that `vmap` can add to them: those that share their weights."""
+    loop, weights = lowering.loop, {source.var for source in (*lowering.matrices, *lowering.vectors)}
+    sharing = (m for m in loop.maps if weights.isdisjoint(loop.body.downstream(pick(loop.body.inputs, m.operands))))
+    merged = (m for m in sharing if m.shares_sums or not loop.sums)
     return loop.rows * math.prod(level.size for level in merged)
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
@@ -23,8 +24,8 @@ from funcrnn.layers.products import widened
 class Embedding(Stateless):
     """y = W[x], for integer ids x of any shape and `w` of (vocabulary, size).
 
-    An id outside 0 ≤ x < vocabulary is an error, unless its step is masked. Under `jit` the ids cannot be read, and
-    such an id gives a vector of NaN.
+    An id outside 0 ≤ x < vocabulary is an error, unless its step is masked, wherever the layer stands in a model.
+    Under `jit` the ids cannot be read, and such an id gives a vector of NaN.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> layer, tokens = fr.embedding(65, 8), jnp.array([3, 1, 4])
@@ -46,6 +47,7 @@ class Embedding(Stateless):
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
         check_params(self, params, {"w": (self.vocabulary, self.size)})
         self.check_values(x, None)
+        x = checkpoint_name(x, cast(str, _IdCheck(self)))
         # Looking up in the widened table makes the gradient's sums float32.
         rows = widened(params["w"]).at[x].get(mode="fill", wrap_negative_indices=False)
         return rows.astype(jnp.result_type(params["w"])), None
@@ -57,6 +59,16 @@ class Embedding(Stateless):
                 "Convert ids with `x.astype(int)`; for features, use `fr.affine`."
             )
         check_ids(f"{self!r} takes token ids", xs, mask, self.vocabulary, "Raise `vocabulary`")
+
+
+@dataclasses.dataclass(frozen=True)
+class _IdCheck:
+    """Marks traced ids. `unroll` calls it with their values, where it can have them."""
+
+    layer: Embedding
+
+    def __call__(self, ids: Any, mask: Any) -> None:
+        self.layer.check_values(ids, mask)
 
 
 def check_ids(subject: str, ids: Any, mask: Any, count: int, fix: str) -> None:

@@ -22,8 +22,8 @@ GUESSED_UNBATCHED = (
 _GUESSED_BATCHED = "xs was taken to be a batch. If it is one sequence, pass batched=False."
 
 
-class Settings(NamedTuple):
-    """The static part of a call. `rows` is 1 for an unbatched one."""
+class CallSettings(NamedTuple):
+    """The static part of a call. `rows` is 1 for an unbatched one; `concrete` is whether its inputs have values."""
 
     rows: int
     steps: int
@@ -33,9 +33,10 @@ class Settings(NamedTuple):
     checkpoint: int | None
     backend: str
     backward: str
+    concrete: bool
 
 
-class Arrays(NamedTuple):
+class CallArrays(NamedTuple):
     """The traced part of a call, parameters aside."""
 
     xs: PyTree
@@ -73,7 +74,7 @@ def check_arguments(
     checkpoint: int | bool | None = None,
     backend: str = "auto",
     backward: str = "auto",
-) -> tuple[Settings, Arrays]:
+) -> tuple[CallSettings, CallArrays]:
     _check_choice("backend", backend, BACKENDS)
     _check_choice("backward", backward, ("auto", "autodiff"))
     if key is not None:
@@ -85,21 +86,24 @@ def check_arguments(
     shape = (steps,) if not batched else (steps, rows) if time_major else (rows, steps)
     mask, resets = _booleans("mask", mask, shape, hint), _booleans("resets", resets, shape, hint)
     lengths = _lengths(lengths, (rows,) if batched else (), steps, hint)
-    settings = Settings(
-        rows, steps, batched, bool(time_major), bool(reverse), _checkpoint(checkpoint, steps), backend, backward
-    )
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((xs, lengths, mask))):
-        layer.check_values(xs, counted_steps(np, settings, lengths, mask))
-    return settings, Arrays(xs, state, lengths, mask, resets, key)
+    concrete = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((xs, lengths, mask)))
+    layout = rows, steps, batched, bool(time_major), bool(reverse)
+    settings = CallSettings(*layout, _checkpoint(checkpoint, steps), backend, backward, concrete)
+    return settings, CallArrays(xs, state, lengths, mask, resets, key)
 
 
-def counted_steps(xp: Any, settings: Settings, lengths: Any, mask: Any) -> Any:
+def check_values(layer: Layer, settings: CallSettings, arrays: CallArrays) -> None:
+    if settings.concrete:
+        layer.check_values(arrays.xs, counted_steps(np, settings, arrays.lengths, arrays.mask))
+
+
+def counted_steps(xp: Any, settings: CallSettings, lengths: Any, mask: Any) -> Any:
     """The mask with the lengths folded in, by `xp`: NumPy or its JAX twin."""
     mask = None if mask is None else xp.asarray(mask).astype(bool)
     if lengths is None:
         return mask
     times = xp.arange(settings.steps, dtype="int32")
-    within = (times[None] if settings.batched else times) < xp.asarray(lengths).astype("int32")[..., None]
+    within = (times[None] if settings.batched else times) < xp.asarray(lengths)[..., None]
     within = within.T if settings.time_major else within
     return within if mask is None else within & mask
 
@@ -183,10 +187,12 @@ def _lengths(lengths: Any, shape: tuple[int, ...], steps: int, hint: str) -> Any
         raise ValueError(f"lengths must have shape {shape}, one for each sequence; received {lengths.shape}.{hint}")
     if not jnp.issubdtype(lengths.dtype, jnp.integer) and lengths.size:
         raise TypeError(f"lengths must be integers; received {lengths.dtype}. Cast them, or pass booleans as mask=.")
+    if isinstance(lengths, jax.core.Tracer) and lengths.size:  # clipped first, so that the cast cannot wrap round
+        return jnp.minimum(jnp.maximum(lengths, 0), min(jnp.iinfo(lengths.dtype).max, 2**31 - 1)).astype(jnp.int32)
     if not isinstance(lengths, jax.core.Tracer) and isinstance(steps, int):
         values = np.asarray(lengths)
         if (wrong := values[(values < 0) | (values > steps)]).size:
             raise ValueError(
                 f"lengths must lie between 0 and T = {steps}; received {wrong[0]}. Pad xs further, or check time_major."
             )
-    return lengths
+    return lengths.astype("int32")

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.engine.trace.avals import vary, varying_axes
 from funcrnn.sequence import call
-from funcrnn.sequence.arguments import Arrays, Settings, as_layer, check_arguments
+from funcrnn.sequence.arguments import CallArrays, CallSettings, as_layer, check_arguments, check_values
+from funcrnn.sequence.states import as_named
 from funcrnn.sequence.timeline import Probes
 
 
@@ -65,11 +66,14 @@ def bptt(
     """
     layer = as_layer(layer)
     settings, arrays = check_arguments(layer, xs, state, **options)
-    return call.compiled_once(_backward_pass, layer, settings, params, arrays, (d_outputs, d_state))
+    check_values(layer, settings, arrays)
+    return call.carry_out(_backward_pass, layer, settings, params, arrays, (d_outputs, d_state))
 
 
-def _backward_pass(layer: Layer, settings: Settings, params: Params, arrays: Arrays, cotangents: Any) -> Gradients:
-    _, state = jax.eval_shape(lambda: call.run(layer, settings, params, arrays))
+def _backward_pass(
+    layer: Layer, settings: CallSettings, params: Params, arrays: CallArrays, cotangents: Any, **hooks: Any
+) -> Gradients:
+    _, state = jax.eval_shape(lambda: call.run(layer, settings, params, arrays, **hooks))
     time_axis = int(settings.batched and not settings.time_major)
 
     # Inside `shard_map`, the gradient of a probe that is the same on every device would be summed over them.
@@ -86,7 +90,9 @@ def _backward_pass(layer: Layer, settings: Settings, params: Params, arrays: Arr
     def forward(moving: dict[int, Any]) -> Any:
         params, xs, *probes = structure.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
         results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes))
-        pairs = _paired("d_outputs", results[0], cotangents[0]) + _paired("d_state", results[1], cotangents[1])
+        pairs = _paired("d_outputs", results[0], cotangents[0]) + _paired(
+            "d_state", results[1], as_named(results[1], cotangents[1])
+        )
         return [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
 
     _, pull_back, given = jax.vjp(

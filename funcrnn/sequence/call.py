@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import types
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,19 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.cell import FunctionCell, Layer, Params, PyTree, State
-from funcrnn.sequence.arguments import Arrays, Settings, counted_steps
-from funcrnn.sequence.timeline import NO_PROBES, Probes, Timeline
+from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.sequence.arguments import CallArrays, CallSettings, counted_steps
+from funcrnn.sequence.deferred import DeferredCheck, DeferredChecks
+from funcrnn.sequence.timeline import NO_PROBES, Probes, Unrolling
 
 Result = TypeVar("Result")
 
 
 def run(
-    layer: Layer, settings: Settings, params: Params, arrays: Arrays, probes: Probes = NO_PROBES, observer: Any = None
+    layer: Layer, settings: CallSettings, params: Params, arrays: CallArrays, probes: Probes = NO_PROBES, **hooks: Any
 ) -> tuple[PyTree, State]:
+    """`hooks` are an `Unrolling`'s `observer` and `checks`."""
     time_axis = 0 if settings.time_major else 1
 
-    def with_batch_axis(params: Params, arrays: Arrays, probes: Probes) -> tuple[PyTree, State]:
+    def with_batch_axis(params: Params, arrays: CallArrays, probes: Probes) -> tuple[PyTree, State]:
         xs, state = jax.tree.map(_strongly_typed, arrays.xs), arrays.state
         mask = counted_steps(jnp, settings, arrays.lengths, arrays.mask)
         resets = counted_steps(jnp, settings, None, arrays.resets)
@@ -33,19 +34,19 @@ def run(
             xs, mask, resets, every = jax.tree.map(lambda a: jnp.expand_dims(a, 1 - time_axis), along_time)
             state, first = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (state, probes.first))
             probes = Probes(first, every)
-        timeline = Timeline(
+        timeline = Unrolling(
             rows=settings.rows,
             steps=settings.steps,
             time_axis=time_axis,
             reverse=settings.reverse,
-            mask=mask,
+            mask=None if 0 in (settings.rows, settings.steps) else mask,
             resets=resets,
             key=arrays.key,
             checkpoint=settings.checkpoint,
             backend=settings.backend,
             backward=settings.backward,
             probes=probes,
-            observer=observer,
+            **hooks,
         )
         ys, state = timeline.run(layer, params, xs, state)
         if settings.batched:
@@ -65,7 +66,7 @@ def _strongly_typed(leaf: Any) -> jax.Array:
     return jax.lax.convert_element_type(array, array.dtype) if jax.typeof(array).weak_type else array
 
 
-def _result_shardings(settings: Settings, params: Params, arrays: Arrays) -> tuple[Any, Any] | None:
+def _result_shardings(settings: CallSettings, params: Params, arrays: CallArrays) -> tuple[Any, Any] | None:
     """With explicit mesh axes, the shardings of the outputs and the state: rows are split like the input's."""
     avals = [jax.typeof(leaf) for leaf in jax.tree.leaves((arrays, params)) if isinstance(leaf, jax.Array)]
     mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
@@ -79,50 +80,50 @@ def _result_shardings(settings: Settings, params: Params, arrays: Arrays) -> tup
     return jax.NamedSharding(mesh, jax.P(*[None] * settings.time_major, rows)), jax.NamedSharding(mesh, jax.P(rows))
 
 
-def compiled_once(function: Callable[..., Result], layer: Layer, settings: Settings, *operands: Any) -> Result:
-    """`function(layer, settings, *operands)`, under a `jit` keyed on the layer's value where that says all about it.
+def carry_out(function: Callable[..., Result], layer: Layer, settings: CallSettings, *operands: Any) -> Result:
+    """`function(layer, settings, params, arrays, ...)`, and then the checks that its steps asked for.
 
-    A bare function or a mutable layer may have changed since the last call, so it is traced again; its loops are then
-    looked up by what they compute.
+    Built-in layers run under a `jit` keyed on their settings. Code of the user's may read a global, a helper or a
+    closure that has changed since the last call, so it is traced again; its loops are looked up by what they compute.
     """
-    traceable = (jax.Array, np.ndarray, np.generic, float)
-    if _is_value(layer) and all(isinstance(leaf, traceable) for leaf in jax.tree.leaves(operands)):
-        return _jitted(function)(layer, settings, *operands)
-    return function(layer, settings, *operands)
+    traceable = all(isinstance(a, jax.Array | np.ndarray | np.generic | float) for a in jax.tree.leaves(operands))
+    call = _compiled if traceable and _is_built_in(layer) else _with_checks
+    result, checks = call(function, layer, settings, *operands)
+    for deferred in checks:
+        values = deferred.values, deferred.mask
+        deferred.check(
+            *(values if settings.batched else jax.tree.map(lambda a: a.squeeze(+settings.time_major), values))
+        )
+    return result
 
 
-@functools.cache
-def _jitted(function: Callable[..., Result]) -> Callable[..., Result]:
-    return jax.jit(function, static_argnums=(0, 1))
+def _with_checks(
+    function: Callable[..., Result],
+    layer: Layer,
+    settings: CallSettings,
+    params: Params,
+    arrays: CallArrays,
+    *rest: Any,
+) -> tuple[Result, list[DeferredCheck]]:
+    checks = DeferredChecks() if settings.concrete else None
+    result = function(layer, settings, params, arrays, *rest, checks=checks)
+    if checks and checks.missed and (settings.checkpoint or function is not run):
+        run(layer, settings._replace(checkpoint=None), params, arrays, checks=checks)  # jit keeps only what they read
+    return result, checks.found if checks else []
 
 
-def _is_value(part: Any) -> bool:
-    if isinstance(part, tuple | frozenset):
-        return all(map(_is_value, part))
-    if isinstance(part, type):
+_compiled = jax.jit(_with_checks, static_argnums=(0, 1, 2))
+
+
+def _is_built_in(part: Any) -> bool:
+    """Whether a layer, or a part of one, is made of nothing but plain values and code of JAX's or ours."""
+    if part is None or isinstance(part, str | int | float | complex | np.dtype):
         return True
-    if dataclasses.is_dataclass(part):
-        options = vars(type(part)).get("__dataclass_params__", getattr(part, "__dataclass_params__"))  # noqa: B009
-        fields = dataclasses.fields(part)
-        complete = getattr(part, "__dict__", {}).keys() <= {field.name for field in fields} | _cached_names(type(part))
-        settled = options.frozen and options.eq and complete and not isinstance(part, FunctionCell)
-        return settled and all(field.compare and _is_value(getattr(part, field.name)) for field in fields)
-    if callable(part):
-        return (getattr(part, "__module__", None) or "").partition(".")[0] in (
-            "jax",
-            "jaxlib",
-            "funcrnn",
-        ) and _is_plain(part)
-    return part is None or isinstance(part, str | int | float | complex | np.dtype)
-
-
-@functools.cache
-def _cached_names(kind: type) -> set[str]:
-    return {name for name in dir(kind) if isinstance(getattr(kind, name, None), functools.cached_property)}
-
-
-def _is_plain(function: Any) -> bool:
-    """Whether a library function holds no array or function of the user's."""
-    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    is_bound = isinstance(function, Layer | functools.partial | types.MethodType)
-    return not is_bound and all(map(_is_value, held))
+    if isinstance(part, tuple | frozenset):
+        return all(map(_is_built_in, part))
+    if (getattr(part, "__module__", None) or "").partition(".")[0] not in ("jax", "jaxlib", "numpy", "funcrnn"):
+        return False
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        return all(field.compare and _is_built_in(getattr(part, field.name)) for field in dataclasses.fields(part))
+    held = [cell.cell_contents for cell in getattr(part, "__closure__", None) or ()]
+    return callable(part) and not isinstance(part, Layer) and not inspect.ismethod(part) and _is_built_in(tuple(held))

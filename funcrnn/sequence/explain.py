@@ -94,7 +94,7 @@ def explain(
 ) -> Explanation:
     """Says which path `unroll` takes, forward and backward, and what keeps a cell off the fused one.
 
-    It takes all of `unroll`'s arguments, and runs nothing.
+    It takes all of `unroll`'s arguments, and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> def centered(params, x, h):
@@ -117,7 +117,13 @@ def explain(
         )
         loops[names] = LoopReport("/".join(names), forward, backward, why_forward, why_backward, handwritten)
 
-    jax.eval_shape(lambda: call.run(layer, settings, params, arrays, observer=observe))
+    leaves, structure = jax.tree.flatten((params, arrays))
+
+    def run(abstract: dict[int, Any]) -> Any:
+        params, arrays = structure.unflatten(abstract.get(i, leaf) for i, leaf in enumerate(leaves))
+        return call.run(layer, settings, params, arrays, observer=observe)
+
+    jax.eval_shape(run, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)})
     guessed = options.get("batched") is None and not settings.batched
     reading = f"The input is read as one sequence of {settings.steps} steps, not as a batch." if guessed else None
     return Explanation(platform, tuple(loops.values()), reading)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
 from funcrnn.engine.trace.graph import Var
-from funcrnn.engine.trace.jaxprs import trace_open
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
+from funcrnn.sequence.traced import TracedFunction
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
 
@@ -58,7 +58,7 @@ class _Gates(Cell):
         return _Gates(cell), params
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
-        step = _TracedStep(self.cell, params, x, state, key)
+        step = _traced(self.cell, params, x, state, key)
         graph, rows = step.graph, step.graph.outputs[0].shape[:1]
         varying = graph.downstream(step.arguments)
         sigmoids = [node.outputs[0] for node in graph.nodes if node.name == "logistic"]
@@ -82,7 +82,7 @@ class _Nudged(Cell):
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:
         x, nudges = x[0], jax.tree.leaves(x[1])
-        step = _TracedStep(self.cell, params, x, state, key)
+        step = _traced(self.cell, params, x, state, key)
         places = jax.tree.leaves(step.structure.unflatten(step.graph.outputs)[1])
         pending = {k: nudge for k, nudge in enumerate(nudges) if jnp.issubdtype(nudge.dtype, jnp.inexact)}
 
@@ -95,19 +95,6 @@ class _Nudged(Cell):
         return y, jax.tree.structure(new).unflatten(leaves)
 
 
-class _TracedStep:
-    """A step as a graph. `arguments` are those of its inputs that stand for x and the state."""
-
-    structure: Any
-
-    def __init__(self, cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> None:
-        leaves, structure = jax.tree.flatten((x, state))
-
-        def flat(*leaves: Any) -> list[Any]:
-            x, state = structure.unflatten(leaves)
-            results, self.structure = jax.tree.flatten(call_step(cell, params, x, state, key))
-            return results
-
-        with jax.disable_jit():  # so that what an inner loop computes is in sight
-            self.graph, captured = trace_open(flat, leaves)
-        self.operands, self.arguments = [*captured, *leaves], self.graph.inputs[len(captured) :]
+def _traced(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> TracedFunction:
+    with jax.disable_jit():  # so that what an inner loop computes is in sight
+        return TracedFunction(lambda x, state: call_step(cell, params, x, state, key), x, state)

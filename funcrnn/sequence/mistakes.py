@@ -26,7 +26,7 @@ def _cause(params: Params, xs: PyTree) -> str | None:
     if hasattr(params, "shape") and isinstance(xs, Mapping):
         return "params and xs look swapped: the order is (layer, params, xs)."
     if _is_ours(params, "Checkpoint"):
-        return "params is a whole Checkpoint: pass its `.params`."
+        return "params is a whole Checkpoint: pass its `.result`, or its `.params` for those of the last step."
     if _is_ours(xs, "Batch"):
         return "xs is a whole Batch: pass the inputs from `batch.data`, with `lengths=batch.lengths`."
     if isinstance(xs, list) and all(hasattr(item, "shape") for item in xs):

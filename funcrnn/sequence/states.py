@@ -17,7 +17,9 @@ def first_state(cell: Cell, params: Params, x: PyTree, state: State, rows: int, 
     """`state`, or the initial state, in the types that the step maps to themselves."""
     given = state is not None
     if given:
-        _check_against_initial(cell, params, x, state)
+        expected = jax.eval_shape(lambda: cell.initial_state(params, x))
+        state = as_named(expected, state)
+        _check_against_initial(cell, expected, state)
     else:
         state = cell.initial_state(params, x)
     state = jax.tree.map(jnp.asarray, state)
@@ -49,9 +51,17 @@ def check_rows(what: str, tree: PyTree, rows: int) -> None:
             )
 
 
-def _check_against_initial(cell: Cell, params: Params, x: PyTree, state: State) -> None:
+def as_named(like: State, state: State) -> State:
+    """`state`, with its plain tuples and lists turned into the named tuples that `like` has in their places."""
+    if isinstance(like, dict) and type(state) is dict:
+        return {name: as_named(like.get(name), part) for name, part in state.items()}
+    if not isinstance(like, tuple | list) or type(state) not in (tuple, list, type(like)) or len(like) != len(state):
+        return state
+    return getattr(like, "_make", type(like))(map(as_named, like, state))
+
+
+def _check_against_initial(cell: Cell, expected: State, state: State) -> None:
     """Catches a wrong state before the step can fail on it in some less telling way."""
-    expected = jax.eval_shape(lambda: cell.initial_state(params, x))
     if expected is None or isinstance(expected, dict):
         return
     if jax.tree.structure(expected) != jax.tree.structure(state):
@@ -71,7 +81,7 @@ def _check_against_initial(cell: Cell, params: Params, x: PyTree, state: State) 
 
 def _step_types(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
     try:
-        return jax.eval_shape(lambda: call_step(cell, params, x, state, key))
+        return jax.eval_shape(lambda x: call_step(cell, params, x, state, key), x)
     except (TypeError, ValueError, AttributeError) as error:
         if state is None and isinstance(cell, FunctionCell) and not isinstance(error, jax.errors.JAXTypeError):
             raise TypeError(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.sequence import call
-from funcrnn.sequence.arguments import GUESSED_UNBATCHED, as_layer, check_arguments
+from funcrnn.sequence.arguments import GUESSED_UNBATCHED, as_layer, check_arguments, check_values
 from funcrnn.sequence.mistakes import naming_the_cause
 
 
@@ -88,6 +88,7 @@ def unroll(
             backend=backend,
             backward=backward,
         )
+        check_values(layer, settings, arrays)
     guessed = batched is None and not settings.batched and xs is not None
     with naming_the_cause(params, xs, GUESSED_UNBATCHED if guessed else None):
-        return call.compiled_once(call.run, layer, settings, params, arrays)
+        return call.carry_out(call.run, layer, settings, params, arrays)

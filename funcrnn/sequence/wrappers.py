@@ -10,27 +10,58 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, call_step
+from funcrnn.engine.trace.masking import by_row
+from funcrnn.sequence import padding
+from funcrnn.sequence.guards import guarded
 
 
-class Moment(NamedTuple):
+class StepInputs(NamedTuple):
     """One step's share of everything that runs along time. All but `x` may be None."""
 
     x: PyTree
-    mask: Any
-    reset: Any
-    probe: Any
+    mask: Any = None
+    reset: Any = None
+    probe: Any = None
     key: Any = None
 
 
-Step = Callable[[Params, Moment, State], tuple[PyTree, State]]
+class StepConstants(NamedTuple):
+    """What is the same at every step. Under a mask, `x` and `state` are those of a valid step, if `any_valid`."""
+
+    params: Params
+    key: Any
+    x: PyTree = None
+    state: State = None
+    any_valid: Any = None
 
 
-def masked(step: Step) -> Step:
+Step = Callable[[StepConstants, StepInputs, State], tuple[PyTree, State]]
+
+
+def plain(cell: Cell) -> Step:
+    return lambda fixed, now, state: jax.tree.map(jnp.asarray, call_step(cell, fixed.params, now.x, state, now.key))
+
+
+def also_giving(step: Step, values: Any) -> Step:
+    """Pairs the output with `values` of the leaves of the input and the state."""
+
+    def giving_step(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        y, new = step(fixed, now, state)
+        return (y, values(*jax.lax.stop_gradient(jax.tree.leaves((now.x, state))))), new
+
+    return giving_step
+
+
+def masked(step: Step, mixing: padding.Mixing, *, handwritten: bool) -> Step:
     """Holds the state, and outputs zeros, in the rows whose mask is false."""
 
-    def masked_step(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
-        y, new = step(params, now, state)
-        return _by_row(now.mask, y, jax.tree.map(jnp.zeros_like, y)), _by_row(now.mask, new, state)
+    def masked_step(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        def run(x: PyTree, state: State) -> tuple[PyTree, State]:
+            return step(fixed, now._replace(x=x), state)
+
+        running = padding.state_to_run(state, now.mask, fixed.state, mixing)
+        y, new = guarded(run, now.x, running, now.mask, fixed.any_valid, exact=not handwritten)
+        return by_row(now.mask, y, jax.tree.map(jnp.zeros_like, y)), by_row(now.mask, new, state)
 
     return masked_step
 
@@ -38,8 +69,8 @@ def masked(step: Step) -> Step:
 def probed(step: Step) -> Step:
     """Adds a probe of zeros to the state that leaves the step. Its gradient is what later steps send to that state."""
 
-    def probed_step(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
-        y, state = step(params, now, state)
+    def probed_step(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        y, state = step(fixed, now, state)
         return y, add_probe(state, now.probe)
 
     return probed_step
@@ -52,21 +83,21 @@ def add_probe(state: State, probe: State) -> State:
 def resetting(step: Step, cell: Cell, reverse: bool) -> Step:
     """Replaces the state that crosses the boundary between this step and the one before it in time."""
 
-    def reset(params: Params, now: Moment, state: State) -> State:
-        return _by_row(now.reset, _or_zeros(cell.initial_state(params, now.x), state), state)
+    def reset(fixed: StepConstants, now: StepInputs, state: State) -> State:
+        return by_row(now.reset, state_after_reset(cell, fixed.params, now.x, state), state)
 
-    def reset_before(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
-        return step(params, now, reset(params, now, state))
+    def reset_before(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        return step(fixed, now, reset(fixed, now, state))
 
-    def reset_after(params: Params, now: Moment, state: State) -> tuple[PyTree, State]:
-        y, state = step(params, now, state)
-        return y, reset(params, now, state)
+    def reset_after(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        y, state = step(fixed, now, state)
+        return y, reset(fixed, now, state)
 
     return reset_after if reverse else reset_before
 
 
-def _by_row(chosen: jax.Array, these: PyTree, others: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(chosen, range(1, a.ndim)), a, b), these, others)
+def state_after_reset(cell: Cell, params: Params, x: PyTree, state: State) -> State:
+    return _or_zeros(cell.initial_state(params, x), state)
 
 
 def _or_zeros(initial: State, like: State) -> State:

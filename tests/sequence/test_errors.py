@@ -41,11 +41,11 @@ CELL, XS, H = fr.gru(4), np.ones((2, 5, 3), np.float32), np.zeros((2, 4), np.flo
         ({"backward": "manual"}, "must be one of 'auto', 'autodiff'"),
         ({"layer": {"w": XS}}, r"received \{w: float32\[2, 5, 3\]\}. The order is"),
         ({"params": XS, "xs": {"w": H, "b": H[0]}}, "look swapped"),
-        ({"params": fr.Checkpoint({})}, r"pass its `\.params`"),
+        ({"params": fr.Checkpoint({})}, r"pass its `\.result`"),
         ({"xs": fr.pad_sequences(XS)}, "xs is a whole Batch"),
         ({"xs": list(XS)}, "fr.pad_sequences"),
         ({"xs": None, "state": H, "steps": 2}, "To run with no input"),
-        ({"layer": fr.lstm(4), "params": random_params(fr.lstm(4), XS), "state": (H, H)}, r"Pass LSTMState\(h, c\)"),
+        ({"layer": fr.lstm(4), "params": random_params(fr.lstm(4), XS), "state": (H, H, H)}, r"Pass LSTMState\(h, c\)"),
         ({"layer": lambda p, x, s: (s, x), "state": (H, H)}, r"must return \(output, new state\).*Swap"),
         ({"layer": fr.gru}, "calling its constructor"),
         ({"layer": lambda p, x, h: (h, h + 1)}, "needs its first state passed"),
@@ -99,6 +99,18 @@ def test_explain_says_when_it_guessed_that_there_is_no_batch():
     params = random_params(CELL, XS)
     assert "one sequence of 5 steps" in str(fr.explain(CELL, params, XS[0]))
     assert "one sequence" not in str(fr.explain(CELL, params, XS)) + str(fr.explain(CELL, params, XS[0], batched=False))
+
+
+def test_explain_needs_no_values_and_refuses_no_backend():
+    def step(_, x, h):
+        jax.debug.print("{}", h)
+        return h, h + x
+
+    xs, h = jax.ShapeDtypeStruct(XS.shape, XS.dtype), jax.ShapeDtypeStruct((2, 3), XS.dtype)
+    report = fr.explain(step, None, xs, h, lengths=[5, 2], backend="fused", checkpoint=2)
+    assert isinstance(report, fr.Explanation)
+    assert (report.forward, report.reasons) == ("scan", ("step: the step has side effects",))
+    assert fr.explain(fr.embedding(2, 3), {"w": h}, np.array([[9]])).forward == "batched"
 
 
 def test_traced_lengths_act_as_if_clipped():

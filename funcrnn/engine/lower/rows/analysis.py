@@ -19,7 +19,7 @@ from funcrnn.engine.lower.rows.rules import elementwise, indexing, products, rea
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.loop import Loop
+from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import DISCONTINUOUS, EXACT, IDENTITIES
 
 STORABLE = frozenset(map(jnp.dtype, ("bool", "bfloat16", "float16", "float32", "float64")))
@@ -48,6 +48,9 @@ class RowAnalysis:
         self._numbers: dict[Var, float | None] = {}
         self._distinct_shapes: dict[Var, tuple[int, ...]] = {}
         self._widest = jnp.float64 if any(var.dtype == jnp.float64 for var in loop.varying) else jnp.float32
+        # The copies of a `vmap` over single rows become the rows, so what differs among them is read for each row.
+        mapped = (var for level in loop.maps for var in pick(loop.body.inputs, level.operands) if loop.rows == 1)
+        self._of_one_copy = loop.body.downstream(mapped)
         self.of: dict[Var, Row] = {}
         self.late: dict[Var, str] = {}
         self.everything_fits = True
@@ -141,7 +144,7 @@ class RowAnalysis:
             raise Unfit(f"reads {var.dtype}, and the fused loop computes only with real numbers and booleans")
         shape = self._distinct_shapes.get(var, var.shape)
         has_rows = axis is not None and shape[axis] > 1
-        kind = ir.Input if var in self.loop.varying else ir.Context if has_rows else ir.Vector
+        kind = ir.Input if var in self.loop.varying else ir.Context if has_rows or var in self._of_one_copy else ir.Vector
         index = self.sources.setdefault(RowSource(var, shape, axis if has_rows else None), len(self.sources))
         columns = self.columns.emit(kind(index, math.prod(one_row(shape, axis)))).reshape(one_row(shape, axis))
         return Row(np.broadcast_to(columns, one_row(var.shape, axis)), axis)

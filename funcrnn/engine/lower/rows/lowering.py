@@ -57,7 +57,7 @@ class RowLowering:
         from_rows = graph.downstream(rows.of) - xs
         read = [source.var for source in self.streams]
         self.needs_every_row = any(v in rows.late for v in (*loop.ys, *self._left)) or not from_rows.isdisjoint(read)
-        in_program = xs.issuperset(read) and all(y in rows.of for y in loop.ys) and not self._left
+        in_program = xs.issuperset(read) and all(y in rows.of for y in loop.ys) and loop.varying.isdisjoint(self._left)
         self.touches_only_active_rows = active is not None and in_program
 
     def _analyse(self, outside: set[GraphNode], active: Var | None, recurrence_only: bool) -> LoopSplit:

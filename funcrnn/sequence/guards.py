@@ -1,0 +1,97 @@
+"""Stops the gradients that a padded row would still send, although it repeats a valid step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.cell import PyTree, State
+from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.jaxprs import opened
+from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
+from funcrnn.sequence.row_axes import RowAxes
+from funcrnn.sequence.traced import TracedFunction, interpret
+
+
+def guarded(
+    step: Callable[[PyTree, State], Any], x: PyTree, state: State, mask: jax.Array, valid: jax.Array, *, exact: bool
+) -> Any:
+    """`step(x, state)`, without the two gradients that repeating a valid step does not make zero.
+
+    One is that of the parameters and the closure when there is nothing to repeat, so that `valid` is false. The other
+    is what a `custom_vjp` makes of a zero cotangent. With `exact`, its sums over rows are corrected too.
+    """
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return step(x, state)  # a step that is being debugged must see its values
+    traced = TracedFunction(step, x, state)
+    graph = traced.graph
+    if any(node.name in REMAT_CALLS for node in graph.nodes):
+        graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
+    axes = RowAxes(graph, dict.fromkeys(traced.arguments, 0), mask.shape[0])
+    of_rows, seen_by_others = (
+        graph.downstream(traced.arguments),
+        set(graph.upstream(axes.meeting(graph.nodes, graph.outputs))),
+    )
+    shared = {var for var in graph.downstream(v for v in traced.captured if v.is_inexact) - of_rows if var.is_inexact}
+
+    def apply(node: GraphNode, values: list[Any]) -> Sequence[Any]:
+        if of_rows.isdisjoint(node.inputs):
+            return node.apply(*values)
+        pairs = zip(node.inputs, values, strict=True)
+        values = [jax.lax.select(valid, a, jax.lax.stop_gradient(a)) if var in shared else a for var, a in pairs]
+        if node.name != "custom_vjp_call" or node in seen_by_others or node in axes.mixing:
+            return node.apply(*values)
+        if exact and not shared.isdisjoint(node.inputs):
+            return _with_masked_rule(node, axes, mask, values)
+        return node.apply(*_masked(node.inputs, values, axes, mask, jax.lax.stop_gradient))
+
+    return traced.structure.unflatten(interpret(graph, traced.operands, apply))
+
+
+def _masked(
+    variables: Sequence[Var], values: Sequence[Any], axes: RowAxes, mask: jax.Array, other: Callable[[Any], Any]
+) -> list[Any]:
+    """The values, with `other(value)` in the padded rows of the real ones that have rows."""
+
+    def masked(value: jax.Array, axis: int | None) -> jax.Array:
+        shape = [size if i == axis else 1 for i, size in enumerate(value.shape)]
+        return jnp.where(mask.reshape(shape), value, other(value))
+
+    pairs = zip(variables, values, strict=True)
+    return [masked(value, axes.of[var]) if var in axes.of and var.is_inexact else value for var, value in pairs]
+
+
+def _with_masked_rule(node: GraphNode, axes: RowAxes, mask: jax.Array, values: list[Any]) -> Sequence[Any]:
+    """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as the fused loop does."""
+
+    def backward(saved: Any, cotangents: list[Any]) -> tuple[None, list[Any]]:
+        mask, values = saved
+        real = {i: value for i, value in enumerate(values) if node.inputs[i].is_inexact}
+        cotangents = [d if var.is_inexact else None for var, d in zip(node.outputs, cotangents, strict=True)]
+
+        def pull_back(values: list[Any], cotangents: list[Any]) -> dict[int, Any]:
+            def results(real: dict[int, Any]) -> list[Any]:
+                outputs = node.apply(*(real.get(i, value) for i, value in enumerate(values)))
+                return [None if d is None else output for output, d in zip(outputs, cotangents, strict=True)]
+
+            return jax.vjp(results, {i: values[i] for i in real})[1](cotangents)[0]
+
+        rule = TracedFunction(pull_back, values, cotangents)
+        outer = zip(rule.arguments, (*node.inputs, *(var for var in node.outputs if var.is_inexact)), strict=True)
+        inner = RowAxes(rule.graph, {own: axes.of[var] for own, var in outer if var in axes.of}, mask.shape[0])
+
+        def apply(step: GraphNode, values: list[Any]) -> Sequence[Any]:
+            sums_rows = step in inner.mixing
+            return step.apply(*(_masked(step.inputs, values, inner, mask, jnp.zeros_like) if sums_rows else values))
+
+        gradients = _masked(
+            rule.graph.outputs, interpret(rule.graph, rule.operands, apply), inner, mask, jnp.zeros_like
+        )
+        return None, list(map(rule.structure.unflatten(gradients).get, range(len(values))))
+
+    call = jax.custom_vjp(lambda mask, values: node.apply(*values))
+    call.defvjp(lambda mask, values: (node.apply(*values), (mask, values)), backward)
+    return call(mask, values)

@@ -1,0 +1,155 @@
+"""A padded batch gives what its sequences give when each is run alone, with no padding."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcrnn as fr
+from tests.support import ORACLE, assert_close, normal, value_and_gradients
+
+PATHS = [{"backend": "fused"}, {"backend": "hoisted"}, {"backend": "scan", "checkpoint": 2}, ORACLE]
+W, LENGTHS = 0.2 + jnp.abs(normal(0, 2, 2)), np.array([4, 0, 2])
+XS, H = 2.7 + 0.2 * jnp.tanh(normal(1, 3, 6, 2)), jnp.array([[1.0, 2.0], [-9.0, np.nan], [2.0, 1.0]])
+PADDED = jnp.where((np.arange(6) < LENGTHS[:, None])[..., None], XS, jnp.nan)
+
+
+@jax.custom_vjp
+def penalised(a):
+    return a
+
+
+penalised.defvjp(lambda a: (a, a), lambda a, d: (d + 0.3 * a,))
+
+
+@jax.custom_vjp
+def hebbian_product(h, w):
+    return h @ w
+
+
+hebbian_product.defvjp(lambda h, w: (h @ w, (h, w)), lambda r, d: (d @ r[1].T + 1, r[0].T @ (d + r[0])))
+
+
+def fussy(w, x, h):
+    """Not defined for an input of 0 or 1, nor for the state that the empty row holds."""
+    h = jnp.sqrt(h @ w + jnp.log(x - 2) + 1)
+    return h, h
+
+
+def with_penalties(w, x, h):
+    h = jnp.tanh(penalised(penalised(x) @ w) + hebbian_product(penalised(h), w) - 3)
+    return h, h
+
+
+def with_an_inner_loop(w, x, h):
+    h = jax.lax.fori_loop(0, 2, lambda _, h: fussy(w, x, h)[1], h)
+    return h, h
+
+
+def total(step, w, xs, h, **options):
+    return (fr.unroll(step, w, xs, h, **options)[0] ** 2).sum()
+
+
+def row_by_row(step, reverse=False):
+    """The loss, from plain Python."""
+
+    def loss(w, xs, h):
+        ys = []
+        for b, length in enumerate(LENGTHS):
+            state = h[b : b + 1]
+            for t in range(length)[:: -1 if reverse else 1]:
+                y, state = step(w, xs[b : b + 1, t], state)
+                ys.append(y)
+        return (jnp.array(ys) ** 2).sum()
+
+    return loss
+
+
+def differentiated(loss, xs=PADDED):
+    return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(W, xs, H)
+
+
+@pytest.mark.parametrize(("step", "reverse"), [(fussy, True), (with_penalties, False), (with_an_inner_loop, False)])
+def test_padded_steps_add_nothing(step, reverse):
+    expected = differentiated(row_by_row(step, reverse))
+    for path in PATHS[step is with_an_inner_loop :]:
+        options = {"lengths": LENGTHS, "reverse": reverse, **path}
+        assert_close(differentiated(lambda *a, options=options: total(step, *a, **options)), expected)
+
+
+@pytest.mark.parametrize(("step", "path"), [(fussy, PATHS[1]), (fussy, ORACLE), (with_penalties, PATHS[2])])
+def test_an_empty_member_of_a_vmap_adds_nothing(step, path):
+    def loss(w, xs, h):
+        return jax.vmap(lambda xs, h, n: total(step, w, xs, h, lengths=n, **path))(xs, h, LENGTHS).sum()
+
+    assert_close(differentiated(loss), differentiated(row_by_row(step)))
+
+
+def test_a_gradient_penalty_ignores_padding():
+    def penalty(loss):
+        return lambda *arguments: (jax.grad(loss)(*arguments) ** 2).sum()
+
+    actual = differentiated(penalty(lambda *a: total(fussy, *a, lengths=LENGTHS)))
+    assert_close(actual, differentiated(penalty(row_by_row(fussy))), 1e-4)
+
+
+@pytest.mark.parametrize("path", PATHS[1::2], ids=str)
+def test_with_no_valid_step_only_the_held_state_has_a_gradient(path):
+    def loss(w, closed_over, h):
+        model = fr.stack(lambda x: closed_over * jnp.log(x - 2), cell=fussy)
+        ys, last = fr.unroll(model, {"cell": w}, PADDED, {"cell": h}, lengths=[0, 0, 0], **path)
+        return ys.sum() + last["cell"].sum()
+
+    assert_close(jax.jit(jax.grad(loss, (0, 1, 2)))(W, 1.0, XS[:, 0]), (0 * W, 0.0, jnp.ones((3, 2))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fussy(fr.Cell):
+    def initial_state(self, params, x):
+        return jnp.ones_like(x)
+
+    def step(self, params, x, state):
+        return fussy(params, x, state)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_state_that_is_reset_before_its_first_use_may_be_anything(reverse):
+    mask = np.array([[0, 1, 1, 0]] * 2, bool)
+    resets = np.array([[0, 0, 0, 1]] * 2 if reverse else [[1, 0, 0, 0], [0, 1, 0, 0]], bool)
+    options = {"mask": mask, "resets": resets, "reverse": reverse, "backend": "scan"}
+    (ys, _), (dw, _, dh) = value_and_gradients(Fussy(), W, XS[:2, :4], -9 * jnp.ones((2, 2)), **options)
+    assert_close(ys[:, 1:3], fr.unroll(Fussy(), W, XS[:2, 1:3], reverse=reverse)[0])
+    assert np.isfinite(dw).all()
+    assert not dh.any()
+
+
+def centred(a):
+    return a - 0.5 * a.mean(0)
+
+
+MIXING = {
+    "input": lambda w, x, h: (jnp.tanh(centred(x) + h @ w),) * 2,
+    "recurrence": lambda w, x, h: (jnp.tanh(centred(x + h @ w)),) * 2,
+    "output": lambda w, x, h: (centred(h), jnp.tanh(x + h @ w)),
+}
+
+
+@pytest.mark.parametrize("where", MIXING)
+def test_where_rows_meet_the_result_depends_on_no_setting(where):
+    model = fr.stack(lambda x: x - 2.5, cell=MIXING[where])
+
+    def run(w, xs=PADDED, **options):
+        swap = (lambda a: a.swapaxes(0, 1)) if options.get("time_major") else (lambda a: a)
+        ys, _ = fr.unroll(
+            model, {"cell": w}, swap(xs), {"cell": XS[:, 0] - 2}, lengths=[2, 5, 3], reverse=True, **options
+        )
+        return (swap(ys) ** 2).sum()
+
+    xs = jnp.where((np.arange(6) < np.array([[2], [5], [3]]))[..., None], XS, jnp.nan)
+    expected = jax.jit(jax.value_and_grad(lambda w: run(w, XS, **ORACLE)))(W)
+    for options in ({"backend": "auto" if where == "recurrence" else "fused"}, {"checkpoint": 2, "time_major": True}):
+        assert_close(jax.jit(jax.value_and_grad(lambda w, options=options: run(w, xs, **options)))(W), expected)
+    loss = jax.jit(lambda w: run(w, xs, **ORACLE))
+    np.testing.assert_allclose(expected[1].sum(), (loss(W + 0.01) - loss(W - 0.01)) / 0.02, rtol=1e-2)
