@@ -76,13 +76,16 @@ class LoopCall:
         if isinstance(traced, str):
             return ("scan", traced), ("scan", traced), False
         loop = traced[0]
+        forward = dispatch.choose(loop, platform, obstacle)[:2]
         try:
             derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs], dispatch.find_rows)
         except ClosesOverTracer as reason:
             return ("scan", str(reason)), ("scan", str(reason)), False
+        except (ValueError, TypeError, NotImplementedError) as error:  # JAX's own, which `jax.grad` would raise
+            first_line = str(error).strip().partition("\n")[0]
+            return forward, ("scan", f"the step has no gradient: {first_line}"), False
         backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))
-        taken = [dispatch.choose(one, platform, obstacle)[:2] for one in (loop, backward)]
-        return taken[0], taken[1], loop.reverse_mode is not loop.body
+        return forward, dispatch.choose(backward, platform, obstacle)[:2], loop.reverse_mode is not loop.body
 
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""

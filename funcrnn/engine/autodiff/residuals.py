@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Container, Hashable, Sequence
 
@@ -92,11 +93,15 @@ def _saturate(capacity: dict[Hashable, dict[Hashable, float]]) -> Container[Hash
         ends = [here for here in reached if capacity[here].get("backward")]
         if not ends:
             return parent
+        blocked: set[Hashable] = set()
         for end in ends:  # every path of this search's tree, so that a deep step needs few searches
-            edges = [(end, "backward")]
-            while (here := parent[edges[-1][0]]) is not None:
-                edges.append((here, edges[-1][0]))
-            flow = min(capacity[here][there] for here, there in edges)
-            for here, there in edges:
+            path = ["backward", end]
+            while (here := parent[path[-1]]) is not None and path[-1] not in blocked and capacity[here][path[-1]]:
+                path.append(here)
+            if here is not None:
+                blocked.update(path)
+                continue
+            flow = min(capacity[here][there] for there, here in itertools.pairwise(path))
+            for there, here in itertools.pairwise(path):
                 capacity[here][there] -= flow
                 capacity[there][here] += flow

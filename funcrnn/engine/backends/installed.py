@@ -1,16 +1,39 @@
-"""Finds the native libraries that were built when funcrnn was installed."""
+"""Loads the native libraries that were built when funcrnn was installed, and tells XLA about them."""
 
 from __future__ import annotations
 
-import importlib
+import ctypes
+import functools
+import os
 import pathlib
+import sys
+
+import jax
+
+TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
+_ENTRIES = {"cpu": ("funcrnn_run", "cpu"), "cuda": ("funcrnn_cuda_loop", "CUDA")}
 
 
-def library_path(room: str) -> str | None:
-    """The library of engine/backends/cpu or engine/backends/cuda, or None if it was not built."""
-    # An editable install keeps the library apart from the sources, in another folder of one of these packages.
-    for package, below in ((f"funcrnn.engine.backends.{room}", "."), ("funcrnn", f"engine/backends/{room}")):
-        for folder in importlib.import_module(package).__path__:
-            if (path := pathlib.Path(folder, below, f"libfuncrnn_{room}.so")).is_file():
+@functools.cache
+def register(room: str) -> ctypes.CDLL | str:
+    """The library of "cpu" or "cuda", with its FFI target registered; or the reason why there is none."""
+    path = os.environ.get(f"FUNCRNN_{room.upper()}_LIBRARY") or _library_path(room)
+    if path is None:
+        return "the native library was not built: install a C++ compiler, then install funcrnn again"
+    symbol, platform = _ENTRIES[room]
+    try:
+        library = ctypes.CDLL(path)
+        jax.ffi.register_ffi_target(TARGETS[room], jax.ffi.pycapsule(getattr(library, symbol)), platform=platform)
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
+        return f"the native library does not load: {error}"
+    return library
+
+
+def _library_path(room: str) -> str | None:
+    # An editable install keeps the library apart from the sources, in another folder of one of the packages above it.
+    parts = ["funcrnn", "engine", "backends", room]
+    for depth in (3, 1):
+        for folder in sys.modules[".".join(parts[:depth])].__path__:
+            if (path := pathlib.Path(folder, *parts[depth:], f"libfuncrnn_{room}.so")).is_file():
                 return str(path)
     return None

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from funcrnn.engine.trace.avals import accumulator_dtype, typed_like, zeros
 from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.jaxprs import with_inner_nodes
+from funcrnn.engine.trace.jaxprs import inner_nodes
 from funcrnn.engine.trace.loop import Loop
-from funcrnn.engine.trace.sums import SumPlan
+from funcrnn.engine.trace.sums import SumPlan, widened
 
 
 class AllSteps:
@@ -68,8 +68,10 @@ class AllSteps:
 
     def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array]) -> list[Any]:
         """The loop's sums. Terms that are not among `totals` are totalled here."""
-        terms = [typed_like(totals[term] if term in totals else self._total(term), term.aval) for term in plan.terms]
-        return plan.finish(*map(self.once, plan.fixed), *terms)
+        values = [*map(self.once, plan.fixed), *(totals[t] if t in totals else self._total(t) for t in plan.terms)]
+        typed = zip(values, plan.finish.inputs, strict=True)
+        sums = plan.finish(*(typed_like(jnp.asarray(a), v.aval.update(dtype=widened(v.dtype))) for a, v in typed))
+        return [typed_like(total, var.aval) for total, var in zip(sums, self._loop.sums, strict=True)]
 
     def _total(self, term: Var) -> jax.Array:
         node, dtype = self._graph.producer.get(term), accumulator_dtype(term.dtype)
@@ -94,7 +96,8 @@ class AllSteps:
             for pair in node.params["dimension_numbers"]
         )
         pairs = sorted([tuple(times), *zip(*summed, strict=True)])
-        return node.apply(*arrays, dimension_numbers=(tuple(zip(*pairs, strict=True)), tuple(batch)))[0]
+        numbers, dtype = (tuple(zip(*pairs, strict=True)), tuple(batch)), widened(node.outputs[0].dtype)
+        return node.apply(*arrays, dimension_numbers=numbers, preferred_element_type=dtype)[0]
 
     def _total_scatter(self, node: GraphNode) -> jax.Array:
         """One scatter of every step's updates: an embedding's gradient."""
@@ -124,7 +127,7 @@ def _at_every_step(
     node: GraphNode, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]
 ) -> list[Any]:
     """By `vmap`, unless that changes the result or has no rule (a callback)."""
-    if not any(map(_draws_otherwise_when_mapped, with_inner_nodes(node))):
+    if not any(map(_draws_otherwise_when_mapped, [node, *inner_nodes(node)])):
         with contextlib.suppress(NotImplementedError):
             return jax.vmap(node.apply, axes, out_axes)(*arrays)
     changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}

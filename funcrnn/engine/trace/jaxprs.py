@@ -17,6 +17,7 @@ from funcrnn.engine.trace.operations import ALL_CALLS, PLAIN_CALLS
 
 # Their only effect is to name an axis of `shard_map`.
 _MESH_CASTS = frozenset({"pvary", "psum_invariant"})
+_UNDECLARED_EFFECTS = frozenset({"rng_uniform"})  # It draws anew at each call, with no key.
 _LARGEST_EMBEDDED_INDEX = 1 << 14
 
 
@@ -68,10 +69,10 @@ def graph_of(jaxpr: Any) -> StepGraph:
     return _from_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), _constants_of(jaxpr), ())
 
 
-def with_inner_nodes(node: GraphNode) -> list[GraphNode]:
-    """The node, and all those in its bodies and branches."""
+def inner_nodes(node: GraphNode) -> list[GraphNode]:
+    """All the nodes in a node's bodies and branches."""
     jaxprs = [leaf for leaf in jax.tree.leaves(list(node.params.values())) if hasattr(leaf, "eqns")]
-    return [node, *(deep for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes for deep in with_inner_nodes(inner))]
+    return [deep for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes for deep in (inner, *inner_nodes(inner))]
 
 
 def _is_index(value: Any) -> bool:
@@ -108,6 +109,7 @@ def _inline(
     for eqn in jaxpr.eqns:
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
         effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
+        effects |= _UNDECLARED_EFFECTS & {eqn.primitive.name}
         # JAX caches the bodies of calls, so their own tracebacks lead to whoever called them first.
         node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info)
         known.update(zip(eqn.outvars, _append(nodes, node, calls), strict=True))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.jaxprs import inner_nodes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import EXACT
 
@@ -42,7 +43,9 @@ class LoopSplit:
 
         # What was transposed only for a later product is stacked as it was before, which others may need too.
         transposed = _outputs([node for node in graph.nodes if node.name == "transpose"])
-        written = ({var for var in able if var in loop.carried} - set(transposed)) | (set(inner) & loop.varying - before)
+        written = ({var for var in able if var in loop.carried} - set(transposed)) | (
+            set(inner) & loop.varying - before
+        )
         in_loop = graph.upstream([*inner, *graph.frontier(outer, written)], before)
         self.stacked = graph.frontier(outer, written | set(_outputs(in_loop, rounded=True)))
 
@@ -65,7 +68,10 @@ class LoopSplit:
         loop = self._loop
         own = {*loop.xs, *loop.ys}
         kept = {*self.streamed, *self.stacked} - own
-        passing = max((var.nbytes for var in set(self.outside) - kept - own), default=0)
+        # Mapping a branch or an inner loop over steps can make a copy of anything that it reads, weights too.
+        nested = [node for var in self.outside for node in inner_nodes(loop.body.producer[var])]
+        hidden = (var for node in nested for var in (*node.inputs, *node.outputs))
+        passing = max((var.nbytes for var in {*self.outside, *hidden} - kept - own), default=0)
         extra = sum(var.nbytes for var in kept) + passing
         allowed = MEMORY_BUDGET // math.prod(level.size for level in loop.maps)
         allowed = max(allowed, _TIMES_OWN * loop.steps * sum(var.nbytes for var in own))

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
 
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.loop import Loop
@@ -19,13 +22,15 @@ class SumPlan:
 
     Attributes:
         terms: the values to total over time.
-        finish: the graph from `fixed` and the totals to the sums.
+        finish: the graph from `fixed` and the totals to the sums. It takes and gives `widened` types.
         fixed: the values that `finish` reads which are the same at every step.
     """
 
     def __init__(self, loop: Loop, is_term: Callable[[Var], bool]) -> None:
         graph = loop.body
         linear = {node: linear_operands(node, loop.varying) for node in graph.upstream(loop.sums)}
+        # A scatter's own addition is typed, so it cannot be widened.
+        linear.update({n: None for n in linear if n.name == "scatter-add" and n.outputs[0].dtype == np.float16})
 
         def parts(var: Var) -> list[Var]:
             """The values from whose totals that of `var` follows."""
@@ -44,12 +49,20 @@ class SumPlan:
 
         def on_totals(node: GraphNode) -> GraphNode:
             inputs = tuple(totals[v] if i in (linear[node] or ()) else v for i, v in enumerate(node.inputs))
+            params = {
+                name: widened(value) if isinstance(value, np.dtype) else value for name, value in node.params.items()
+            }
             return dataclasses.replace(
-                node, inputs=inputs, outputs=tuple(totals.get(v, Var(v.aval)) for v in node.outputs)
+                node, params=params, inputs=inputs, outputs=tuple(totals.get(v, Var(v.aval)) for v in node.outputs)
             )
 
         inputs = (*self.fixed, *(totals[term] for term in self.terms))
         self.finish = StepGraph(inputs, tuple(map(on_totals, nodes)), tuple(totals[var] for var in loop.sums))
+
+
+def widened(dtype: Any) -> Any:
+    """The type of a total. One in float16 could overflow before it is scaled or converted, where no step's term does."""
+    return np.dtype("float32") if dtype == np.float16 else dtype
 
 
 def linear_operands(node: GraphNode, varying: Container[Var]) -> Sequence[int] | None:

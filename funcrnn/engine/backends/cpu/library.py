@@ -1,4 +1,4 @@
-"""Finds and loads the native library."""
+"""What the native library offers."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
-import jax
+from funcrnn.engine.backends import installed
 
-from funcrnn.engine.backends.installed import library_path
-
-TARGET = "funcrnn_cpu_loop"
+TARGET = installed.TARGETS["cpu"]
 
 
 class Library(NamedTuple):
@@ -25,15 +23,9 @@ class Library(NamedTuple):
 
 @functools.cache
 def load() -> Library | str:
-    """The library, with its FFI target registered, or the reason why there is none."""
-    path = os.environ.get("FUNCRNN_CPU_LIBRARY") or library_path("cpu")
-    if path is None:
-        return "the native library was not built: install a C++ compiler, then install funcrnn again"
-    try:
-        native = ctypes.CDLL(path)
-    except OSError as error:
-        return f"the native library does not load: {error}"
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(native.funcrnn_run), platform="cpu")
+    """The library, or the reason why there is none."""
+    if isinstance(native := installed.register("cpu"), str):
+        return native
     return Library(_names(native.funcrnn_instruction_set), _names(native.funcrnn_operation))
 
 

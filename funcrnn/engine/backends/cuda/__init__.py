@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from funcrnn.engine.backends import installed
 from funcrnn.engine.backends.cuda import launch, nvrtc
 from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.backends.cuda.cuts import Unsupported
@@ -32,9 +33,10 @@ def refusal(program: Program, rows: int, steps: int, matrices: Matrices) -> str 
     """Why the kernel cannot run this program in this process, or None if it can. It compiles the kernel to be sure."""
     if rows * steps >= 2**31:
         return f"the kernel takes fewer than 2**31 steps in all, and B × T is {rows * steps}"
+    if isinstance(missing := installed.register("cuda"), str):
+        return missing
     try:
         layout = _layout(program, rows, matrices)
-        launch.register()
         nvrtc.cubin_of(source_of(layout), layout.device.architecture)
     except Unsupported as reason:
         return str(reason)

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from funcrnn.engine.backends.cuda.cuts import between, cuts_of, live_values, placed
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.trace.reach import reachable
 
 AHEAD = -1
 """The phase of what depends on this step's streams but on no state, and so is computed during the step before."""
@@ -189,10 +190,7 @@ class Lanes:
     def _live_nodes(self) -> list[int]:
         live = {piece.node for pieces in self.outputs for piece in pieces}
         live |= {n for state in self.states for piece, new in state for n in (piece.node, new)}
-        for n in reversed(range(len(self.nodes))):
-            if n in live:
-                live.update(arguments_of(self.nodes[n]))
-        return sorted(live)
+        return sorted(reachable(live, lambda n: arguments_of(self.nodes[n])))
 
     def _matmuls(self) -> list[Matmul]:
         results: dict[tuple[ir.Product, tuple[Piece, ...], int], list[Piece]] = {}

@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import hashlib
 
 import jax
 import numpy as np
 
+from funcrnn.engine.backends import installed
 from funcrnn.engine.backends.cuda import nvrtc
 from funcrnn.engine.backends.cuda.arguments import as_results, operand_arrays, result_shapes
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.backends.cuda.source import source_of
-from funcrnn.engine.backends.installed import library_path
 from funcrnn.engine.program.rows import Operands, Results
 
-TARGET = "funcrnn_cuda_loop"
-
-
-@functools.cache
-def register() -> None:
-    """Tells XLA about the launcher.
-
-    Raises:
-        Unsupported: if it was not built.
-    """
-    if (path := library_path("cuda")) is None:
-        raise Unsupported("the CUDA launcher was not built: install a C++ compiler, then install funcrnn again")
-    try:
-        launcher = ctypes.CDLL(path)
-    except OSError as error:
-        raise Unsupported(f"the CUDA launcher does not load: {error}") from error
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(getattr(launcher, TARGET)), platform="CUDA")
+TARGET = installed.TARGETS["cuda"]
 
 
 def launch(layout: KernelLayout, operands: Operands) -> Results:
     """Compiles the kernel for the layout, and runs it as one custom call."""
-    register()
     team, cubin = layout.team, nvrtc.cubin_of(source_of(layout), layout.device.architecture)
     sizes = {
         "blocks": layout.teams(operands.rows) * team.blocks,
