@@ -61,7 +61,7 @@ class SumPlan:
 
 
 def widened(dtype: Any) -> Any:
-    """The type of a total. One in float16 could overflow before it is scaled or converted, where no step's term does."""
+    """The type of a total. One in float16 could overflow before it is scaled or converted, where no term does."""
     return np.dtype("float32") if dtype == np.float16 else dtype
 
 

@@ -144,7 +144,8 @@ class RowAnalysis:
             raise Unfit(f"reads {var.dtype}, and the fused loop computes only with real numbers and booleans")
         shape = self._distinct_shapes.get(var, var.shape)
         has_rows = axis is not None and shape[axis] > 1
-        kind = ir.Input if var in self.loop.varying else ir.Context if has_rows or var in self._of_one_copy else ir.Vector
+        fixed_kind = ir.Context if has_rows or var in self._of_one_copy else ir.Vector
+        kind = ir.Input if var in self.loop.varying else fixed_kind
         index = self.sources.setdefault(RowSource(var, shape, axis if has_rows else None), len(self.sources))
         columns = self.columns.emit(kind(index, math.prod(one_row(shape, axis)))).reshape(one_row(shape, axis))
         return Row(np.broadcast_to(columns, one_row(var.shape, axis)), axis)
