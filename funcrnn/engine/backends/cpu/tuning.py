@@ -69,10 +69,7 @@ class Load(NamedTuple):
     @classmethod
     def of(cls, program: ir.Program) -> Load:
         values = list(enumerate(program.values))
-        recurrent, feeding = set[int](), ir.needed_by(program.next_states, program.values)
-        for index, value in values:
-            if isinstance(value, ir.Carried) or any(span.value in recurrent for span in ir.operands_of(value)):
-                recurrent.add(index)
+        recurrent, feeding = ir.recurrent(program.values), ir.needed_by(program.next_states, program.values)
         sizes = {index: value.operand.width * value.width for index, value in values if isinstance(value, ir.Product)}
         return cls(
             *(sum(sizes.get(index, 0) for index in among) for among in (sizes, feeding, feeding & recurrent)),
