@@ -9,9 +9,11 @@ nav:
   - Guides:
       - sequences.md
       - cells.md
+      - layers.md
+      - own-cells.md
       - graphs.md
-      - rmsprop.md
       - training.md
+      - rmsprop.md
       - interop.md
       - plots.md
       - examples.md
