@@ -82,7 +82,7 @@ INTEROP_LEVELS = [
     {"__init__"},
     {"load", "export"},
     {"formats"},
-    {"torch", "keras", "onnx", "jax_libraries"},
+    {"torch", "keras", "onnx", "audio", "jax_libraries"},
     {"network"},
     {"files"},
     {"errors"},

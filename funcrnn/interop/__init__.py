@@ -2,6 +2,6 @@
 
 # The function `load` takes the place of its module here, so reach that module only with `from ... import`.
 from funcrnn.interop.export import to_keras, to_onnx, to_torch
-from funcrnn.interop.load import describe, from_arrays, from_module, load, tensors
+from funcrnn.interop.load import describe, from_arrays, from_module, load, load_model, tensors
 
-__all__ = ["describe", "from_arrays", "from_module", "load", "tensors", "to_keras", "to_onnx", "to_torch"]
+__all__ = ["describe", "from_arrays", "from_module", "load", "load_model", "tensors", "to_keras", "to_onnx", "to_torch"]

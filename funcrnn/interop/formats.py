@@ -8,9 +8,10 @@ import pathlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from funcrnn.interop.audio import guitarml, nam, rtneural
 from funcrnn.interop.errors import Refusal, about, as_damage
 from funcrnn.interop.files import arrays, unreadable
-from funcrnn.interop.files.source import ModelFile, ascii_start, first_bytes, refuse_placeholder
+from funcrnn.interop.files.source import ModelFile, ascii_start, first_bytes, read_json, refuse_placeholder
 from funcrnn.interop.keras import archive as keras_archive
 from funcrnn.interop.keras import h5, tfjs
 from funcrnn.interop.keras import live as keras_live
@@ -22,7 +23,12 @@ from funcrnn.interop.torch import live as torch_live
 
 Format = tuple[str, Callable[[ModelFile], ModelContents]]
 
-_READABLE = "safetensors, npz, torch.save, .keras, Keras .h5, TensorFlow.js model.json or ONNX"
+_READABLE = "safetensors, npz, torch.save, .keras, Keras .h5, TensorFlow.js model.json, ONNX or audio model"
+_AUDIO_FORMATS = {
+    ("in_shape", "layers"): ("RTNeural", rtneural.contents),
+    ("model_data",): ("GuitarML", guitarml.contents),
+    ("architecture", "config"): ("Neural Amp Modeler", nam.contents),
+}
 
 
 @contextlib.contextmanager
@@ -50,22 +56,21 @@ def comes_from(source: Any, *packages: str) -> bool:
 
 
 def _opened_file(given: pathlib.Path) -> Iterator[tuple[str, ModelContents]]:
-    with about(str(given)), ModelFile(_model_in(given) if given.is_dir() else given) as source:
-        name, read = ("Keras", keras_archive.read_folder) if _is_keras_folder(given) else _format(source)
-        with as_damage(name):
-            yield name, read(source)
+    with about(str(given)):
+        path, known = _model_in(given) if given.is_dir() else (given, None)
+        with ModelFile(path) as source:
+            name, read = known or _format(source)
+            with as_damage(name):
+                yield name, read(source)
 
 
-def _is_keras_folder(path: pathlib.Path) -> bool:
-    return (path / keras_archive.WEIGHTS).is_file() and (path / "config.json").is_file()
-
-
-def _model_in(folder: pathlib.Path) -> pathlib.Path:
-    if _is_keras_folder(folder):
-        return folder / "config.json"
-    if (folder / "model.json").is_file():
-        return folder / "model.json"
+def _model_in(folder: pathlib.Path) -> tuple[pathlib.Path, Format | None]:
+    """The file to start from, and the format if only the folder tells it."""
     names = sorted(os.listdir(folder))
+    if keras_archive.WEIGHTS in names and "config.json" in names:
+        return folder / "config.json", ("Keras", keras_archive.read_folder)
+    if "model.json" in names:
+        return folder / "model.json", None
     unreadable.refuse_by_names(names)
     raise Refusal(f"it is a folder with no model.json and no Keras model in it; pass the model's file, of {names[:8]}")
 
@@ -88,11 +93,25 @@ def _format(source: ModelFile) -> Format:
         return "PyTorch", checkpoint.read_legacy
     unreadable.refuse_by_content(head)
     if ascii_start(head).startswith((b"{", b"[")):
-        return "TensorFlow.js", tfjs.read
+        return _json_format(read_json(source.path))
     if head.startswith(b"\x08"):  # a protocol buffer whose first field is the IR version
         return "ONNX", onnx_file.read
     unreadable.refuse_by_names([source.path.name])
     raise Refusal(f"it is truncated, or not a {_READABLE} file: it begins {head[:8]!r}")
+
+
+def _json_format(document: Any) -> Format:
+    keys = document if isinstance(document, dict) else {}
+    if "weightsManifest" in keys:
+        return "TensorFlow.js", lambda source: tfjs.read(source, document)
+    if audio := [entry for marks, entry in _AUDIO_FORMATS.items() if all(mark in keys for mark in marks)]:
+        name, contents = audio[0]
+        return name, lambda _: contents(document)
+    unreadable.refuse_by_keys(document)
+    raise Refusal(
+        "this JSON has no `weightsManifest`, and is not RTNeural's, GuitarML's or Neural Amp Modeler's; "
+        "pass the file that holds the model's weights"
+    )
 
 
 def _zip_format(names: list[str]) -> Format:
@@ -108,8 +127,10 @@ def _zip_format(names: list[str]) -> Format:
 
 def _read_safetensors(source: ModelFile) -> ModelContents:
     tensors, metadata = arrays.read_safetensors(source)
-    return ModelContents(tensors, _refuse_ours) if "funcrnn" in metadata else torch_layout.contents(tensors)
+    if "funcrnn" in metadata:
+        return ModelContents(tensors, _refuse_ours, model=_refuse_ours)
+    return torch_layout.contents(tensors)
 
 
-def _refuse_ours(_: Choices) -> NoReturn:
-    raise Refusal("it was written by funcrnn, and holds parameters but no layers; read it with `fr.load`")
+def _refuse_ours(*_: Choices) -> NoReturn:
+    raise Refusal("it was written by funcrnn; read it with `fr.load`, or with `fr.load_model` if it is a whole model")

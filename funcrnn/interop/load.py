@@ -1,4 +1,4 @@
-"""Trained recurrent layers from other frameworks' files, objects and arrays."""
+"""Trained models and recurrent layers from other frameworks' files, objects and arrays."""
 
 from __future__ import annotations
 
@@ -28,6 +28,34 @@ _LAYOUTS: dict[str, tuple[Any, int, str]] = {
     "equinox": (lambda arrays, _: jax_cells.from_equinox(*arrays), 4, "weight_ih, weight_hh[, bias[, bias_n]]"),
     "haiku": (lambda arrays, _: jax_cells.from_haiku_arrays(*arrays), 3, "w, b of an LSTM, or w_i, w_h, b of a GRU"),
 }
+_BY_HAND = (
+    "To build the model by hand, take its recurrent layers from `fr.interop.load` and its other weights from "
+    "`fr.interop.tensors`, and join them with `fr.stack`."
+)
+
+
+def load_model(source: Any) -> tuple[Layer, Params]:
+    """Another framework's whole model. `fr.unroll(layer, params, xs)[0]` is what that framework predicts.
+
+    The layer is a `stack` or a `graph` whose members keep their names, so it can be trained further, saved and
+    exported like any other. A layer that has no counterpart here is an error that names it. Nothing in a file is run.
+
+    Args:
+        source: A file that records an architecture: `.keras`, Keras `.h5`, TensorFlow.js's `model.json`, RTNeural's or
+            GuitarML's JSON, or Neural Amp Modeler's `.nam`. Or a live Keras model. For PyTorch and ONNX, use `load`.
+
+    >>> import funcrnn as fr, json, pathlib
+    >>> gru = {"type": "gru", "weights": [[[1, 2, 3]], [[4, 5, 6]]]}
+    >>> document = {"in_shape": [None, None, 1], "layers": [gru, {"type": "dense", "weights": [[[2]], [0]]}]}
+    >>> _ = pathlib.Path("pedal.json").write_text(json.dumps(document))
+    >>> fr.interop.load_model("pedal.json")[0]
+    stack(gru_0=gru(1, bias=False), dense_0=affine(1))
+    """
+    with formats.opened(source) as (_, contents):
+        try:
+            return contents.model()
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}. {_BY_HAND}") from refusal.__cause__
 
 
 def load(

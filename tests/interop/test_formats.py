@@ -107,7 +107,7 @@ def test_a_file_cut_anywhere_is_called_truncated(form, sound, path):
         (zipped({"m/saved_model.pb": b"", "m/variables/variables.index": b""}), "TensorFlow SavedModel"),
         (zipped({"config.json": b"{}", "model.weights.json": b"{}"}), "Keras model with sharded"),
         (b'{"metadata": {}, "weight_map": {}}', "index of a sharded checkpoint"),
-        (b'{"in_shape": [], "layers": []}', "RTNeural"),
+        (b'{"rnn.weight_ih_l0": [[1]]}', "state dict as JSON"),
         (b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -285,3 +285,9 @@ def test_our_own_file_points_to_our_own_reader(path):
     fr.save(path, {"w": np.ones(2)})
     assert_refused(path, "read it with `fr.load`")
     assert list(fr.interop.tensors(path)) == ["params/w"]
+
+
+@pytest.mark.parametrize(("form", "why"), [("zip", "PyTorch.*no architecture"), ("onnx", "operators, not layers")])
+def test_a_file_without_an_architecture_shows_the_way(form, why, sound, path):
+    with pytest.raises(ValueError, match=rf"{why}.*`fr\.interop\.load`.*`fr\.stack`"):
+        fr.interop.load_model(written(path, sound[form]))

@@ -42,9 +42,7 @@ _BY_FILE_NAME = {
 }
 _BY_JSON_KEY = {
     "weight_map": "the index of a sharded checkpoint; pass the shard that holds the recurrent layer",
-    "in_shape": "an RTNeural model; " + _BY_HAND.format("`json.load`"),
-    "model_data": "a GuitarML model; " + _BY_HAND.format("`json.load`"),
-    "architecture": "a Neural Amp Modeler model; " + _BY_HAND.format("`json.load`"),
+    r".*weight_ih_l0": "a PyTorch state dict as JSON; make arrays of its lists, and pass that dict",
 }
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.files.source import LazyArray, ModelFile, check_count, read_json
-from funcrnn.interop.files.unreadable import refuse_by_keys
+from funcrnn.interop.files.source import LazyArray, ModelFile, check_count
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KERAS_2, KerasVersion
 from funcrnn.interop.network.contents import Choices, ModelContents
@@ -21,11 +20,7 @@ _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8"}
 _QUANTISED = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 
 
-def read(source: ModelFile) -> ModelContents:
-    model = read_json(source.path)
-    if not isinstance(model, dict) or "weightsManifest" not in model:
-        refuse_by_keys(model)
-        raise Refusal("this JSON has no `weightsManifest`, so it holds no weights; pass the model's weights file")
+def read(source: ModelFile, model: dict[str, Any]) -> ModelContents:
     tensors: dict[str, LazyArray] = {}
     for group in model["weightsManifest"]:
         tensors |= _group(source, group)

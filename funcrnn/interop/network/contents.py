@@ -6,8 +6,9 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
+from funcrnn.cell import Layer, Params
 from funcrnn.interop.errors import Refusal, warn
 from funcrnn.interop.files.source import LazyArray
 from funcrnn.interop.network import recurrence as form
@@ -72,13 +73,21 @@ class StoredLayer:
         return [name for name, array in self.weights.items() if array is None or not array.was_read]
 
 
+def no_architecture() -> NoReturn:
+    raise Refusal("it holds weights but no architecture; save the whole model if its framework can")
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelContents:
-    """A tensor that cannot be decoded is None. `layers` are by default those that the tensors' names spell."""
+    """A tensor that cannot be decoded is None. `layers` are by default those that the tensors' names spell.
+
+    `networks` gives the recurrent layers, for `load`, and `model` the whole model, for `load_model`.
+    """
 
     tensors: Mapping[str, LazyArray | None]
     networks: Callable[[Choices], dict[str, Network]]
     layers: dict[str, StoredLayer] | None = None
+    model: Callable[[], tuple[Layer, Params]] = no_architecture
 
     @property
     def arrays(self) -> dict[str, LazyArray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -39,7 +39,11 @@ def read(source: ModelFile) -> ModelContents:
     names = {id(node): name for name, (_, node) in named.items()}
     weights = [name for scope in scopes for name in scope.weights]
     layers = stored_layers({names[id(node)]: node for _, node in nodes}, list(tensors), weights)
-    return ModelContents(tensors, functools.partial(_networks, recurrent), layers)
+    return ModelContents(tensors, functools.partial(_networks, recurrent), layers, _no_layers)
+
+
+def _no_layers() -> NoReturn:
+    raise Refusal("an ONNX graph is made of operators, not layers, and only its recurrent nodes are read")
 
 
 def _named(nodes: list[tuple[GraphScope, Any]], earlier: dict[str, Any]) -> dict[str, tuple[GraphScope, Any]]:

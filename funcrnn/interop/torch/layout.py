@@ -7,6 +7,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NoReturn
 
 import numpy as np
 
@@ -34,7 +35,12 @@ def contents(tensors: Mapping[str, LazyArray | None], activations: Mapping[str, 
     packed = {owner: StoredLayer({}, "packed", _WHY_PACKED) for name, owner in owners.items() if not tensors[name]}
     rest = {name: array for name, array in tensors.items() if owners.get(name) not in packed}
     arrays = {name: array for name, array in rest.items() if array}
-    return ModelContents(tensors, functools.partial(_networks, arrays, activations or {}), by_layer(rest) | packed)
+    networks = functools.partial(_networks, arrays, activations or {})
+    return ModelContents(tensors, networks, by_layer(rest) | packed, _no_architecture)
+
+
+def _no_architecture() -> NoReturn:
+    raise Refusal("PyTorch's weights come with no architecture, which is in the Python code of the model's `forward`")
 
 
 def _networks(tensors: dict[str, LazyArray], activations: Mapping[str, str], choices: Choices) -> dict[str, Network]:
