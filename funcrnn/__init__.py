@@ -33,6 +33,7 @@ from funcrnn.layers.activation import sigmoid, softmax, tanh
 from funcrnn.layers.affine import Affine as affine
 from funcrnn.layers.affine import AffineRecurrent as affine_recurrent
 from funcrnn.layers.affine import Gate as gate
+from funcrnn.layers.conv import conv1d
 from funcrnn.layers.dropout import Dropout as dropout
 from funcrnn.layers.elementwise import Bias as bias
 from funcrnn.layers.elementwise import Combiner as combiner
@@ -42,6 +43,8 @@ from funcrnn.layers.embedding import Embedding as embedding
 from funcrnn.layers.losses import MSE as mse
 from funcrnn.layers.losses import SoftmaxCE as softmax_ce
 from funcrnn.layers.normalize import LayerNorm as layer_norm
+from funcrnn.layers.pool import Last as last
+from funcrnn.layers.pool import pool
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.bptt import Gradients, bptt
@@ -83,6 +86,7 @@ __all__ = [
     "bptt",
     "bucket_batches",
     "combiner",
+    "conv1d",
     "conv_lstm",
     "drop_connect",
     "dropout",
@@ -98,6 +102,7 @@ __all__ = [
     "gru",
     "ind_rnn",
     "interop",
+    "last",
     "layer_norm",
     "learned_state",
     "light_gru",
@@ -111,6 +116,7 @@ __all__ = [
     "pack_batches",
     "pad_sequences",
     "plot",
+    "pool",
     "recurrent_dropout",
     "replace_params",
     "residual",

@@ -48,6 +48,16 @@ class Timeline(Protocol):
     def resets(self) -> jax.Array | None: ...
 
     @property
+    def has_time(self) -> bool:
+        """False after `last()` or `pool()`. Sequences then keep a time axis of length one, which `unroll` removes."""
+        ...
+
+    @property
+    def for_shapes(self) -> bool:
+        """True when a composite runs one stand-in step, to learn the features that its next member receives."""
+        ...
+
+    @property
     def needs_every_state(self) -> bool:
         """True when a recurrence must go through `loop`, since its states are watched or checkpointed."""
         ...
@@ -57,11 +67,21 @@ class Timeline(Protocol):
         ...
 
     def member(
-        self, name: str | None, layer: Layer, params: Params, xs: PyTree, state: State, *, flip: bool = False
+        self,
+        name: str | None,
+        layer: Layer,
+        params: Params,
+        xs: PyTree,
+        state: State,
+        *,
+        flip: bool = False,
+        marks: bool = False,
     ) -> tuple[PyTree, State]:
         """Unrolls a member, in the other direction if `flip`.
 
         `name` is the member's key in the composite's state, or None where the two have one and the same state.
+        A member that changes the steps, such as `pool`, gives marked sequences in place of arrays: pass them to the
+        next member, or return them. With `marks`, so does one that has a final step of its own, for `last`.
         """
         ...
 
@@ -71,7 +91,7 @@ class Timeline(Protocol):
 
 
 class Layer:
-    """Anything that `unroll` takes: a pure description of a map from a sequence to a sequence of the same length.
+    """Anything that `unroll` takes: a pure description of a map from a sequence to a sequence.
 
     A layer holds settings and no arrays. Write it as a frozen dataclass, so that equal settings give equal layers and
     share compiled code. Most layers are a `Cell`; one that needs the whole sequence defines `over_time` instead.
@@ -80,6 +100,7 @@ class Layer:
     Attributes:
         wrap_members: Whether `zoneout`, `learned_state`, `recurrent_dropout` and `drop_connect` go around each member,
             and not around the whole. False for a `Cell`.
+        takes_marks: Whether `over_time` gets its inputs with their marks (see `funcrnn.retiming`), and not as arrays.
 
     >>> import funcrnn as fr
     >>> layer = fr.bidirectional(fr.gru(8))
@@ -88,6 +109,7 @@ class Layer:
     """
 
     wrap_members: ClassVar[Any] = True
+    takes_marks: ClassVar[Any] = False
 
     @property
     def kind(self) -> str:

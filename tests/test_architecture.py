@@ -11,13 +11,14 @@ MAY_IMPORT = {
     "atomic": set(),
     "display": set(),
     "handwritten": {"cell"},
-    "layers": {"cell", "display"},
+    "retiming": {"cell", "display"},
+    "layers": {"cell", "display", "retiming"},
     "cells": {"cell", "display", "layers"},
-    "compose": {"cell", "display", "layers"},
+    "compose": {"cell", "display", "retiming", "layers"},
     "engine": {"atomic"},
-    "sequence": {"cell", "display", "handwritten", "engine"},
+    "sequence": {"cell", "display", "retiming", "handwritten", "engine"},
     "optim": {"cell"},
-    "interop": {"cell", "display", "layers", "cells", "compose", "atomic"},
+    "interop": {"cell", "display", "retiming", "layers", "cells", "compose", "atomic"},
 }
 # Each of these may import any room above but the engine, and those before it here.
 ON_TOP = ["testing", "plot", "train", "__init__", "cli", "__main__"]

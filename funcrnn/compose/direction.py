@@ -17,6 +17,7 @@ from funcrnn.layers.base import settings, shown
 from funcrnn.layers.checks import check_choice
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import over_features
+from funcrnn.retiming import final_step, on_common_steps, on_steps, with_final
 
 Merge = str | Callable[[Any, Any], Any]
 
@@ -81,9 +82,19 @@ class Bidirectional(Composite):
         ys, states = {}, {}
         for name, (own, own_state) in entries(self, self._layers, params, state).items():
             with blaming(f"the {name} layer of a bidirectional"):
-                flip = name == "backward"
-                ys[name], states[name] = timeline.member(name, self._layers[name], own, xs, own_state, flip=flip)
-        return self._merged(timeline, ys["forward"], ys["backward"]), present(states) or None
+                layer, flip = self._layers[name], name == "backward"
+                ys[name], states[name] = timeline.member(name, layer, own, xs, own_state, flip=flip, marks=True)
+
+        def final() -> PyTree:
+            ends = final_step(timeline, ys["forward"]), final_step(timeline, ys["backward"], flip=True)
+            return self._merged(*ends)
+
+        both, steps = on_common_steps(timeline, (ys["forward"], ys["backward"]))
+        if isinstance(self.merge, str):
+            merged = self._merged(*both)
+        else:
+            merged = timeline.member(None, _Merging(self.merge), {}, on_steps(both, steps), None)[0]
+        return with_final(on_steps(merged, steps), final), present(states) or None
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         refuse_step(self, "each output depends on later inputs")
@@ -95,9 +106,9 @@ class Bidirectional(Composite):
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return type(self)(change(self.forward_layer), change(self.backward_layer), merge=self.merge)
 
-    def _merged(self, timeline: Timeline, forward: PyTree, backward: PyTree) -> PyTree:
+    def _merged(self, forward: PyTree, backward: PyTree) -> PyTree:
         if not isinstance(self.merge, str):
-            return masked(timeline, self.merge(*timeline.without_padding((forward, backward))))
+            return self.merge(forward, backward)
         compared = slice(-1 if self.merge == "concat" else None)
         shapes = [jax.tree.map(lambda y: y.shape[compared], ys) for ys in (forward, backward)]
         if shapes[0] != shapes[1]:
@@ -106,6 +117,16 @@ class Bidirectional(Composite):
                 f"{describe(backward)}. Give them one size, or pass a function as `merge`."
             )
         return jax.tree.map(_MERGES[self.merge], forward, backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Merging(Layer):
+    """A user's function of both directions, which padding must not reach."""
+
+    merge: Callable[[Any, Any], Any]
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        return masked(timeline, self.merge(*timeline.without_padding(xs))), None
 
 
 @settings
@@ -127,19 +148,21 @@ class Reverse(Wrapper):
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if self.running_order and timeline.resets is not None:
             raise ValueError("running_order=True would move outputs across `resets`. Leave one of the two out.")
-        ys, state = timeline.member(None, self.layer, params, xs, state, flip=True)
-        return (_flipped(timeline, ys) if self.running_order else ys), state
+        ys, state = timeline.member(None, self.layer, params, xs, state, flip=True, marks=True)
+        ordered = jax.tree.map(lambda y: _flipped(timeline, y), ys) if self.running_order else ys
+        return with_final(ordered, lambda: final_step(timeline, ys, flip=True)), state
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         refuse_step(self, "each output depends on later inputs")
 
 
-def _flipped(timeline: Timeline, ys: PyTree) -> PyTree:
+def _flipped(timeline: Timeline, y: Any) -> Any:
     """Each row's valid steps in the opposite order."""
-    mask, axis = timeline.mask, timeline.time_axis
+    y, steps = on_common_steps(timeline, y)
+    mask, axis = (steps or timeline).mask, timeline.time_axis
     if mask is None:
-        return jax.tree.map(lambda y: jnp.flip(y, axis), ys)
+        return on_steps(jnp.flip(y, axis), steps)
     valid_first = jnp.argsort(~mask, axis, stable=True)
     valid_after = mask.sum(axis, keepdims=True) - jnp.cumsum(mask, axis)
     source = jnp.take_along_axis(valid_first, valid_after, axis, mode="clip")
-    return masked(timeline, jax.tree.map(lambda y: jnp.take_along_axis(y, over_features(source, y), axis), ys))
+    return on_steps(masked(steps or timeline, jnp.take_along_axis(y, over_features(source, y), axis)), steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -146,7 +147,7 @@ class LayerGraph(NamedMembers):
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if isinstance(self, Cell) and self.wiring.held:
             return timeline.loop(self, params, xs, state)
-        ys, state = self.run(timeline.member, params, xs, state)
+        ys, state = self.run(functools.partial(timeline.member, marks=True), params, xs, state)
         passes_input_on = any(source.node in self.wiring.inputs for source in self.wiring.outputs)
         return masked(timeline, ys) if passes_input_on else ys, state
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step, member_key, members
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
-from funcrnn.layers.products import over_features
+from funcrnn.layers.sliding import zero_unless
+from funcrnn.retiming import Marked, Steps
 
 
 class Composite(Builtin):
@@ -37,6 +37,10 @@ class NamedMembers(Composite):
     members: tuple[tuple[str, Any], ...]
 
     member_noun = "member"
+
+    @property
+    def takes_marks(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not isinstance(self, Cell)
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, members=tuple((name, change(layer)) for name, layer in self.members))
@@ -127,12 +131,12 @@ def blaming(where: str) -> Iterator[None]:
         raise
 
 
-def masked(timeline: Timeline, ys: PyTree) -> PyTree:
-    """`ys` with zeros at the steps that do not count."""
+def masked(timeline: Timeline | Steps, ys: PyTree) -> PyTree:
+    """`ys` with zeros at the steps that do not count. A marked sequence has them already."""
     mask = timeline.mask
     if mask is None:
         return ys
-    return jax.tree.map(lambda y: jnp.where(over_features(mask, y), y, jnp.zeros((), y.dtype)), ys)
+    return jax.tree.map(lambda y: y if isinstance(y, Marked) else zero_unless(mask, y), ys)
 
 
 def member_noise(key: Array, name: str, cell: Any, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:

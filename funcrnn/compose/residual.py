@@ -14,6 +14,7 @@ from funcrnn.compose.wrappers import CellWrapper
 from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import output_type
+from funcrnn.retiming import on_common_steps, on_steps
 
 
 def residual(layer: LayerLike) -> Layer:
@@ -35,7 +36,8 @@ class Residual(Wrapper):
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         ys, state = timeline.member(None, self.layer, params, xs, state)
-        return masked(timeline, self._sum(xs, ys)), state
+        (xs, ys), steps = on_common_steps(timeline, (xs, ys))
+        return on_steps(masked(steps or timeline, self._sum(xs, ys)), steps), state
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         refuse_step(self, f"{self.layer!r} needs the whole sequence")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
+from funcrnn.retiming import Marked
 
 
 def one_step(xs: PyTree) -> PyTree:
@@ -25,8 +26,12 @@ def as_sequence(x: PyTree) -> PyTree:
 
 def output_like(layer: Layer, params: Params, x: PyTree, state: State = None) -> PyTree:
     """Zeros in the place of the layer's output for the batched step `x`."""
-    ys = jax.eval_shape(lambda: layer.over_time(_SingleStep(), params, as_sequence(x), state)[0])
+    ys = jax.eval_shape(lambda: _SingleStep().member(None, layer, params, as_sequence(x), state)[0])
     return jax.tree.map(lambda y: jnp.zeros((y.shape[0], *y.shape[2:]), y.dtype), ys)
+
+
+def _one_step_long(y: Any) -> Any:
+    return jnp.zeros((y.shape[0], 1, *y.shape[2:]), y.dtype) if isinstance(y, Marked) else y
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:
@@ -40,6 +45,8 @@ class _SingleStep:
     reverse = False
     mask = None
     resets = None
+    has_time = True
+    for_shapes = True
     needs_every_state = True
 
     def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
@@ -48,9 +55,18 @@ class _SingleStep:
         return as_sequence(y), state
 
     def member(
-        self, name: str | None, layer: Layer, params: Params, xs: PyTree, state: State, *, flip: bool = False
+        self,
+        name: str | None,
+        layer: Layer,
+        params: Params,
+        xs: PyTree,
+        state: State,
+        *,
+        flip: bool = False,
+        marks: bool = False,
     ) -> tuple[PyTree, State]:
-        return layer.over_time(self, params, xs, state)
+        ys, state = layer.over_time(self, params, xs, state)
+        return jax.tree.map(_one_step_long, ys), state
 
     def without_padding(self, xs: PyTree) -> PyTree:
         return xs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -66,7 +67,7 @@ class Stack(NamedMembers):
         return present({name: layer.initial_state(own, x) for name, layer, own, x, _ in inputs}) or None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        return self.run(timeline.member, params, xs, state)
+        return self.run(functools.partial(timeline.member, marks=True), params, xs, state)
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.members[0][1].check_values(xs, mask)
@@ -105,7 +106,7 @@ class Stack(NamedMembers):
             raise ValueError(
                 f"{following!r} needs features, and the function {name!r} before it gives one number for each row. "
                 "A function in a stack sees one step, (B, D), and never the time axis. To pool over time or take the "
-                "last step, do so on what `fr.unroll` returns."
+                "last step, use `fr.pool()` or `fr.last()`."
             )
         return y
 

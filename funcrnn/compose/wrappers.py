@@ -16,6 +16,7 @@ from funcrnn.compose.graph import LayerGraph
 from funcrnn.compose.members import Wrapper
 from funcrnn.layers.affine import AffineRecurrent
 from funcrnn.layers.base import Builtin, Stateless, settings
+from funcrnn.layers.conv import Conv
 from funcrnn.layers.function import LayerLike, as_layer
 
 REACH_INSIDE = "To reach the layers inside yours, define `map_members`, and on a cell set `wrap_members = True`."
@@ -90,7 +91,7 @@ def cells_held(layer: Layer) -> list[Layer]:
 
 
 def _has_no_recurrence(layer: Layer) -> bool:
-    return isinstance(layer, Stateless) or (isinstance(layer, Builtin) and not isinstance(layer, Cell))
+    return isinstance(layer, Stateless | Conv) or (isinstance(layer, Builtin) and not isinstance(layer, Cell))
 
 
 def as_cell(layer: LayerLike, owner: str) -> Cell:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.retiming import Steps, steps_of, unmarked
 from funcrnn.sequence.arguments import CallArrays, CallSettings, counted_steps
 from funcrnn.sequence.deferred import DeferredCheck, DeferredChecks
 from funcrnn.sequence.timeline import NO_PROBES, Probes, Unrolling
@@ -49,9 +50,13 @@ def run(
             **hooks,
         )
         ys, state = timeline.run(layer, params, xs, state)
-        if settings.batched:
-            return ys, state
-        return jax.tree.map(lambda y: y.squeeze(1 - time_axis), ys), jax.tree.map(lambda leaf: leaf[0], state)
+        state = state if settings.batched else jax.tree.map(lambda leaf: leaf[0], state)
+        return jax.tree.map(without_added_axes, ys), state
+
+    def without_added_axes(y: Any) -> Any:
+        added = [] if settings.batched else [1 - time_axis]
+        added += [] if (steps_of(y) or Steps()).has_time else [time_axis]
+        return jnp.squeeze(unmarked(y), added) if added else unmarked(y)
 
     shardings = _result_shardings(settings, params, arrays)
     if shardings is None:

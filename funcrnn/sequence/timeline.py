@@ -11,6 +11,7 @@ import jax
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
 from funcrnn.engine.run import LoopCall
 from funcrnn.engine.trace.masking import fill_inactive
+from funcrnn.retiming import Steps, on_common_steps, on_steps, without_final
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.deferred import DeferredChecks
 from funcrnn.sequence.loop import run_loop
@@ -55,6 +56,9 @@ class Unrolling:
     names: tuple[str, ...] = ()
     observer: Callable[[tuple[str, ...], LoopCall], None] | None = None
     checks: DeferredChecks | None = None
+    has_time: bool = True
+
+    for_shapes = False
 
     @property
     def needs_every_state(self) -> bool:
@@ -66,7 +70,15 @@ class Unrolling:
         return layer.over_time(self, params, xs, state)
 
     def member(
-        self, name: str | None, layer: Layer, params: Params, xs: PyTree, state: State, *, flip: bool = False
+        self,
+        name: str | None,
+        layer: Layer,
+        params: Params,
+        xs: PyTree,
+        state: State,
+        *,
+        flip: bool = False,
+        marks: bool = False,
     ) -> tuple[PyTree, State]:
         timeline = dataclasses.replace(self, reverse=self.reverse != flip)
         if name is not None:
@@ -74,7 +86,21 @@ class Unrolling:
             timeline = dataclasses.replace(
                 timeline, key=member_key(self.key, name), probes=probes, names=(*self.names, name)
             )
-        return timeline.run(layer, params, xs, state)
+        xs, steps = (xs, None) if layer.takes_marks else on_common_steps(self, xs)
+        timeline = timeline if steps is None else timeline._on(steps, jax.tree.leaves(xs)[0].shape[self.time_axis])
+        ys, state = timeline.run(layer, params, xs, state)
+        if not timeline.has_time and isinstance(layer, Cell) and jax.tree.leaves(state):
+            raise ValueError(f"{layer!r} needs a sequence, and a layer before it has removed time. Put it earlier.")
+        return on_steps(ys if marks else without_final(ys), steps), state
+
+    def _on(self, steps: Steps, length: int) -> Unrolling:
+        if length != self.steps and jax.tree.leaves(self.probes.every):
+            raise ValueError(
+                f"bptt gives each state's gradient at the input's {self.steps} steps, and {'/'.join(self.names)} runs "
+                f"on {length}. Use `jax.grad` or `jax.vjp` of `fr.unroll` for a model that shortens time."
+            )
+        mask = None if 0 in (self.rows, length) else steps.mask
+        return dataclasses.replace(self, steps=length, mask=mask, resets=steps.resets, has_time=steps.has_time)
 
     def without_padding(self, xs: PyTree) -> PyTree:
         return xs if self.mask is None else fill_inactive(xs, self.mask, self.time_axis, self.reverse)

@@ -1,0 +1,183 @@
+"""Convolution over time."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funcrnn.cell import Cell, Params, PyTree, State, Timeline, check_key
+from funcrnn.display import describe
+from funcrnn.layers.base import Builtin, settings
+from funcrnn.layers.checks import check_choice, check_params, check_width, features
+from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
+from funcrnn.layers.products import along_rows, dot, output_type, plus_bias, sum_type
+from funcrnn.layers.sliding import Sliding, WholeSequence, gathered, in_call_order, in_running_order, scattered, slide
+
+# Up to this kernel size, a depthwise convolution is a sum of shifted copies, which XLA fuses into one pass.
+_MOST_SHIFTS = 32
+
+
+def conv1d(
+    size: int,
+    kernel: int,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
+    padding: str = "causal",
+    dtype: Any = None,
+    bias: bool = True,
+    w_init: Initializer = glorot,
+    b_init: Initializer = zeros,
+) -> Conv:
+    """A convolution over time: y[t] = Σₖ x[t · stride + k · dilation − lead] Wₖ + b.
+
+    x is (B, T, D), `w` is (kernel, D / groups, size) as in Keras, and `b` is (size). It reads only a row's valid steps,
+    so a padded row equals that row alone.
+
+    A causal convolution of stride 1 is a cell. Its state is the (kernel − 1) · dilation inputs that it still needs,
+    oldest first, so it streams and obeys resets. Any other needs the whole sequence, and refuses both.
+
+    Args:
+        size: The number of output features.
+        kernel: The number of steps that one output reads.
+        stride: The distance between outputs. Later members of a stack or a graph get the shorter mask.
+        dilation: The distance between the steps that one output reads.
+        groups: Splits inputs and outputs into this many independent blocks. With D, it is depthwise.
+        padding: "causal" puts zeros before the sequence, and "same" on both sides; each gives ⌈T / stride⌉ steps.
+            "valid" gives only the outputs that need no padding.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> layer, xs = fr.conv1d(8, 3, stride=2), jnp.ones((2, 10, 4))
+    >>> fr.unroll(layer, layer.init(jax.random.key(0), xs), xs)[0].shape
+    (2, 5, 8)
+    """
+    made = CausalConv if padding == "causal" and stride == 1 else WholeConv
+    shape = {"stride": stride, "dilation": dilation, "groups": groups, "padding": padding}
+    return made(size, kernel, **shape, dtype=dtype, bias=bias, w_init=w_init, b_init=b_init)
+
+
+@settings
+class Conv(Builtin):
+    size: int
+    kernel: int
+    _: dataclasses.KW_ONLY
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    padding: str = "causal"
+    dtype: Any = None
+    bias: bool = True
+    w_init: Initializer = glorot
+    b_init: Initializer = zeros
+
+    sizes = "size", "kernel", "stride", "dilation", "groups"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self, "padding", self.padding, ("causal", "same", "valid"))
+        if self.size % self.groups:
+            raise ValueError(f"conv1d: `groups` must divide `size`; received {self.groups} and {self.size}.")
+
+    @property
+    def constructor(self) -> str:
+        return "conv1d"
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        width = features(self, xs)
+        if width % self.groups:
+            raise ValueError(f"{self!r}: `groups` must divide the number of input features; received {width}.")
+        w_key, b_key = jax.random.split(check_key(key))
+        b = {"b": draw(self.b_init, b_key, self.dtype, self.size)} if self.bias else {}
+        shape = self.kernel, width // self.groups, self.size // self.groups
+        return {"w": draw(self.w_init, w_key, self.dtype, *shape, blocks=self.groups)} | b
+
+    def check_input(self, params: Params, x: PyTree, rank: int) -> None:
+        check_params(self, params, {"w": (self.kernel, None, self.size)} | ({"b": (self.size,)} if self.bias else {}))
+        check_width(self, x, params["w"].shape[1] * self.groups)
+        if x.ndim != rank:
+            raise ValueError(f"{self!r} takes sequences of (B, T, D), or steps of (B, D); received {describe(x)}.")
+
+    def convolved(self, params: Params, padded: Array) -> Array:
+        """(B, windows, size) in the type of the sums, from (B, T, D) that needs no more padding."""
+        dtype = sum_type(padded, params["w"])
+        padded, w = padded.astype(dtype), jnp.asarray(params["w"]).astype(dtype)
+        if w.shape[1] == 1 and self.groups == self.size and self.kernel <= _MOST_SHIFTS:
+            reach = padded.shape[1] - self.span + 1
+            starts = range(0, self.span, self.dilation)
+            ys = _depthwise([lax.slice_in_dim(padded, k, k + reach, self.stride, 1) for k in starts], w)
+        else:
+            layout = "NWC", "WIO", "NWC"
+            ys = lax.conv_general_dilated(padded, w, [self.stride], "VALID", None, [self.dilation], layout, self.groups)
+        return plus_bias(ys, params)
+
+
+class WholeConv(Conv, WholeSequence):
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        self.check_call(timeline, state)
+        self.check_input(params, xs, 3)
+
+        def reduce(padded: Array, valid: Array) -> Array:
+            return self.convolved(params, padded).astype(output_type(xs, params["w"]))
+
+        ys = slide(self, timeline, xs, Sliding(self.span, self.stride, self.padding), reduce)
+        return ys, self.finished(timeline, xs)
+
+
+class CausalConv(Conv, Cell):
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        self.check_input(params, x, 2)
+        return jnp.zeros((x.shape[0], self.span - 1, x.shape[1]), sum_type(x, params["w"])) if self.span > 1 else None
+
+    def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, State]:
+        state = self._checked_state(params, x, state)
+        now = jnp.asarray(x).astype(sum_type(x, params["w"]))[:, None]
+        window = now if state is None else jnp.concatenate([state, now], 1)
+        y = plus_bias(self._product(window[:, :: self.dilation], jnp.asarray(params["w"])), params)
+        return y.astype(output_type(x, params["w"])), None if state is None else window[:, 1:]
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        is_sequence = getattr(xs, "ndim", 0) == 3 and xs.shape[timeline.time_axis] != 0
+        if not is_sequence or self.span == 1 or timeline.resets is not None or timeline.needs_every_state:
+            return timeline.loop(self, params, xs, state)
+        xs, mask = in_running_order(timeline, (xs, timeline.mask))
+        state, steps = self._checked_state(params, xs[:, 0], state), xs.shape[1]
+        valid = xs if mask is None else gathered(xs, mask, jnp.arange(steps, dtype=jnp.int32)[None])[0]
+        padded = jnp.concatenate([state, valid.astype(state.dtype)], 1)
+        ys = self.convolved(params, padded).astype(output_type(xs, params["w"]))
+        if mask is None:
+            return in_call_order(timeline, ys), padded[:, steps:]
+        newest = mask.sum(1, jnp.int32, keepdims=True) + jnp.arange(self.span - 1, dtype=jnp.int32)[None]
+        return in_call_order(timeline, scattered(ys, mask)), jnp.take_along_axis(padded, newest[..., None], 1)
+
+    def _product(self, taps: Array, w: Array) -> Array:
+        """For taps of (B, kernel, D)."""
+        if w.shape[1] == 1 and self.groups == self.size:
+            return _depthwise(list(jnp.unstack(taps, axis=1)), w)
+        if self.groups == 1:
+            return dot(lax.collapse(taps, 1), lax.collapse(w, 0, 2))
+        taps = taps.reshape(*taps.shape[:2], self.groups, w.shape[1])
+        blocks = w.reshape(*w.shape[:2], self.groups, -1).astype(taps.dtype)
+        return lax.collapse(jnp.einsum("bkgd,kdgn->bgn", taps, blocks), 1)
+
+    def _checked_state(self, params: Params, x: Array, state: State) -> Any:
+        first = self.initial_state(params, x)
+        if state is not None and getattr(state, "shape", ()) != getattr(first, "shape", None):
+            raise ValueError(
+                f"{self!r} needs a state of {describe(first)} for a step of {describe(x)}; received {describe(state)}. "
+                "Pass None to start, or the state that the last call returned for this batch."
+            )
+        return first if state is None else jnp.asarray(state).astype(first.dtype)
+
+
+def _depthwise(taps: list[Array], w: Array) -> Array:
+    first, *rest = (tap * along_rows(w[k, 0], tap) for k, tap in enumerate(taps))
+    return sum(rest, first)

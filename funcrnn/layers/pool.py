@@ -1,0 +1,113 @@
+"""Layers that shorten time, or remove it: pool and last."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funcrnn.cell import Params, PyTree, State, Timeline
+from funcrnn.layers.base import settings
+from funcrnn.layers.checks import check_choice, check_sizes, features
+from funcrnn.layers.products import over_features, widened
+from funcrnn.layers.sliding import Sliding, WholeSequence, slide, zero_unless
+from funcrnn.retiming import final_step, retimed, steps_of
+
+
+def pool(window: int | None = None, *, stride: int | None = None, kind: str = "mean", padding: str = "valid") -> Pool:
+    """The mean or the maximum of each feature over time. It reads only a row's valid steps.
+
+    Args:
+        window: The number of steps in a pool. None is all of them, which removes time: (B, T, H) becomes (B, H), with
+            zeros for a row that has no valid step.
+        stride: The distance between pools; by default, `window`. Later members get the shorter mask.
+        kind: "mean" or "max".
+        padding: "valid" takes only whole windows. "same" gives ⌈T / stride⌉ steps, with fewer in the outer pools.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> xs = jnp.array([[1.0], [3.0], [5.0], [7.0]])
+    >>> fr.unroll(fr.pool(2), {}, xs)[0].tolist(), fr.unroll(fr.pool(), {}, xs, lengths=3)[0].tolist()
+    ([[2.0], [6.0]], [3.0])
+    """
+    return Pool(window, stride, kind, padding)
+
+
+@settings
+class Pool(WholeSequence):
+    window: int | None
+    stride: int | None
+    statistic: str
+    padding: str
+
+    def __post_init__(self) -> None:
+        check_choice(self, "kind", self.statistic, ("mean", "max"))
+        check_choice(self, "padding", self.padding, ("valid", "same"))
+        if self.window is not None:
+            self._settle(stride=self.window if self.stride is None else self.stride)
+            check_sizes(self, window=self.window, stride=self.stride)
+        elif self.stride is not None or self.padding != "valid":
+            raise ValueError("pool: `stride` and `padding` need a `window`. With none, it pools the whole sequence.")
+
+    def __repr__(self) -> str:
+        given = [
+            "" if self.window is None else f"{self.window}",
+            "" if self.stride == self.window else f"stride={self.stride}",
+            "" if self.statistic == "mean" else f"kind={self.statistic!r}",
+            "" if self.padding == "valid" else f"padding={self.padding!r}",
+        ]
+        return f"pool({', '.join(filter(None, given))})"
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        self.check_call(timeline, state)
+        features(self, xs)
+        if self.window is None or self.stride is None:
+            ys = retimed(self._over_all(xs, timeline.mask, timeline.time_axis), has_time=False)
+        else:
+            ys = slide(self, timeline, xs, Sliding(self.window, self.stride, self.padding), self._over_windows)
+        return ys, self.finished(timeline, xs)
+
+    def _over_all(self, xs: Array, mask: Array | None, axis: int) -> Array:
+        valid = jnp.ones(xs.shape[:2], bool) if mask is None else mask
+        counts = valid.sum(axis, keepdims=True)
+        if self.statistic == "max":
+            return zero_unless(counts > 0, _or_lowest(valid, xs).max(axis, keepdims=True, initial=-jnp.inf))
+        return _mean(zero_unless(valid, widened(xs)).sum(axis, keepdims=True), counts).astype(xs.dtype)
+
+    def _over_windows(self, padded: Array, valid: Array) -> Array:
+        def reduced(a: Array, start: float, operation: object) -> Array:
+            window, stride = ((1, size, *[1] * (a.ndim - 2)) for size in (self.window, self.stride))
+            return lax.reduce_window(a, start, operation, window, stride)  # pyright: ignore[reportArgumentType]
+
+        if self.statistic == "max":
+            return reduced(_or_lowest(valid, padded), -jnp.inf, lax.max)
+        counts = reduced(valid.astype(jnp.float32), 0.0, lax.add)
+        return _mean(reduced(widened(padded), 0.0, lax.add), counts).astype(padded.dtype)
+
+
+def _or_lowest(valid: Array, xs: Array) -> Array:
+    return jnp.where(over_features(valid, xs), xs, -jnp.inf)
+
+
+def _mean(sums: Array, counts: Array) -> Array:
+    return sums / over_features(jnp.maximum(counts, 1), sums).astype(sums.dtype)
+
+
+@settings
+class Last(WholeSequence):
+    """Each row's last valid step, which removes time: (B, T, H) becomes (B, H). A row with no valid step gives zeros.
+
+    Straight after `bidirectional` or `reverse`, it takes each direction's own final step, as Keras does: the one that
+    has seen the whole sequence.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> model, xs = fr.stack(fr.gru(8), fr.last(), fr.affine(1)), jnp.ones((2, 5, 3))
+    >>> fr.unroll(model, model.init(jax.random.key(0), xs), xs, lengths=jnp.array([5, 2]))[0].shape
+    (2, 1)
+    """
+
+    takes_marks = True
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        for x in jax.tree.leaves(xs):
+            self.check_call(steps_of(x) or timeline, state)
+        return retimed(final_step(timeline, xs), has_time=False), None

@@ -1,0 +1,150 @@
+"""How a member of a composite changes the steps: it shortens time, removes it, or masks some of it.
+
+Such a layer returns `retimed(ys, mask)` from `over_time`. That marks each array with the steps that it is on.
+`Timeline.member` runs a layer on the steps of its inputs and marks its outputs alike, so the new mask reaches every
+later member, in any composite. `unroll` takes the marks off.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from funcrnn.cell import PyTree, Timeline
+from funcrnn.display import describe
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Steps:
+    """What replaces the call's own `mask` and `resets`. Without time, arrays keep a time axis of length one."""
+
+    mask: Array | None = None
+    resets: Array | None = None
+    has_time: bool = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Marked:
+    """A sequence, with what later members need to know of it.
+
+    Attributes:
+        steps: None for the steps of the composite around it.
+        final: computes what `last` takes, where that is not the last valid step.
+    """
+
+    values: Array
+    steps: Steps | None = None
+    final: Callable[[], Array] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+
+def retimed(ys: PyTree, mask: Array | None = None, *, resets: Array | None = None, has_time: bool = True) -> PyTree:
+    """Outputs on steps of their own. `ys` is laid out like the inputs, and is zero where `mask` is false."""
+    return on_steps(ys, Steps(mask, resets, has_time))
+
+
+def on_steps(ys: PyTree, steps: Steps | None) -> PyTree:
+    """Marks those of `ys` that are on no steps of their own."""
+
+    def mark(y: Any) -> Marked:
+        return Marked(y.values, y.steps or steps, y.final) if isinstance(y, Marked) else Marked(y, steps)
+
+    return ys if steps is None else jax.tree.map(mark, ys)
+
+
+def with_final(ys: PyTree, final: Callable[[], PyTree]) -> PyTree:
+    """Marks `ys` with their final step, which is computed only if `last` comes next."""
+    leaves, structure = jax.tree.flatten(ys)
+    return structure.unflatten(
+        Marked(_values(y), steps_of(y), lambda k=k: jax.tree.leaves(final())[k]) for k, y in enumerate(leaves)
+    )
+
+
+def without_final(ys: PyTree) -> PyTree:
+    """`ys` as plain arrays, but for those on steps of their own."""
+    return _map_marked(lambda y: y.values if y.steps is None else Marked(y.values, y.steps), ys)
+
+
+def unmarked(ys: PyTree) -> PyTree:
+    return _map_marked(_values, ys)
+
+
+def steps_of(y: Any) -> Steps | None:
+    return y.steps if isinstance(y, Marked) else None
+
+
+def on_common_steps(timeline: Timeline, xs: PyTree) -> tuple[PyTree, Steps | None]:
+    """Plain arrays on one set of steps, and those steps if they are not the timeline's.
+
+    A step counts if it counts in every input. An input without time is repeated at every step of the others.
+    """
+    found = list(dict.fromkeys(map(steps_of, jax.tree.leaves(xs))))
+    if len(found) <= 1:
+        return unmarked(xs), next(iter(found), None)
+    own, axis = Steps(timeline.mask, timeline.resets, timeline.has_time), timeline.time_axis
+    timed = [x for x in jax.tree.leaves(xs) if (steps_of(x) or own).has_time]
+    if not timed:
+        return unmarked(xs), Steps(has_time=False)
+    if len({x.shape[axis] for x in timed}) > 1:
+        raise ValueError(
+            f"Sequences that meet must have the same number of steps; received {describe(xs)}. "
+            "Shorten them alike, or remove time from each with `fr.pool()` or `fr.last()`."
+        )
+    xs = jax.tree.map(lambda x: _spread(_values(x), timed[0].shape[:2]), xs)
+    found = list(dict.fromkeys(map(steps_of, timed)))
+    if len(found) == 1:
+        return xs, found[0]
+    masks, resets = zip(*(((steps or own).mask, (steps or own).resets) for steps in found), strict=True)
+    return xs, Steps(_combined(jnp.logical_and, masks), _combined(jnp.logical_or, resets))
+
+
+def final_step(timeline: Timeline, ys: PyTree, *, flip: bool = False) -> PyTree:
+    """Each row's last valid step in running order, as a sequence of length one. It is zero for a row with none."""
+    axis, reverse = timeline.time_axis, timeline.reverse != flip
+
+    def final(y: Any) -> Array:
+        if isinstance(y, Marked) and y.final is not None:
+            return y.final()
+        values, mask, length = _values(y), (steps_of(y) or timeline).mask, y.shape[axis]
+        if isinstance(length, int) and not length:
+            return jnp.zeros((*y.shape[:axis], 1, *y.shape[axis + 1 :]), y.dtype)
+        if mask is None:
+            return jax.lax.index_in_dim(values, 0 if reverse else length - 1, axis)
+        times = jnp.argmax(mask if reverse else jnp.flip(mask, axis), axis, keepdims=True)
+        features = tuple(range(2, values.ndim))
+        taken = jnp.take_along_axis(values, jnp.expand_dims(times if reverse else length - 1 - times, features), axis)
+        return jnp.where(jnp.expand_dims(mask.any(axis, keepdims=True), features), taken, jnp.zeros((), y.dtype))
+
+    return jax.tree.map(final, ys)
+
+
+def _values(y: Any) -> Any:
+    return y.values if isinstance(y, Marked) else y
+
+
+def _map_marked(change: Callable[[Marked], Any], ys: PyTree) -> PyTree:
+    if not any(isinstance(y, Marked) for y in jax.tree.leaves(ys)):
+        return ys
+    return jax.tree.map(lambda y: change(y) if isinstance(y, Marked) else y, ys)
+
+
+def _spread(x: Array, leading: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(x, (*leading, *x.shape[2:]))
+
+
+def _combined(operation: Callable[[Array, Array], Array], flags: tuple[Array | None, ...]) -> Array | None:
+    given = [each for each in flags if each is not None]
+    return functools.reduce(operation, given) if given else None
