@@ -1,9 +1,10 @@
 site_name: funcrnn
 strict: true
+use_directory_urls: false  # The links then work straight from the disk too.
 theme:
   name: material
   font: false
-  features: [navigation.indexes, navigation.footer, content.code.copy]
+  features: [toc.integrate, navigation.footer, content.code.copy]
 nav:
   - Home: index.md
   - Guides:
@@ -47,6 +48,7 @@ validation:
   omitted_files: warn
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.highlight: {pygments_lang_class: true}
 plugins:
   - search
   - mkdocstrings:

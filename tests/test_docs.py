@@ -40,6 +40,14 @@ def test_the_examples_in_docstrings_give_what_they_show(source):
     assert not failed
 
 
+def test_the_source_files_that_the_pages_name_exist():
+    files = [path.as_posix() for folder in ("funcrnn", "tests", "benchmarks") for path in (ROOT / folder).rglob("*")]
+    text = "\n".join(page.read_text("utf-8") for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+    named = set(re.findall(r"(?:`|`python )((?:\w+/)+\w+\.(?:py|cc|cuh))\b", text))
+    assert named
+    assert not {name for name in named if not any(file.endswith(f"/{name}") for file in files)}
+
+
 def test_every_public_name_is_on_one_page_of_the_reference():
     pages = "\n".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
     # A function that has its module's name is listed as `module.name`.
