@@ -24,6 +24,7 @@ from funcrnn.compose.direction import bidirectional
 from funcrnn.compose.graph import graph
 from funcrnn.compose.learned_state import learned_state
 from funcrnn.compose.paths import find_params, replace_params, summary
+from funcrnn.compose.quantize import quantize
 from funcrnn.compose.residual import residual
 from funcrnn.compose.stack import stack
 from funcrnn.compose.weight_noise import drop_connect, recurrent_dropout
@@ -117,6 +118,7 @@ __all__ = [
     "pad_sequences",
     "plot",
     "pool",
+    "quantize",
     "recurrent_dropout",
     "replace_params",
     "residual",

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.display import describe
+from funcrnn.quantized import dequantized
 
 PyTree = Any
 Params = Any
@@ -277,6 +278,7 @@ def overrides(layer: Layer, method: str) -> bool:
 
 def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:
     """Calls a step that may have been written to take neither a key nor a state of None, and insists on a pair."""
+    params = dequantized(params)
     state = cell.initial_state(params, x) if state is None else state
     result = cell.step(params, x, state, **key_argument(cell.step, key))
     if not isinstance(result, tuple | list) or len(result) != 2:

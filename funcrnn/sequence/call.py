@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.quantized import has_quantized, without_gradient
 from funcrnn.retiming import Steps, steps_of, unmarked
 from funcrnn.sequence.arguments import CallArrays, CallSettings, counted_steps
 from funcrnn.sequence.deferred import DeferredCheck, DeferredChecks
@@ -51,7 +52,8 @@ def run(
         )
         ys, state = timeline.run(layer, params, xs, state)
         state = state if settings.batched else jax.tree.map(lambda leaf: leaf[0], state)
-        return jax.tree.map(without_added_axes, ys), state
+        results = jax.tree.map(without_added_axes, ys), state
+        return without_gradient(results) if has_quantized(params) else results
 
     def without_added_axes(y: Any) -> Any:
         added = [] if settings.batched else [1 - time_axis]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree, State, takes_key
+from funcrnn.quantized import NO_GRADIENT, has_quantized
 
 Metrics = dict[str, Any]
 _RESERVED = ("step", "applied")
@@ -35,6 +36,8 @@ class Objective:
 
     def differentiate(self, params: Params) -> tuple[Metrics, State, PyTree]:
         """Also gives the gradient, as `jax.grad` would."""
+        if has_quantized(params):
+            raise TypeError(NO_GRADIENT)
         grads, (metrics, state) = jax.grad(self._on_this_device, has_aux=True)(params)
         pooled, grads = self._pooled(metrics, grads)
         return pooled, self._agreed(state, metrics), grads

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import PyTree
+from funcrnn.quantized import Quantized
 
 Arrays = dict[str, np.ndarray]
 
@@ -26,7 +27,7 @@ def encode(tree: PyTree, name: str, arrays: Arrays) -> Any:
     outline: dict[str, Any] = {"children": [[key, encode(node, _below(name, key), arrays)] for key, node in children]}
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
         return {"kind": "namedtuple", "module": type(tree).__module__, "class": type(tree).__name__, **outline}
-    return {"kind": {list: "list", tuple: "tuple"}.get(type(tree), "dict"), **outline}
+    return {"kind": {list: "list", tuple: "tuple", Quantized: "quantized"}.get(type(tree), "dict"), **outline}
 
 
 def decode(outline: Any, name: str, arrays: Mapping[str, np.ndarray]) -> PyTree:
@@ -35,6 +36,8 @@ def decode(outline: Any, name: str, arrays: Mapping[str, np.ndarray]) -> PyTree:
     if outline["kind"] == "array":
         return _decode_leaf(outline, arrays[name])
     children = {key: decode(node, _below(name, key), arrays) for key, node in outline["children"]}
+    if outline["kind"] == "quantized":
+        return Quantized(children["values"], children["scales"])
     if outline["kind"] == "namedtuple":
         return tuple.__new__(_namedtuple_class(outline, tuple(children)), children.values())
     return children if outline["kind"] == "dict" else {"list": list, "tuple": tuple}[outline["kind"]](children.values())
