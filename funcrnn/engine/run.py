@@ -81,7 +81,7 @@ class LoopCall:
             derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs], dispatch.find_rows)
         except ClosesOverTracer as reason:
             return ("scan", str(reason)), ("scan", str(reason)), False
-        except (ValueError, TypeError, NotImplementedError) as error:  # JAX's own, which `jax.grad` would raise
+        except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
             first_line = str(error).strip().partition("\n")[0]
             return forward, ("scan", f"the step has no gradient: {first_line}"), False
         backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))

@@ -86,7 +86,7 @@ def check_arguments(
     shape = (steps,) if not batched else (steps, rows) if time_major else (rows, steps)
     mask, resets = _booleans("mask", mask, shape, hint), _booleans("resets", resets, shape, hint)
     lengths = _lengths(lengths, (rows,) if batched else (), steps, hint)
-    concrete = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((xs, lengths, mask)))
+    concrete = all(map(_has_values, jax.tree.leaves((xs, lengths, mask))))
     layout = rows, steps, batched, bool(time_major), bool(reverse)
     settings = CallSettings(*layout, _checkpoint(checkpoint, steps), backend, backward, concrete)
     return settings, CallArrays(xs, state, lengths, mask, resets, key)
@@ -158,11 +158,14 @@ def _sizes(xs: PyTree, state: State, steps: Any, batched: bool, time_major: bool
     return rows, length
 
 
+def _has_values(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct)
+
+
 def _as_array(value: Any) -> Any:
     if hasattr(value, "dtype"):
         return value
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    return jnp.asarray(value) if traced else np.asarray(value)
+    return np.asarray(value) if all(map(_has_values, jax.tree.leaves(value))) else jnp.asarray(value)
 
 
 def _booleans(name: str, value: Any, shape: tuple[int, ...], hint: str) -> Any:
@@ -172,7 +175,7 @@ def _booleans(name: str, value: Any, shape: tuple[int, ...], hint: str) -> Any:
     if value.shape != shape:
         fix = "Transpose it, or set time_major." if value.shape[::-1] == shape else "Give it one boolean for each step."
         raise ValueError(f"{name} must have the leading shape of xs, {shape}; received {value.shape}. {fix}{hint}")
-    if value.dtype != bool and not isinstance(value, jax.core.Tracer) and not np.isin(value, (0, 1)).all():
+    if value.dtype != bool and _has_values(value) and not np.isin(value, (0, 1)).all():
         raise ValueError(
             f"{name} must hold booleans, or 0 and 1; received other {value.dtype} values. Pass a comparison."
         )
@@ -187,9 +190,11 @@ def _lengths(lengths: Any, shape: tuple[int, ...], steps: int, hint: str) -> Any
         raise ValueError(f"lengths must have shape {shape}, one for each sequence; received {lengths.shape}.{hint}")
     if not jnp.issubdtype(lengths.dtype, jnp.integer) and lengths.size:
         raise TypeError(f"lengths must be integers; received {lengths.dtype}. Cast them, or pass booleans as mask=.")
-    if isinstance(lengths, jax.core.Tracer) and lengths.size:  # clipped first, so that the cast cannot wrap round
+    if isinstance(lengths, jax.ShapeDtypeStruct):
+        return lengths.update(dtype=np.dtype("int32"))
+    if not _has_values(lengths) and lengths.size:  # clipped first, so that the cast cannot wrap round
         return jnp.minimum(jnp.maximum(lengths, 0), min(jnp.iinfo(lengths.dtype).max, 2**31 - 1)).astype(jnp.int32)
-    if not isinstance(lengths, jax.core.Tracer) and isinstance(steps, int):
+    if _has_values(lengths) and isinstance(steps, int):
         values = np.asarray(lengths)
         if (wrong := values[(values < 0) | (values > steps)]).size:
             raise ValueError(

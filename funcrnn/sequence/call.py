@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -132,5 +133,7 @@ def _is_built_in(part: Any) -> bool:
         return False
     if dataclasses.is_dataclass(part) and not isinstance(part, type):
         return all(field.compare and _is_built_in(getattr(part, field.name)) for field in dataclasses.fields(part))
-    held = [cell.cell_contents for cell in getattr(part, "__closure__", None) or ()]
-    return callable(part) and not isinstance(part, Layer) and not inspect.ismethod(part) and _is_built_in(tuple(held))
+    if inspect.isfunction(part):
+        return _is_built_in(tuple(cell.cell_contents for cell in part.__closure__ or ()))
+    # Any other object, such as a `Partial` or a `custom_vjp`, may hold the user's code, unless it is the library's own.
+    return getattr(sys.modules[part.__module__], getattr(part, "__name__", ""), None) is part

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import PyTree, State
+from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.jaxprs import opened
+from funcrnn.engine.trace.loop import pick
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 from funcrnn.sequence.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction, interpret
@@ -39,6 +41,8 @@ def guarded(
 
     def apply(node: GraphNode, values: list[Any]) -> Sequence[Any]:
         if of_rows.isdisjoint(node.inputs):
+            if node.name == "custom_vjp_call" and not shared.isdisjoint(node.inputs) and not _is_linear(node, values):
+                values = _with_gradient_only_if(mask.any(), values)
             return node.apply(*values)
         pairs = zip(node.inputs, values, strict=True)
         values = [jax.lax.select(valid, a, jax.lax.stop_gradient(a)) if var in shared else a for var, a in pairs]
@@ -64,22 +68,52 @@ def _masked(
     return [masked(value, axes.of[var]) if var in axes.of and var.is_inexact else value for var, value in pairs]
 
 
+def _rule_of(node: GraphNode, values: list[Any], cotangents: Sequence[Any]) -> TracedFunction:
+    """A node's backward pass: from its operands and its real results' cotangents, to a dict of gradients by operand."""
+    real = [i for i, var in enumerate(node.inputs) if var.is_inexact]
+
+    def pull_back(values: list[Any], cotangents: list[Any]) -> dict[int, Any]:
+        def results(moving: dict[int, Any]) -> list[Any]:
+            outputs = node.apply(*(moving.get(i, value) for i, value in enumerate(values)))
+            return pick(outputs, (var.is_inexact for var in node.outputs))
+
+        return jax.vjp(results, {i: values[i] for i in real})[1](cotangents)[0]
+
+    return TracedFunction(pull_back, values, pick(cotangents, (var.is_inexact for var in node.outputs)))
+
+
+def _is_linear(node: GraphNode, values: list[Any]) -> bool:
+    """Whether its backward pass is seen to be linear, so that a step of nothing but padding adds nothing."""
+    try:
+        rule = _rule_of(node, values, [var.aval for var in node.outputs])
+    except Exception:  # a rule that refuses, as it will again if a gradient is taken
+        return True
+    graph, cotangents = rule.graph, rule.arguments[len(values) :]
+    gradients = graph.downstream(graph.inputs).intersection(graph.outputs)
+    return gradients | graph.downstream(cotangents) <= {*cotangents, *zero_values(graph, cotangents, cotangents)}
+
+
+@jax.custom_vjp
+def _with_gradient_only_if(condition: jax.Array, values: list[Any]) -> list[Any]:
+    """Unlike a `select`, it leaves the values the same at every step, so that weights stay weights."""
+    return values
+
+
+_with_gradient_only_if.defvjp(
+    lambda condition, values: (values, condition),
+    lambda condition, given: (
+        None,
+        [None if d.dtype == jax.dtypes.float0 else jnp.where(condition, d, 0) for d in given],
+    ),
+)
+
+
 def _with_masked_rule(node: GraphNode, axes: RowAxes, mask: jax.Array, values: list[Any]) -> Sequence[Any]:
     """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as the fused loop does."""
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[None, list[Any]]:
         mask, values = saved
-        real = {i: value for i, value in enumerate(values) if node.inputs[i].is_inexact}
-        cotangents = [d if var.is_inexact else None for var, d in zip(node.outputs, cotangents, strict=True)]
-
-        def pull_back(values: list[Any], cotangents: list[Any]) -> dict[int, Any]:
-            def results(real: dict[int, Any]) -> list[Any]:
-                outputs = node.apply(*(real.get(i, value) for i, value in enumerate(values)))
-                return [None if d is None else output for output, d in zip(outputs, cotangents, strict=True)]
-
-            return jax.vjp(results, {i: values[i] for i in real})[1](cotangents)[0]
-
-        rule = TracedFunction(pull_back, values, cotangents)
+        rule = _rule_of(node, values, cotangents)
         outer = zip(rule.arguments, (*node.inputs, *(var for var in node.outputs if var.is_inexact)), strict=True)
         inner = RowAxes(rule.graph, {own: axes.of[var] for own, var in outer if var in axes.of}, mask.shape[0])
 

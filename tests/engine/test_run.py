@@ -57,7 +57,19 @@ def prints(h):
     return h
 
 
+@jax.custom_vjp
+def refuses(h):
+    return jnp.sort(h)
+
+
+def refuse(*_):
+    raise RuntimeError("not today")
+
+
+refuses.defvjp(lambda h: (refuses(h), None), refuse)
+
 OBSTACLES = {
+    "no gradient: not today": refuses,
     "side effects": prints,
     "no gradient: Reverse-mode": lambda h: jax.lax.while_loop(lambda h: h.sum() < 9, lambda h: h + 1, h),
     "no gradient: Pure callbacks": lambda h: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(h.shape, h.dtype), h),

@@ -97,15 +97,33 @@ class ScaledGRU(type(fr.gru(2))):
         (Total(), (Total, "added", lambda self, x: 3 * x)),
         (fr.stack(fr.reverse(Total())), (sys.modules[__name__], "GAIN", 3.0)),
         (fr.stack(jax.vmap(lambda x: GAIN * x)), (sys.modules[__name__], "GAIN", 3.0)),
+        (fr.stack(jax.tree_util.Partial(lambda x: GAIN * x)), (sys.modules[__name__], "GAIN", 3.0)),
         (ScaledGRU(2), (sys.modules[__name__], "GAIN", 3.0)),
     ],
-    ids=["method", "global in a member", "global under vmap", "subclass"],
+    ids=["method", "global in a member", "global under vmap", "global in a Partial", "subclass"],
 )
 def test_changed_code_is_not_stale(layer, change, monkeypatch):
     params = random_params(layer, XS)
     before, _ = fr.unroll(layer, params, XS, backend="scan")
     monkeypatch.setattr(*change)
     assert_close(fr.unroll(layer, params, XS, backend="scan")[0], 3 * before)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_indices_that_are_changed_in_place_are_not_stale(dtype):
+    order = np.array([0, 1], dtype)
+    for _ in range(2):
+        order[:] = order[::-1].copy()
+        ys, _ = fr.unroll(lambda _, x, h: (x[:, order], h + x), None, XS, XS[:, 0])
+        assert_close(ys, np.asarray(XS)[..., order], 0)
+
+
+def test_explain_takes_the_type_of_any_array_in_its_place():
+    def like(*shape, dtype="uint8"):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    options = {"lengths": like(2), "mask": like(2, 3), "resets": like(2, 3), "key": like(2, dtype="uint32")}
+    assert fr.explain(Total(), {}, like(2, 3, 4, dtype="float32"), backend="fused", **options).backward == "fused"
 
 
 def test_built_in_layers_are_not_traced_again(monkeypatch):

@@ -87,6 +87,30 @@ def test_an_empty_member_of_a_vmap_adds_nothing(step, path):
     assert_close(differentiated(loss), differentiated(row_by_row(step)))
 
 
+@jax.custom_vjp
+def with_unit_gradient(a):
+    return a
+
+
+with_unit_gradient.defvjp(lambda a: (a, None), lambda _, d: (d / jnp.linalg.norm(d),))
+
+
+@pytest.mark.parametrize("rule", [penalised, with_unit_gradient])
+def test_a_rule_for_the_weights_does_not_run_at_a_step_that_is_all_padding(rule):
+    def step(w, x, h):
+        return fussy(rule(w), x, h)
+
+    expected = differentiated(lambda w, xs, h: total(step, w, xs[:, :4], h, lengths=LENGTHS, **ORACLE))
+    assert_close(differentiated(lambda *a: total(step, *a, lengths=LENGTHS)), expected)
+
+
+def test_weights_rounded_straight_through_stay_fused_under_a_mask():
+    rounded = jax.custom_vjp(lambda w: jnp.round(w))
+    rounded.defvjp(lambda w: (jnp.round(w), w), lambda w, d: (jnp.where(abs(w) < 1, d, 0),))
+    report = fr.explain(lambda w, x, h: fussy(rounded(w), x, h), W, XS, H, lengths=LENGTHS, backend="fused")
+    assert (report.forward, report.backward) == ("fused", "fused")
+
+
 def test_a_gradient_penalty_ignores_padding():
     def penalty(loss):
         return lambda *arguments: (jax.grad(loss)(*arguments) ** 2).sum()

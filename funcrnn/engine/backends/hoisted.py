@@ -12,12 +12,11 @@ import jax
 
 from funcrnn.engine.trace.all_steps import AllSteps
 from funcrnn.engine.trace.loop import Loop
-from funcrnn.engine.trace.operations import ELEMENTWISE, REARRANGING
+from funcrnn.engine.trace.operations import FUSIBLE
 from funcrnn.engine.trace.split import LoopSplit, movable_products
 from funcrnn.engine.trace.sums import SumPlan, term_inputs
 
 UNROLL = 8
-_FUSIBLE = ELEMENTWISE | REARRANGING
 
 
 class HoistedScan:
@@ -28,7 +27,7 @@ class HoistedScan:
         graph = loop.body
         self._sums = SumPlan(loop, lambda var: var in graph.producer and graph.producer[var].name == "reduce_sum")
         late = graph.downstream(var for node in movable_products(loop) for var in node.outputs if var in loop.carried)
-        fusible = {var for node in graph.nodes if node.name in _FUSIBLE for var in node.outputs} & loop.varying
+        fusible = {var for node in graph.nodes if node.name in FUSIBLE for var in node.outputs} & loop.varying
         wanted = [*loop.ys, *(var for term in self._sums.terms for var in term_inputs(graph, term))]
         able = (loop.carried | fusible) - late if loop.carries else set()
         self.split = split = LoopSplit(loop, able, loop.next_carry, wanted)

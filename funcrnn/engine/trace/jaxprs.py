@@ -36,7 +36,8 @@ def trace(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> StepGr
 def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> tuple[StepGraph, list[Any]]:
     """The graph of any flat function, and the arrays that it closes over, which become the graph's first inputs."""
     closed = jax.make_jaxpr(function)(*map(shaped_like, like))
-    variables = [_constant(value) if _is_index(value) else Var(jax.typeof(value)) for value in closed.consts]
+    # A copy: as long as JAX's own conversion of a NumPy array lives, JAX uses it again, even if the array has changed.
+    variables = [Var(jax.typeof(value), np.array(value) if _is_index(value) else None) for value in closed.consts]
     captured = {var: value for var, value in zip(variables, closed.consts, strict=True) if var.constant is None}
     return _from_jaxpr(closed.jaxpr, variables, tuple(captured)), list(captured.values())
 

@@ -27,6 +27,7 @@ DISCONTINUOUS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "sign", "floor", 
 ELEMENTWISE = (IDENTITIES | ARITHMETIC | DISCONTINUOUS) | (
     {"neg", "abs", "max", "min", "clamp", "select_n", "not", "and", "or", "xor", "convert_element_type"}
 )
+FUSIBLE = ELEMENTWISE | REARRANGING
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"})
 INDEXING = frozenset({"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"})
 EXACT = (ELEMENTWISE - ARITHMETIC) | REARRANGING | (REDUCTIONS - {"reduce_sum"}) | (INDEXING - {"scatter-add"})

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.jaxprs import inner_nodes
 from funcrnn.engine.trace.loop import Loop
-from funcrnn.engine.trace.operations import EXACT
+from funcrnn.engine.trace.operations import EXACT, FUSIBLE
 
 MEMORY_BUDGET = 128 << 20
 """The bytes that work outside the loop may take; or `_TIMES_OWN` times the loop's xs and ys, if that is more."""
@@ -67,7 +67,9 @@ class LoopSplit:
         """The most steps for which the work outside the loop stays within the memory budget."""
         loop = self._loop
         own = {*loop.xs, *loop.ys}
-        kept = {*self.streamed, *self.stacked} - own
+        # XLA fuses the rest, but may hold all the results of products, sorts and the like at the same time.
+        unfused = (var for var in self.outside if loop.body.producer[var].name not in FUSIBLE)
+        kept = {*self.streamed, *self.stacked, *unfused} - own
         # Mapping a branch or an inner loop over steps can make a copy of anything that it reads, weights too.
         nested = [node for var in self.outside for node in inner_nodes(loop.body.producer[var])]
         hidden = (var for node in nested for var in (*node.inputs, *node.outputs))

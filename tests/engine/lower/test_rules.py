@@ -45,6 +45,7 @@ OVERFLOWS = {
     "product": lambda a: a * a / a,
     "exp": lambda a: jnp.exp(a / 33) / 64,
     "power": lambda a: jnp.sqrt(a**3),
+    "negative power": lambda a: a**-2 * 6e4,
     "matrix": lambda a: a @ jnp.full((4, 4), 99, a.dtype) - 6e4,
     "guard": lambda a: jnp.where(jnp.isinf(a * a), -1, a),
     "underflow": lambda a: (1 / a) ** 4 > 0,

@@ -86,7 +86,13 @@ def likeliest_in_a_branch(h, w):
     return jax.lax.cond(h.sum() > 0, likeliest, lambda h, w: likeliest(-h, w), h, w)
 
 
-@pytest.mark.parametrize("read_out", [likeliest, likeliest_in_a_branch])
+def votes_of_many_heads(h, w):
+    heads = [h @ part for part in jnp.split(w, 20, 1)]
+    best = sum(head.max(-1, keepdims=True) for head in heads) / 20
+    return sum((head > best).sum(-1) for head in heads)
+
+
+@pytest.mark.parametrize("read_out", [likeliest, likeliest_in_a_branch, votes_of_many_heads])
 @pytest.mark.parametrize(("backend", "has_state"), [("fused", True), ("hoisted", True), ("auto", False)])
 def test_a_wide_read_out_is_made_for_a_few_steps_at_a_time(backend, has_state, read_out):
     def step(p, x, h):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from funcrnn.engine.backends import cpu
+from funcrnn.engine.backends import cpu, installed
 from funcrnn.engine.backends.cpu import library
 from funcrnn.engine.backends.cpu.translate import Translation
 from tests.engine.backends.cpu.programs import RandomProgram
@@ -81,4 +81,5 @@ def test_an_unknown_instruction_set_is_named(call, drawn, monkeypatch):
 def test_a_library_that_does_not_load_is_a_reason_and_not_a_crash(monkeypatch, tmp_path):
     (broken := tmp_path / "library.so").write_text("not a library")
     monkeypatch.setenv("FUNCRNN_CPU_LIBRARY", str(broken))
+    monkeypatch.setattr(installed, "register", installed.register.__wrapped__)
     assert "does not load" in library.load.__wrapped__()

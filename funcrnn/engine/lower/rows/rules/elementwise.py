@@ -45,7 +45,10 @@ def _integer_pow(columns: Columns, node: GraphNode, a: np.ndarray) -> np.ndarray
     for bit in f"{abs(exponent):b}":
         result = columns.map("mul", result, result)
         result = columns.map("mul", result, a) if bit == "1" else result
-    return columns.map("div", columns.literal(1), result) if exponent < 0 else result
+    if exponent >= 0:
+        return result
+    divisor = columns.map("round_float16", result) if node.outputs[0].dtype == jnp.float16 else result
+    return columns.map("div", columns.literal(1), divisor)
 
 
 def _polynomial(columns: Columns, node: GraphNode, a: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
