@@ -57,10 +57,13 @@ from funcrnn.train.checkpoint import Checkpoint, load, save
 from funcrnn.train.fit import fit
 from funcrnn.train.frames import frame_batches
 from funcrnn.train.history import History
+from funcrnn.train.inference import evaluate, predict
+from funcrnn.train.model_file import load_model, save_model
 from funcrnn.train.packing import pack_batches
 from funcrnn.train.padding import bucket_batches, pad_sequences
 from funcrnn.train.step import train_step
 from funcrnn.train.streams import stream_batches
+from funcrnn.train.windows import window_batches
 
 if TYPE_CHECKING:
     from funcrnn import interop, plot
@@ -94,6 +97,7 @@ __all__ = [
     "elem_mul",
     "elman",
     "embedding",
+    "evaluate",
     "explain",
     "find_params",
     "fit",
@@ -108,6 +112,7 @@ __all__ = [
     "learned_state",
     "light_gru",
     "load",
+    "load_model",
     "lru",
     "lstm",
     "mgu",
@@ -118,6 +123,7 @@ __all__ = [
     "pad_sequences",
     "plot",
     "pool",
+    "predict",
     "quantize",
     "recurrent_dropout",
     "replace_params",
@@ -127,6 +133,7 @@ __all__ = [
     "rmsprop_init",
     "rmsprop_step",
     "save",
+    "save_model",
     "sigmoid",
     "slstm",
     "softmax",
@@ -140,6 +147,7 @@ __all__ = [
     "train_step",
     "unroll",
     "window",
+    "window_batches",
     "with_states",
     "zoneout",
 ]

@@ -19,6 +19,7 @@ from funcrnn.cli.terminal import complain, escaped
 from funcrnn.cli.text import TokenizedText, read_text, text_of
 from funcrnn.display import printable
 from funcrnn.train import checkpoint
+from funcrnn.train.model_file import describe_model
 from funcrnn.train.run_file import claimed
 
 INTERRUPTED = 130
@@ -73,7 +74,7 @@ def inspect(options: argparse.Namespace) -> int:
 
 
 def _describe_ours(path: str) -> str:
-    saved, history = checkpoint.read(path)
+    saved, history, model = checkpoint.read_all(path)
     parts = [name for name, part in saved._asdict().items() if part is not None]
     lines = [f"funcrnn: {', '.join(parts)}"]
     for name, table in (history or {}).items():
@@ -83,7 +84,8 @@ def _describe_ours(path: str) -> str:
         lines.append(f"metadata: {json.dumps(saved.metadata, ensure_ascii=False):.1000}")
     if saved.best_params is not None:
         lines.append("the best parameters are `fr.load(path).result`")
-    return "\n".join([*map(printable, lines), fr.summary(saved.params)])
+    layers = [] if model is None else ["", describe_model(path, model), ""]
+    return "\n".join([*map(printable, lines), *layers, fr.summary(saved.params)])
 
 
 def _text(options: argparse.Namespace) -> TokenizedText:

@@ -92,7 +92,7 @@ class LayerGraph(NamedMembers):
             if owner in tied:
                 raise ValueError(f"The node {name!r} is tied to {owner!r}, which has no parameters of its own.")
         check_sizes(self, **{f"widths[{str(source)!r}]": width for source, width in self.widths})
-        if self.wiring.held and not isinstance(self, Cell):
+        if any(read.delay for read in self.wiring.reads) and not isinstance(self, Cell):
             raise TypeError(f"A graph with a delayed wire runs one step at a time, but {self.why_no_step}.")
 
     @property
@@ -116,6 +116,9 @@ class LayerGraph(NamedMembers):
 
     def __str__(self) -> str:
         return graph_display.as_table(dict(self.members), self.wiring, dict(self.tied))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def _repr_svg_(self) -> str:
         return graph_display.as_svg(dict(self.members), self.wiring)

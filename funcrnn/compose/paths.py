@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params
-from funcrnn.display import table
+from funcrnn.display import Table
 
 
 def find_params(params: Params, pattern: str = "*") -> dict[str, Array]:
@@ -67,7 +67,7 @@ def summary(params: Params) -> str:
     rows = [(path, str(tuple(array.shape)), str(array.dtype), f"{counts[path]:,}") for path, array in arrays.items()]
     total = f"{sum(counts.values()):,}"
     rows = [("path", "shape", "type", "count"), *rows, ("total", "", "", total)]
-    return table([(*row[:-1], row[-1].rjust(max(len("count"), len(total)))) for row in rows])
+    return Table.of([(*row[:-1], row[-1].rjust(max(len("count"), len(total)))) for row in rows])
 
 
 def path_of(keys: Any) -> str:

@@ -14,6 +14,7 @@ from jax import Array
 from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import NamedMembers, blaming, entries, member_noise, present
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
+from funcrnn.display import Table, shortened
 from funcrnn.layers.base import Builtin, Stateless
 from funcrnn.layers.function import Function, LayerLike, as_layer
 
@@ -50,6 +51,15 @@ class Stack(NamedMembers):
 
     def __repr__(self) -> str:
         return f"stack({', '.join(f'{name}={layer!r}' for name, layer in self.members)})"
+
+    def table(self) -> Table:
+        return Table.of([("member", "layer"), *((name, shortened(repr(layer))) for name, layer in self.members)])
+
+    def _repr_html_(self) -> str:
+        return self.table()._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.table())
 
     def init(self, key: Array, xs: PyTree) -> Params:
         params, x = {}, one_step(xs)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import pkgutil
 import re
-from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,15 @@ from funcrnn.display import describe
 from funcrnn.layers.checks import check_sizes
 
 T = TypeVar("T")
+
+
+STORABLE: dict[str, Any] = {}
+
+
+def storable(part: T) -> T:
+    """Lets a saved file name this function, or this dataclass, as a layer's setting. Layers need no mark."""
+    STORABLE[cast(Any, part).__name__] = part
+    return part
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from funcrnn.layers.products import over_features, sum_type
 class _Loss(Stateless):
     advice_on_arguments = "Make the layer and then call it, as in `fr.mse()(prediction, target)`."
     arity = 2, 3
+    masks_entries: ClassVar[bool] = False
 
     def __call__(self, prediction: Array, target: Array, mask: Array | None = None) -> Array:
         """The loss of each row, outside a model."""
@@ -31,10 +32,11 @@ class _Loss(Stateless):
         prediction, target, *rest = several(self, x)
         features(self, prediction)
         mask = rest[0] if rest else None
-        if mask is not None and (mask.dtype != bool or mask.shape != prediction.shape[:-1]):
+        shapes = [prediction.shape[:-1], *([prediction.shape] if self.masks_entries else [])]
+        if mask is not None and (mask.dtype != bool or mask.shape not in shapes):
             raise ValueError(
                 f"{self!r} takes a mask of one boolean a row, bool{list(prediction.shape[:-1])}; "
-                f"received {describe(mask)}."
+                f"{'or one an entry; ' if self.masks_entries else ''}received {describe(mask)}."
             )
         dtype = sum_type(prediction, target)
         target = target.astype(dtype) if jnp.issubdtype(target.dtype, jnp.floating) else target
@@ -97,22 +99,28 @@ class MSE(_Loss):
     """Mean squared error: the mean of (prediction − target)² over the features of each row.
 
     The inputs are (prediction, target) or (prediction, target, mask); the first two are (..., D). The loss is (...), in
-    float32 at least, and zero where the mask is false.
+    float32 at least, and zero where the mask is false. A mask of (..., D), such as `~jnp.isnan(target)`, leaves single
+    entries out of each row's mean.
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> fr.mse()(jnp.array([[1.0, 3.0], [jnp.nan, 0.0]]), jnp.zeros((2, 2)), jnp.array([True, False])).tolist()
     [5.0, 0.0]
     """
 
+    masks_entries = True
+
     def forward(self, params: Params, x: PyTree, state: State) -> tuple[tuple[Array, None], Any]:
         check_same_shapes(self, several(self, x)[:2])
-        prediction, target, _ = self._inputs(x)
+        prediction, target, mask = self._inputs(x)
         error = prediction - target
-        return (jnp.mean(error * error, -1), None), (x, error)
+        if mask is None or mask.shape != error.shape:
+            return (jnp.mean(error * error, -1), None), (x, error, None)
+        count = mask.astype(error.dtype).sum(-1, keepdims=True).clip(1)
+        return (jnp.sum(error * error / count, -1), None), (x, error, count)
 
     def backward(self, params: Params, residuals: Any, cotangents: tuple[Array, None]) -> tuple[Params, PyTree, None]:
-        x, error = residuals
-        dprediction = cotangents[0][..., None] * error * (2 / error.shape[-1])
+        x, error, count = residuals
+        dprediction = cotangents[0][..., None] * error * (2 / (error.shape[-1] if count is None else count))
         return {}, _like(x, dprediction, -dprediction), None
 
 

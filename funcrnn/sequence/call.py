@@ -95,7 +95,7 @@ def carry_out(function: Callable[..., Result], layer: Layer, settings: CallSetti
     closure that has changed since the last call, so it is traced again; its loops are looked up by what they compute.
     """
     traceable = all(isinstance(a, jax.Array | np.ndarray | np.generic | float) for a in jax.tree.leaves(operands))
-    call = _compiled if traceable and _is_built_in(layer) else _with_checks
+    call = _compiled if traceable and is_built_in(layer) else _with_checks
     result, checks = call(function, layer, settings, *operands)
     for deferred in checks:
         values = deferred.values, deferred.mask
@@ -123,17 +123,17 @@ def _with_checks(
 _compiled = jax.jit(_with_checks, static_argnums=(0, 1, 2))
 
 
-def _is_built_in(part: Any) -> bool:
+def is_built_in(part: Any) -> bool:
     """Whether a layer, or a part of one, is made of nothing but plain values and code of JAX's or ours."""
     if part is None or isinstance(part, str | int | float | complex | np.dtype):
         return True
     if isinstance(part, tuple | frozenset):
-        return all(map(_is_built_in, part))
+        return all(map(is_built_in, part))
     if (getattr(part, "__module__", None) or "").partition(".")[0] not in ("jax", "jaxlib", "numpy", "funcrnn"):
         return False
     if dataclasses.is_dataclass(part) and not isinstance(part, type):
-        return all(field.compare and _is_built_in(getattr(part, field.name)) for field in dataclasses.fields(part))
+        return all(field.compare and is_built_in(getattr(part, field.name)) for field in dataclasses.fields(part))
     if inspect.isfunction(part):
-        return _is_built_in(tuple(cell.cell_contents for cell in part.__closure__ or ()))
+        return is_built_in(tuple(cell.cell_contents for cell in part.__closure__ or ()))
     # Any other object, such as a `Partial` or a `custom_vjp`, may hold the user's code, unless it is the library's own.
     return getattr(sys.modules[part.__module__], getattr(part, "__name__", ""), None) is part

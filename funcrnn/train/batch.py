@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from funcrnn.display import describe
+
 
 class Batch(NamedTuple):
     """NumPy arrays for one step of training. B is the batch axis, and T time.
@@ -60,7 +62,7 @@ class Batches:
 
     def for_epoch(self, epoch: int) -> Batches:
         """The same data, shuffled as in that epoch."""
-        return Batches(self._plan, self._build, self._seed, epoch)
+        return type(self)(self._plan, self._build, self._seed, epoch)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -70,6 +72,17 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self._build, self._entries)
+
+    def __repr__(self) -> str:
+        return f"Batches({len(self):,}{f', the first with data {describe(self[0].data)}' if len(self) else ''})"
+
+
+class OrderedBatches(Batches):
+    """Batches whose entries list their examples, and keep the examples' own order if they are not shuffled."""
+
+    def in_order(self) -> Iterator[tuple[Batch, int]]:
+        """Each batch, with the number of its rows that hold an example."""
+        return ((self._build(entry), len(entry)) for entry in self._plan(None))
 
 
 def shuffled(count: int, rng: np.random.Generator | None) -> np.ndarray:

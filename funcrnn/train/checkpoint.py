@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import safetensors.numpy
 
 from funcrnn.atomic import write_atomically
 from funcrnn.cell import Params, PyTree, State
+from funcrnn.display import Table, shortened
 from funcrnn.train import devices, tree_codec
 
 FORMAT = 2
@@ -50,6 +52,22 @@ class Checkpoint(NamedTuple):
     def result(self) -> Params:
         """The parameters to use, as `fit` returned them: the best if it had `patience`, else the last."""
         return self.params if self.best_params is None else self.best_params
+
+    def __repr__(self) -> str:
+        return self._table()
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    def _table(self) -> Table:
+        def contents(name: str, part: Any) -> str:
+            if name in ("position", "metadata"):
+                return shortened(repr(part))
+            sizes = [math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(part)]
+            return "a random key" if name == "key" else f"arrays: {len(sizes)}, numbers: {sum(sizes):,}"
+
+        parts = [(name, contents(name, part)) for name, part in self._asdict().items() if part is not None]
+        return Table.of([("Checkpoint", "holds"), *parts])
 
 
 def save(
@@ -96,12 +114,13 @@ def load(path: FilePath, params: Params = None, *, opt_state: PyTree = None, sta
     return read(path, params=params, opt_state=opt_state, state=state)[0]
 
 
-def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None) -> None:
+def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None, model: Any = None) -> None:
     parts = checkpoint._asdict() | {"history": history}
     plain = plain_values(position=parts.pop("position"), metadata=parts.pop("metadata"))
     arrays: tree_codec.Arrays = {}
     trees = {name: tree_codec.encode(devices.local(tree), name, arrays) for name, tree in parts.items()}
     header = {"format": FORMAT, "crc32": _checksum(arrays), "trees": trees, **plain}
+    header |= {} if model is None else {"model": model}
     header["header_crc32"] = _header_checksum(header, arrays)
     if jax.process_index() == 0:
         write_atomically(path, safetensors.numpy.save(arrays, {"funcrnn": json.dumps(header)}))
@@ -109,6 +128,11 @@ def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None) -> Non
 
 def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any]:
     """The checkpoint, with each part that is named in `likes` compared with it, and the history, as NumPy arrays."""
+    return read_all(path, **likes)[:2]
+
+
+def read_all(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
+    """Also gives the architecture, as JSON values, or None."""
     header, arrays = _read_file(path)
     try:
         # Asking for the field as well notices a 2 that has turned into a 1.
@@ -128,7 +152,7 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any]:
                 parts[name] = tree_codec.shaped_like(like, parts.get(name), name)
     except ValueError as error:
         raise ValueError(f"{path} does not fit: {error}.") from None
-    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history")
+    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), header.get("model")
 
 
 def is_ours(path: FilePath) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from funcrnn.train.arrays import as_array, is_pandas
+
 
 @dataclasses.dataclass(frozen=True)
 class Column:
@@ -73,7 +75,7 @@ def _leaves(example: Any, index: int, structure: Any) -> list[np.ndarray]:
         raise TypeError(
             f"Example {index} is a masked array, whose mask would be lost. Pass `(x.filled(0), ~x.mask)` in its place."
         )
-    return [np.asarray(leaf) for leaf in leaves]
+    return [as_array(leaf, f"Example {index}") if is_pandas(leaf) else np.asarray(leaf) for leaf in leaves]
 
 
 def _check_alike(name: str, arrays: list[np.ndarray]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -10,26 +11,28 @@ from typing import Any, cast
 import jax
 from jax.sharding import Mesh
 
-from funcrnn.cell import Params, PyTree, State
+from funcrnn.cell import Params, PyTree, State, check_key
 from funcrnn.train import devices
 from funcrnn.train.batch import check_count
 from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
 from funcrnn.train.history import History
 from funcrnn.train.loop import Periods, TrainingLoop
-from funcrnn.train.progress import progress_bar
+from funcrnn.train.progress import progress_bar, show
 from funcrnn.train.run import START, TrainingRun, resumed
 from funcrnn.train.run_file import claimed
 from funcrnn.train.step import train_step, validation_step
 from funcrnn.train.stopping import StopSignals
+from funcrnn.train.task import Task
 
 
 def fit(
-    loss: Callable[..., Any],
+    loss: Callable[..., Any] | str,
     params: Params,
     optimizer: Any,
     batches: Iterable[PyTree] | Callable[[int], Iterable[PyTree]],
     *,
+    batch_size: int | None = None,
     steps: int | None = None,
     epochs: int | None = None,
     state: State = None,
@@ -49,17 +52,28 @@ def fit(
 ) -> tuple[Params, History]:
     """Minimises `loss` with any optax optimiser. Returns the parameters and a history, which has a `.plot()`.
 
+        fr.fit("mse", model, optimizer, (xs, ys))      # a named loss and a model, which it initialises
+        fr.fit("mse", (model, params), optimizer, batches)
+        fr.fit(loss, params, optimizer, batches)       # any loss function
+
+    With a model, it passes on each batch's mask and resets, turns dropout on, and skips targets that are NaN.
+
     Ctrl-C and a non-finite loss both end the run with a warning, and the last good parameters are saved and returned.
     `history.stopped` says why it ended. With a `path`, SIGTERM saves the run and then exits the process.
 
     Args:
         loss: `loss(params, batch)` gives the mean over the batch's rows. Or it gives a dict: "loss"; "weight", the
-            number of terms in that mean, such as `mask.sum()`; and any other means to record.
-        batches: Any iterable, gone through once an epoch, or a function from the epoch's number to one.
+            number of terms in that mean, such as `mask.sum()`; and any other means to record. With a model, it is
+            "mse", "mae", "huber", "softmax_ce", "sigmoid_ce", or a function of (prediction, target) for each entry.
+        params: The first parameters. Or a model, or the pair `(model, params)`, as `load_model` gives.
+        batches: Any iterable, gone through once an epoch, or a function from the epoch's number to one. With a
+            model, a batch holds `(inputs, targets)`; or pass one such pair with all the examples.
+        batch_size: For a pair with all the examples. By default, 32.
         steps, epochs: The run ends at whichever comes first, counted from its very start. With neither, one epoch.
         state: The first recurrent state. With it, `loss(params, batch, state)` returns `(loss, state)`, and the state
             is carried from batch to batch, with no gradient. Validation starts from this one each time.
-        key: With it, the loss gets a fresh `key=` at each step. In validation it gets None.
+        key: With it, the loss gets a fresh `key=` at each step. In validation it gets None. With a model, it
+            also draws the first parameters, and is `jax.random.key(0)` by default.
         clip: The largest global norm of the gradient.
         validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
         patience: Stop after this many validations in a row with no new lowest loss, and return the best parameters.
@@ -80,6 +94,11 @@ def fit(
     """
     unlimited = steps is None and epochs is None
     epochs = 1 if unlimited else epochs
+    task = Task.of(loss, params, batch_size)
+    (batches, first), (validation, first_held_out) = (
+        task.data("batches", batches, batch_size, 0),
+        task.data("validation", validation, batch_size, None),
+    )
     _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
     _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
     if path is None and resume:
@@ -88,20 +107,26 @@ def fit(
         message = "With neither `epochs` nor `steps` the run ends after one epoch, whatever its `patience`."
         warnings.warn(f"{message} Pass an upper limit, such as `epochs=1000`.", RuntimeWarning, stacklevel=2)
     plain_values(metadata=metadata)
-    step, score = train_step(loss, optimizer, clip=clip, mesh=mesh), validation_step(loss, mesh)
-    fresh = Checkpoint(params, optimizer.init(params), key, dict(START), state, metadata=metadata)
+    if task.model is not None:
+        init_key, key = jax.random.split(jax.random.key(0) if key is None else check_key(key))
+        task = task.started(init_key, first)
+    step, score = train_step(task.loss, optimizer, clip=clip, mesh=mesh), validation_step(task.loss, mesh)
+    state, held_out_state = task.first_state(first, state), task.first_state(first_held_out, state)
+    fresh = Checkpoint(task.params, optimizer.init(task.params), key, dict(START), state, metadata=metadata)
     held_out = list(map(devices.copied, validation)) if isinstance(validation, Iterator) else validation
     signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
 
     def validate() -> None:
-        run.validate(score, signals.watching(cast(Any, held_out)), state, keep_best=bool(patience))
+        run.validate(score, signals.watching(cast(Any, held_out)), held_out_state, keep_best=bool(patience))
 
     with claimed(path, mesh):
         history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path else History(fresh)
-        run, every = TrainingRun(history, loss, step), Periods(report_every, validate_every, save_every)
+        history.model = task.model
+        run, every = TrainingRun(history, task.loss, step), Periods(report_every, validate_every, save_every)
         with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
+            shown = functools.partial(show, bar, epochs=epochs)
             loop = TrainingLoop(
-                run, every, None if held_out is None else validate, patience, callback, path, mesh, bar, signals
+                run, every, None if held_out is None else validate, patience, callback, path, mesh, shown, signals
             )
             loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
     for message in _bad_news(run, steps if epochs is None else None, path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from funcrnn.train.arrays import filled_up
 from funcrnn.train.batch import Batch, Batches, check_count, in_groups, shuffled
 from funcrnn.train.examples import Column, read_examples
 
@@ -48,7 +49,7 @@ def frame_batches(
 
         def take(column: Column) -> np.ndarray:
             taken = joined[column.name][windows if column is features else owners if column.is_scalar else frames]
-            return np.pad(taken, [(0, batch_size - len(frames))] + [(0, 0)] * (taken.ndim - 1))
+            return filled_up(taken, batch_size)
 
         return Batch(data.tree(take), np.arange(batch_size) < len(frames))
 

@@ -32,7 +32,7 @@ def pad_sequences(
     if steps is not None:
         check_count("steps, which must hold the longest example,", steps, least=longest)
     count = len(data.lengths)
-    return _padder(data, count)((np.arange(count), longest if steps is None else steps))
+    return padder(data, count)((np.arange(count), longest if steps is None else steps))
 
 
 def bucket_batches(
@@ -70,7 +70,7 @@ def bucket_batches(
         ]
         return [entries[i] for i in shuffled(len(entries), rng)]
 
-    return Batches(plan, _padder(data, batch_size), seed)
+    return Batches(plan, padder(data, batch_size), seed)
 
 
 def _bucket_ends(widths: np.ndarray, buckets: int) -> np.ndarray:
@@ -86,7 +86,7 @@ def _bucket_ends(widths: np.ndarray, buckets: int) -> np.ndarray:
     return ends
 
 
-def _padder(data: Examples, batch_size: int) -> Callable[[tuple[np.ndarray, int]], Batch]:
+def padder(data: Examples, batch_size: int) -> Callable[[tuple[np.ndarray, int]], Batch]:
     longest = {column.name: max(map(len, column.arrays)) for column in data.columns if not column.is_scalar}
 
     def build(entry: tuple[np.ndarray, int]) -> Batch:

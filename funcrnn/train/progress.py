@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 
-from funcrnn.train.history import History
+from funcrnn.display import printable
+from funcrnn.train.history import History, Table
 
 
 def progress_bar(shown: bool, start: int, total: int | None) -> Any:
@@ -22,8 +23,18 @@ def progress_bar(shown: bool, start: int, total: int | None) -> Any:
     return tqdm(initial=start, total=total, unit="step", disable=hidden, dynamic_ncols=watched, **pace)  # type: ignore
 
 
-def show(bar: Any, history: History) -> None:
-    losses = {"loss": history.training["loss"][-10:], "validation": history.validation["loss"][-1:]}
-    text = ", ".join(f"{name} {statistics.fmean(values):#.4g}" for name, values in losses.items() if values)
-    bar.set_postfix_str(text, refresh=False)
+def show(bar: Any, history: History, epochs: int | None) -> None:
+    """The epoch, the means of the last ten steps, and the latest validation."""
+    epoch = history.checkpoint.position["epoch"] + 1
+    bar.set_description_str(f"epoch {epoch}" + ("" if epochs is None else f"/{epochs}"), refresh=False)
+    parts = [f"{name} {mean}" for name, mean in _means(history.training, 10)]
+    parts += [
+        f"validation {'' if name == 'loss' else f'{name} '}{mean}" for name, mean in _means(history.validation, 1)
+    ]
+    bar.set_postfix_str(", ".join(parts), refresh=False)
     bar.update(history.step - bar.n)
+
+
+def _means(table: Table, count: int) -> list[tuple[str, str]]:
+    names = sorted(table.keys() - {"step"}, key=lambda name: (name != "loss", name)) if table["step"] else []
+    return [(printable(name), f"{statistics.fmean(table[name][-count:]):#.4g}") for name in names]

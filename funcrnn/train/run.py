@@ -60,11 +60,7 @@ class TrainingRun:
     def validate(self, step: Callable[..., Any], batches: Iterable[PyTree], state: Any, *, keep_best: bool) -> None:
         if self.step in self.history.validation["step"][-1:]:
             return
-        results = []
-        for batch in batches:
-            metrics, state = step(self.now.params, batch, state)
-            results.append(metrics)
-        append(self.history.validation, self.step, _weighted_means(jax.device_get(results)))
+        append(self.history.validation, self.step, mean_metrics(step, self.now.params, batches, state))
         if keep_best and validations_since_best(self.history) == 0:
             self.now = self.now._replace(best_params=self.now.params)
             self.settle()
@@ -109,8 +105,14 @@ def _history_in(path: FilePath, fresh: Checkpoint) -> History:
     return History(saved._replace(metadata=metadata), training, validation)
 
 
-def _weighted_means(results: list[Metrics]) -> dict[str, float]:
+def mean_metrics(step: Callable[..., Any], params: PyTree, batches: Iterable[PyTree], state: Any) -> dict[str, float]:
+    results = []
+    for batch in batches:
+        metrics, state = step(params, batch, state)
+        results.append(metrics)
+    results = jax.device_get(results)
     weights = [float(metrics["weight"]) for metrics in results]
     if not sum(weights):
         raise ValueError("The validation data gave no batch with any weight. Is it empty?")
-    return {name: float(np.average([metrics[name] for metrics in results], weights=weights)) for name in results[0]}
+    names = [name for name in results[0] if name != "weight"]
+    return {name: float(np.average([metrics[name] for metrics in results], weights=weights)) for name in names}

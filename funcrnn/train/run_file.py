@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from funcrnn.atomic import check_writable
-from funcrnn.train import checkpoint, devices
+from funcrnn.train import architecture, checkpoint, devices
 from funcrnn.train.checkpoint import FilePath
 from funcrnn.train.history import History
 
@@ -63,7 +63,8 @@ def rescued(error: OSError, path: FilePath, history: History) -> OSError:
 def _write(path: FilePath, history: History) -> None:
     tables = {"training": history.training, "validation": history.validation}
     arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
-    checkpoint.write(path, history.checkpoint, arrays)
+    model = None if history.model is None else architecture.encode(history.model)
+    checkpoint.write(path, history.checkpoint, arrays, model)
 
 
 @contextlib.contextmanager

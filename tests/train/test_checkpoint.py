@@ -167,7 +167,7 @@ def test_bad_arguments_write_nothing(path):
 
 def test_no_changed_bit_of_the_header_changes_what_is_loaded(path):
     fr.save(path, {"w": np.ones((2, 3), np.float32), "n": np.uint8([1])}, position=17, metadata={"rate": 0.5})
-    whole, saved = path.read_bytes(), repr(fr.load(path))
+    whole, saved = path.read_bytes(), repr(tuple(fr.load(path)))
     swaps = [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'format\\": 2', b'format\\": 1')]
     flips = [whole[:i] + bytes([whole[i] ^ 1 << i % 7]) + whole[i + 1 :] for i in range(len(whole))]
     for content in [whole.replace(*swap) for swap in swaps]:
@@ -177,7 +177,7 @@ def test_no_changed_bit_of_the_header_changes_what_is_loaded(path):
     for content in flips:
         path.write_bytes(content)
         with contextlib.suppress(ValueError):
-            assert repr(fr.load(path)) == saved
+            assert repr(tuple(fr.load(path))) == saved
 
 
 def test_a_further_field_is_ignored_but_covered_by_the_checksum_as_documented(path):

@@ -1,0 +1,150 @@
+"""`fit` with a model, `predict` and `evaluate`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import funcrnn as fr
+from tests.support import assert_close, random_params
+
+RNG = np.random.default_rng(0)
+XS = RNG.normal(size=(21, 6, 2)).astype(np.float32)
+LENGTHS = RNG.integers(2, 7, 21)
+RAGGED = [x[:n] for x, n in zip(XS, LENGTHS, strict=True)]
+MODEL = fr.stack(fr.elman(4), fr.dropout(0.2), fr.last(), fr.affine(2))
+PARAMS = random_params(MODEL, XS)
+IDENTITY = fr.last(), {}
+
+
+def test_one_line_trains_saves_and_resumes(tmp_path):
+    data, path = (XS, pd.DataFrame(XS[:, -1])), tmp_path / "run.safetensors"
+    options = {"batch_size": 8, "validation": data, "patience": 9, "progress": False}
+    params, history = fr.fit("mse", MODEL, optax.adam(0.05), data, epochs=20, **options)
+    error = ((fr.predict(MODEL, params, XS) - XS[:, -1]) ** 2).mean()
+    assert error < 0.15 and error == pytest.approx(min(history.validation["loss"]), 1e-4)
+    for epochs in (7, 20):
+        fr.fit("mse", MODEL, optax.adam(0.05), data, epochs=epochs, path=path, resume=True, **options)
+    assert fr.load_model(path)[0] == MODEL
+    assert_close(fr.load_model(path)[1], params, 0)
+
+
+def test_dropout_is_on_in_training_and_off_in_validation():
+    data = [(XS, XS[:, -1])]
+    _, history = fr.fit(fr.mse(), (MODEL, PARAMS), optax.sgd(0.0), data, epochs=2, validation=data, progress=False)
+    assert len({*history.training["loss"], *history.validation["loss"]}) == 3
+
+
+@pytest.mark.parametrize(
+    ("loss", "by_entry"),
+    [
+        ("mse", lambda y, t: (y - t) ** 2),
+        ("mae", lambda y, t: abs(y - t)),
+        ("huber", lambda y, t: np.where(abs(y - t) < 1, (y - t) ** 2 / 2, abs(y - t) - 0.5)),
+        ("sigmoid_ce", lambda y, t: np.logaddexp(0, y) - y * t),
+        (optax.log_cosh, lambda y, t: np.log(np.cosh(y - t))),
+    ],
+)
+def test_missing_targets_are_skipped_entry_by_entry(loss, by_entry):
+    targets = np.where(XS[:, 0] > 0.3, np.nan, XS[:, 1] > 0)
+    targets[:8] = np.nan
+    found = fr.evaluate(loss, IDENTITY, (XS, targets), batch_size=8)["loss"]
+    assert found == pytest.approx(np.nanmean(by_entry(XS[:, -1], targets)), 1e-5)
+
+
+def test_a_missing_target_sends_no_gradient():
+    targets, model = np.stack([XS[:, 0, 0], np.full(21, np.nan)], 1), fr.stack(fr.last(), fr.bias())
+    params, _ = fr.fit("mse", model, optax.sgd(0.5), (XS, targets), progress=False)
+    assert_close(params["bias_0"]["b"], np.float32([(XS[:, 0, 0] - XS[:, -1, 0]).mean(), 0]))
+
+
+def test_the_mse_layer_takes_a_mask_of_entries():
+    target = jnp.array([[1.0, jnp.nan, 3.0], [jnp.nan] * 3])
+    inputs = jnp.zeros((2, 3)), target, ~jnp.isnan(target)
+    (loss, _), residuals = fr.mse().forward({}, inputs, None)
+    assert loss.tolist() == [5, 0]
+    assert fr.mse().backward({}, residuals, (jnp.ones(2), None))[1][0].tolist() == [[-1, 0, -3], [0, 0, 0]]
+
+
+def test_classes_may_be_missing_or_distributions():
+    classes, logits = (XS[:, 0, 0] > 0).astype(int), XS[:, -1]
+    losses = np.logaddexp(*logits.T) - logits[np.arange(21), classes]
+    for targets in (classes, np.eye(2)[classes], pd.Series(classes, dtype="Int64").mask(np.arange(21) < 5)):
+        there = np.arange(21) >= (5 if isinstance(targets, pd.Series) else 0)
+        expected = {"loss": losses[there].mean(), "accuracy": (logits.argmax(1) == classes)[there].mean()}
+        assert fr.evaluate("softmax_ce", IDENTITY, (XS, targets)) == pytest.approx(expected, 1e-5)
+    assert np.isnan(fr.evaluate("softmax_ce", IDENTITY, (XS, classes - 1))["loss"])
+
+
+def test_a_loss_at_each_step_follows_the_shortened_mask():
+    targets = [np.ones((len(x) // 2, 2)) for x in RAGGED]
+    pooled = [x[: len(x) // 2 * 2].reshape(-1, 2, 2).mean(1) for x in RAGGED]
+    batch = fr.pad_sequences(zip(RAGGED, targets, strict=True), length=lambda example: len(example[0]))
+    assert fr.evaluate("mae", (fr.pool(2), {}), batch)["loss"] == pytest.approx(abs(np.concatenate(pooled) - 1).mean())
+    assert_close(fr.predict(fr.pool(2), {}, RAGGED, batch_size=8), pooled)
+
+
+def test_the_state_is_carried_through_streams():
+    model, series = fr.elman(2), XS.reshape(-1, 2)
+    params = random_params(model, XS)
+    found = fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 50))["loss"]
+    assert found == pytest.approx(((fr.predict(model, params, series) - series) ** 2).mean(), 1e-5)
+
+
+def test_predict_takes_every_form_and_keeps_the_order():
+    expected = np.asarray(fr.unroll(MODEL, PARAMS, XS, lengths=LENGTHS)[0])
+    assert_close(fr.predict(MODEL, PARAMS, XS, lengths=LENGTHS, batch_size=8), expected)
+    assert_close(fr.predict(MODEL, PARAMS, list(map(pd.DataFrame, RAGGED)), batch_size=8), expected)
+    assert_close(fr.predict(MODEL, PARAMS, pd.DataFrame(RAGGED[3])), expected[3])
+    assert fr.predict(MODEL, PARAMS, XS[:0]).shape == (0, 2)
+    labelled = fr.evaluate("mse", (MODEL, PARAMS), (RAGGED, expected + 2), batch_size=21)
+    assert labelled["loss"] == pytest.approx(4)
+    series = np.float32([0, 1, 2, np.nan, np.nan, 5, 6, 7])
+    assert fr.predict(*IDENTITY, fr.window_batches(series, 4, 2))[:, 0].tolist() == [1, 2, 2, 0, 5, 6]
+
+
+def test_any_number_of_examples_compiles_once(caplog):
+    model = fr.stack(fr.tanh(), fr.last())
+    with jax.log_compiles():
+        for count in (3, 8, 21):
+            fr.predict(model, {}, XS[:count], batch_size=8)
+            fr.evaluate("mse", (model, {}), (XS[:count], XS[:count, 0]), batch_size=8)
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 2
+
+
+def test_evaluate_takes_a_loss_function():
+    def loss(w, x):
+        return {"loss": (w * x).mean(), "weight": x.size}
+
+    assert fr.evaluate(loss, 2.0, [np.ones(3), np.zeros(1)]) == {"loss": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("loss", "model", "data", "message"),
+    [
+        ("rmse", MODEL, (XS, XS[:, 0]), "one of 'mse'"),
+        (MODEL, PARAMS, (XS, XS[:, 0]), "a loss's name and a model"),
+        ("mse", PARAMS, (XS, XS[:, 0]), r"\(model, params\)"),
+        ("mse", IDENTITY, (XS, XS[:5, 0]), "same number of examples"),
+        ("mse", IDENTITY, (XS[..., 0], XS[:, 0]), r"xs\[..., None\]"),
+        ("mse", IDENTITY, pd.DataFrame(XS[0]), "window_batches"),
+        ("mse", IDENTITY, (XS, XS[:, 0, 0]), "does not fit"),
+        ("mse", fr.tanh(), (XS, XS[:, 0]), r"fr.last\(\)"),
+        (lambda y, t: (y - t).mean(), IDENTITY, (XS, XS[:, 0]), "each entry"),
+    ],
+)
+def test_mistakes_are_named(loss, model, data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fr.fit(loss, model, optax.sgd(0.1), data, progress=False)
+
+
+def test_predict_refuses_batches_that_have_lost_their_order():
+    with pytest.raises(TypeError, match="order"):
+        fr.predict(MODEL, PARAMS, fr.bucket_batches(RAGGED, 4))
+
+
+def test_softmax_twice_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="takes logits"):
+        fr.evaluate("softmax_ce", (fr.stack(fr.last(), fr.softmax()), {}), (XS, np.zeros(21, int)))
