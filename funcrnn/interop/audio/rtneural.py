@@ -115,7 +115,8 @@ def _feedforward(layer: ListedLayer, width: int, arrays: dict[str, np.ndarray]) 
         return parts.batch_norm(width, field(layer.config, "epsilon", float), **arrays)
     if layer.kind == "prelu":
         return parts.prelu(width, arrays["alpha"])
-    raise Refusal("a convolution cannot be read")
+    dilation, groups = count(layer.config, "dilation", 1), count(layer.config, "groups", 1)
+    return parts.conv(width, *arrays.values(), dilation=dilation, groups=groups)
 
 
 def _with_gains_and_skip(document: dict[str, Any], members: dict[str, Part], inputs: int, outputs: int) -> Part:

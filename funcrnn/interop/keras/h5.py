@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files import hdf5
 from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, uniquely_named
 from funcrnn.interop.keras import archive
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KerasVersion
+from funcrnn.interop.keras.whole.model import whole_model
+from funcrnn.interop.keras.whole.weights import by_position
 from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
+from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
 
 
@@ -21,17 +26,29 @@ def read(source: ModelFile) -> ModelContents:
     layers = {name: _weights(tree, f"{root}/{name}".lstrip("/")) for name in dict.fromkeys(layer_names)}
     version = tree.text(root, "keras_version") or tree.text("", "keras_version") or "2.0"
 
-    def networks(choices: Choices) -> dict[str, Network]:
+    def config() -> Any:
         if version.startswith(("0.", "1.")):
             raise Refusal(f"it is a Keras {version} file; load and save it with Keras 2.2, which converts its weights")
-        config = tree.text("", "model_config")
-        declared = keras_model.declared_layers(parse_json(config)) if config else []
+        return parse_json(tree.text("", "model_config") or "{}")
+
+    def networks(choices: Choices) -> dict[str, Network]:
+        declared = keras_model.declared_layers(config())
         return keras_model.networks(_match(layers, declared), KerasVersion.of(version), choices)
+
+    def whole() -> Part:
+        model = config()
+        tops = {top.names[0]: top for top in keras_model.members(keras_model.DeclaredLayer((), "", model))}
+
+        def own(entry: keras_model.DeclaredLayer) -> list[LazyArray]:
+            return by_position(tops[entry.names[0]], layers.get(entry.names[0], {}), entry)
+
+        return whole_model(model, KerasVersion.of(version), own, networks)
 
     everything = layers | {"": _weights(tree, f"{root}/top_level_model_weights".lstrip("/"))}
     weights = [(layer, name.removesuffix(":0"), own[name]) for layer, own in everything.items() for name in own]
     in_layers = ((name if layer in ("", *name.split("/")) else f"{layer}/{name}", a) for layer, name, a in weights)
-    return ModelContents(uniquely_named(each[1:] for each in weights), networks, by_layer(uniquely_named(in_layers)))
+    tensors = uniquely_named(each[1:] for each in weights)
+    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)), whole)
 
 
 def _weights(tree: hdf5.HDF5Index, group: str) -> dict[str, LazyArray]:

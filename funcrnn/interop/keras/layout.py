@@ -161,12 +161,12 @@ class KerasLayerReader:
             return names[recorded or "linear"]
         choice = self.choices.take(self.name, setting, default if recorded is ... else None)
         if choice is None:
-            label = _custom_name(recorded)
+            label = custom_name(recorded)
             raise Refusal(f"its {setting} {label!r} is not one that funcrnn knows; pass a JAX function as `{setting}=`")
         return names[choice] if choice in list(names) else chosen(choice)
 
 
-def _custom_name(recorded: Any) -> Any:
+def custom_name(recorded: Any) -> Any:
     if not isinstance(recorded, dict):
         return recorded
     return recorded["config"] if isinstance(recorded.get("config"), str) else recorded.get("class_name")

@@ -14,7 +14,9 @@ from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import Matched, StoredCell
 from funcrnn.interop.keras.versions import KerasVersion
+from funcrnn.interop.keras.whole.model import whole_model
 from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
+from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
 
 _LIBRARIES = ("keras", "tf_keras")
@@ -39,6 +41,7 @@ def contents(model: Any) -> ModelContents:
     arrays = {id(variable): LazyArray(np.array, variable) for variable in variables}
     tensors = uniquely_named((getattr(v, "path", v.name).removesuffix(":0"), arrays[id(v)]) for v in variables)
     layers = list(_walk(model, ()))
+    version = KerasVersion.of(importlib.import_module(str(library_of(model))).__version__)
     # An inner layer comes after the one that holds it, and so gets its own weights.
     owners = {id(variable): "/".join(names) or layer.name for names, layer in layers for variable in layer.weights}
     in_layers = ((f"{owners[id(v)]}/{v.name.rpartition('/')[2].removesuffix(':0')}", arrays[id(v)]) for v in variables)
@@ -48,10 +51,24 @@ def contents(model: Any) -> ModelContents:
         for names, layer in (entry for entry in layers if _is_recurrent(entry[1])):
             cells = [StoredCell((), [arrays[id(v)] for v in cell.weights]) for cell in _cells(layer) if cell.built]
             matched.append(("/".join(names) or layer.name, _serialised(layer), cells))
-        version = importlib.import_module(str(library_of(model))).__version__
-        return keras_model.networks(matched, KerasVersion.of(version), choices)
+        return keras_model.networks(matched, version, choices)
 
-    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)))
+    def whole() -> Part:
+        own = {names: [arrays[id(variable)] for variable in layer.weights] for names, layer in layers}
+        return whole_model(_config(model), version, lambda entry: own.get(entry.names, []), networks)
+
+    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)), whole)
+
+
+def _config(model: Any) -> LayerConfig:
+    """What saving the model would record."""
+    if not hasattr(model, "layers"):
+        raise Refusal("it is one layer; put it in a `keras.Sequential`, or use `from_module`")
+    try:
+        config = model.get_config()
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise Refusal(f"Keras cannot describe its architecture ({str(error).strip()[:200]})") from error
+    return {"class_name": type(model).__name__, "module": type(model).__module__, "config": config}
 
 
 def _walk(layer: Any, names: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

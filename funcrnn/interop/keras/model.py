@@ -49,7 +49,7 @@ def networks(matched: Matched, version: KerasVersion, choices: Choices) -> dict[
 
 
 def declared_layers(model: LayerConfig) -> list[DeclaredLayer]:
-    declared = [entry for entry in _walk(DeclaredLayer((), "", model), depth=0) if _is_recurrent(entry.layer)]
+    declared = [entry for entry in walk(DeclaredLayer((), "", model)) if _is_recurrent(entry.layer)]
     for entry in declared:
         with about(f"layer {'/'.join(entry.names)!r}"):
             layout.check_supported(entry.layer)
@@ -58,23 +58,25 @@ def declared_layers(model: LayerConfig) -> list[DeclaredLayer]:
 
 def layer_names(model: LayerConfig) -> dict[str, str]:
     """Every layer's name, by its group."""
-    return {entry.group: "/".join(entry.names) for entry in _walk(DeclaredLayer((), "", model), depth=0)}
+    return {entry.group: "/".join(entry.names) for entry in walk(DeclaredLayer((), "", model))}
 
 
-def _walk(parent: DeclaredLayer, depth: int) -> Iterator[DeclaredLayer]:
-    check_depth(depth)
+def walk(parent: DeclaredLayer) -> Iterator[DeclaredLayer]:
+    """Every layer inside, but for the parts of a recurrent one."""
+    check_depth(len(parent.names))
+    for member in members(parent):
+        yield member
+        if not _is_recurrent(member.layer):
+            yield from walk(member)
+
+
+def members(parent: DeclaredLayer) -> list[DeclaredLayer]:
+    found = []
     for group, layer in _members(parent.layer.get("config") or {}):
         config = layer["config"] if isinstance(layer["config"], dict) else {}
-        frozen = parent.frozen or config.get("trainable") is False
-        member = DeclaredLayer(
-            (*parent.names, str(config.get("name") or layer.get("name", group))),
-            parent.group + group + "/",
-            layer,
-            frozen,
-        )
-        yield member
-        if not _is_recurrent(layer):
-            yield from _walk(member, depth + 1)
+        name, frozen = str(config.get("name") or layer.get("name", group)), config.get("trainable") is False
+        found.append(DeclaredLayer((*parent.names, name), f"{parent.group}{group}/", layer, parent.frozen or frozen))
+    return found
 
 
 def _members(config: Any) -> Iterator[tuple[str, LayerConfig]]:

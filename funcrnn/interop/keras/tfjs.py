@@ -11,11 +11,14 @@ import numpy as np
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, ModelFile, check_count
 from funcrnn.interop.keras import model as keras_model
-from funcrnn.interop.keras.versions import KERAS_2, KerasVersion
+from funcrnn.interop.keras.versions import KerasVersion
+from funcrnn.interop.keras.whole.model import whole_model
+from funcrnn.interop.keras.whole.weights import by_name
 from funcrnn.interop.network.contents import Choices, ModelContents
+from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
 
-_VERSION = KerasVersion(KERAS_2, gate_activation="hard_sigmoid", reset="before")
+_VERSION = KerasVersion(())
 _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8"}
 _QUANTISED = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 
@@ -27,13 +30,23 @@ def read(source: ModelFile, model: dict[str, Any]) -> ModelContents:
         check_count(len(tensors), "tensors")
     # An optimiser's slots are named after their weights, as in `gru/kernel/m`.
     weights = {name: read for name, read in tensors.items() if name.rpartition("/")[0] not in tensors}
-    return ModelContents(tensors, functools.partial(_networks, model.get("modelTopology") or {}, weights))
+    topology = model.get("modelTopology") or {}
+    networks = functools.partial(_networks, topology, weights)
+
+    def whole() -> Part:
+        return whole_model(_config(topology), _VERSION, lambda entry: by_name(weights, entry), networks)
+
+    return ModelContents(tensors, networks, model=whole)
+
+
+def _config(topology: dict[str, Any]) -> dict[str, Any]:
+    if "node" in topology:
+        raise Refusal("it is a TensorFlow.js graph model, which has no layers; convert with tfjs_layers_model")
+    return topology.get("model_config", topology)
 
 
 def _networks(topology: dict[str, Any], tensors: dict[str, LazyArray], choices: Choices) -> dict[str, Network]:
-    if "node" in topology:
-        raise Refusal("it is a TensorFlow.js graph model, which has no layers; convert with tfjs_layers_model")
-    declared = keras_model.declared_layers(topology.get("model_config", topology))
+    declared = keras_model.declared_layers(_config(topology))
     cells = keras_model.cells_by_name(tensors)
     matched = keras_model.match_by_name(declared, cells) if declared else keras_model.without_config(cells)
     if matched is None:

@@ -19,6 +19,7 @@ KERAS_3 = {name: Activation(name) for name in _SAME_AS_OURS.split()} | {
     "hard_tanh": Activation(jax.nn.hard_tanh),
     "hard_silu": Activation(jax.nn.hard_silu),
     "hard_swish": Activation(jax.nn.hard_silu),
+    "log_softmax": Activation(jax.nn.log_softmax),
     "log_sigmoid": Activation(jax.nn.log_sigmoid),
 }
 KERAS_2 = KERAS_3 | {"hard_sigmoid": Activation("hard_sigmoid", 0.2)}
@@ -26,15 +27,43 @@ KERAS_2 = KERAS_3 | {"hard_sigmoid": Activation("hard_sigmoid", 0.2)}
 
 @dataclasses.dataclass(frozen=True)
 class KerasVersion:
-    activations: dict[str, Activation]
-    gate_activation: str = "sigmoid"
-    reset: str = "after"
+    """TensorFlow.js has no `numbers`: it behaves as the first versions of Keras 2 do."""
+
+    numbers: tuple[int, ...]
+    from_tensorflow_2: bool = False
 
     @classmethod
     def of(cls, version: str) -> KerasVersion:
-        numbers = tuple(int(number) for number in re.findall(r"\d{1,4}", version)[:2])
-        if numbers >= (3,):
-            return cls(KERAS_3)
-        if numbers >= (2, 4) or version in ("2.2.4-tf", "2.3.0-tf"):  # TensorFlow 2
-            return cls(KERAS_2)
-        return cls(KERAS_2, "sigmoid" if numbers >= (2, 3) else "hard_sigmoid", "before")
+        numbers = tuple(int(number) for number in re.findall(r"\d{1,4}", version)[:3]) or (2,)
+        return cls(numbers, numbers >= (2, 4) or version in ("2.2.4-tf", "2.3.0-tf"))
+
+    @property
+    def is_tfjs(self) -> bool:
+        return not self.numbers
+
+    @property
+    def activations(self) -> dict[str, Activation]:
+        return KERAS_3 if self.numbers >= (3,) else KERAS_2
+
+    @property
+    def gate_activation(self) -> str:
+        return "sigmoid" if self.from_tensorflow_2 or self.numbers >= (2, 3) else "hard_sigmoid"
+
+    @property
+    def reset(self) -> str:
+        return "after" if self.from_tensorflow_2 else "before"
+
+    @property
+    def bidirectional_zeros(self) -> bool:
+        """Whether a `Bidirectional` gives zeros at masked steps, and not its last outputs."""
+        return self.from_tensorflow_2
+
+    @property
+    def merges_read_masks(self) -> bool:
+        """Whether a step counts after a merge if it did in any input, and `Multiply` skips masked factors."""
+        return self.numbers >= (3, 4)
+
+    @property
+    def passes_masks_on(self) -> bool:
+        """Whether a mask outlives a recurrent layer or a `TimeDistributed`. One release drops it, with a warning."""
+        return self.numbers != (3, 16, 0)

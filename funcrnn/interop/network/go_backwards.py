@@ -35,12 +35,12 @@ class GoBackwards(Reverse):
         if self.padding == "repeat":
             steps = jnp.expand_dims(jnp.arange(mask.shape[axis]), 1 - axis)
             last = jax.lax.cummax(jnp.where(mask, steps, -1), axis)[..., None]
-            first = jnp.expand_dims(_output_in(self.layer, state), axis).astype(ys.dtype)
+            first = jnp.expand_dims(output_in(self.layer, state), axis).astype(ys.dtype)
             ys = jnp.where(last < 0, first, jnp.take_along_axis(ys, last, axis))
         return ys, final
 
 
-def _output_in(layer: Any, state: State) -> Any:
+def output_in(layer: Any, state: State) -> Any:
     """The last cell's h."""
     own = state.get(layer.members[-1][0]) if isinstance(layer, Stack) and state else state
     return jnp.zeros((1, 1)) if own is None else jax.tree.leaves(own)[0]

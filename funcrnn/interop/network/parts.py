@@ -15,6 +15,9 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.network.pointwise import FrozenScale, ParametricRelu
 from funcrnn.interop.network.recurrence import expect_shape, floats
 from funcrnn.layers.affine import Affine
+from funcrnn.layers.conv import Conv, conv1d
+
+MAX_HISTORY = 1 << 28
 
 Part = tuple[Layer, Params]
 
@@ -33,6 +36,19 @@ def dense(width: int, w: np.ndarray, b: np.ndarray | None = None) -> Part:
     if b is not None:
         expect_shape("the bias", b, w.shape[1])
     return Affine(w.shape[1], bias=b is not None), parameters(w=w, b=b)
+
+
+def conv(
+    width: int, w: np.ndarray, b: np.ndarray | None = None, *, groups: int, **settings: Any
+) -> tuple[Conv, Params]:
+    expect_shape("the kernel", w, "kernel", width // groups, "K")
+    if width % groups or w.shape[2] % groups:
+        raise Refusal(f"its {groups} groups do not divide {width} inputs and {w.shape[2]} outputs")
+    if (len(w) - 1) * settings["dilation"] * width > MAX_HISTORY:
+        raise Refusal(f"with a dilation of {settings['dilation']}, it reads more than {MAX_HISTORY:,} past values")
+    if b is not None:
+        expect_shape("the bias", b, w.shape[2])
+    return conv1d(w.shape[2], len(w), groups=groups, bias=b is not None, **settings), parameters(w=w, b=b)
 
 
 def batch_norm(width: int, epsilon: float, mean: Any, variance: Any, gamma: Any = None, beta: Any = None) -> Part:

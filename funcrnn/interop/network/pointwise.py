@@ -24,8 +24,7 @@ _MERGES: dict[str, Callable[[tuple[Array, ...]], Array]] = {
     "mean": lambda xs: functools.reduce(jnp.add, xs) / len(xs),
     "max": lambda xs: functools.reduce(jnp.maximum, xs),
     "min": lambda xs: functools.reduce(jnp.minimum, xs),
-    "dot": lambda xs: jnp.sum(xs[0] * xs[1], -1, keepdims=True),
-    "cosine": lambda xs: jnp.sum(_unit(xs[0]) * _unit(xs[1]), -1, keepdims=True),
+    "quotient": lambda xs: xs[0] / xs[1],
 }
 
 
@@ -86,7 +85,3 @@ def _vectors(layer: Any, params: Params, names: str, x: Array) -> list[Array]:
     check_params(layer, params, dict.fromkeys(names, (None,)))
     check_width(layer, x, params["w"].shape[0])
     return [along_rows(params[name], x) for name in names]
-
-
-def _unit(x: Array) -> Array:
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-14))

@@ -86,6 +86,7 @@ def test_a_model_gives_what_pytorch_computes_from_its_definition(name, saved):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
+        ("rtneural_conv_gru.json", [-0.0096635, 0.0014782, 0.0078651, 0.0140754]),
         ("amp_lstm.nam", [0.0240742, 0.0319290, 0.0343090, -0.0264600]),
         ("guitarml_ts9_gru.json", [-0.1758211, -0.3609462, -0.3482180, 0.2867459]),
     ],

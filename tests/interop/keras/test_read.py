@@ -30,15 +30,6 @@ def outputs(model):
     return jax.jit(model.stateless_call)(*variables, XS)[0]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_random_initialisers():
-    """Each would be compiled for each shape, and then overwritten."""
-    with pytest.MonkeyPatch.context() as patch:
-        for initializer in (keras.initializers.Orthogonal, keras.initializers.GlorotUniform):
-            patch.setattr(initializer, "__call__", lambda self, shape, dtype=None: np.zeros(shape, "float32"))
-        yield
-
-
 @pytest.fixture(scope="module")
 def with_settings():
     backward = layers.GRU(3, "elu", go_backwards=True, name="own", **EVERY_STEP)

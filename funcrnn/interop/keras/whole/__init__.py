@@ -1,0 +1,1 @@
+"""A whole Keras model as a stack or a graph."""

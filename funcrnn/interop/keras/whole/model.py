@@ -1,0 +1,173 @@
+"""Goes through a model's calls, and those of the models inside it, and converts each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from funcrnn.interop.errors import Refusal, about
+from funcrnn.interop.files.source import LazyArray, check_depth
+from funcrnn.interop.keras import layout
+from funcrnn.interop.keras import model as keras_model
+from funcrnn.interop.keras.layout import LayerConfig
+from funcrnn.interop.keras.model import DeclaredLayer
+from funcrnn.interop.keras.versions import KerasVersion
+from funcrnn.interop.keras.whole.builder import GraphBuilder, Tensor
+from funcrnn.interop.keras.whole.calls import MODELS, Call, CallGraph, call_graph, references
+from funcrnn.interop.keras.whole.layers import CONVERTERS, EACH_STEP, NOISE
+from funcrnn.interop.keras.whole.merges import MERGES, merge
+from funcrnn.interop.keras.whole.recurrent import recurrent
+from funcrnn.interop.keras.whole.site import CallSite, StoredModel
+from funcrnn.interop.network.contents import Choices, no_architecture
+from funcrnn.interop.network.masking import NotEqual
+from funcrnn.interop.network.parts import Part
+from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.network.tensors import Input, OnTensors, Shape, TimeDistributed
+from funcrnn.layers.pool import Last
+
+_RECURRENT = (*layout.KINDS, "RNN", "Bidirectional")
+_KNOWN = (*MODELS, *CONVERTERS, *MERGES, *_RECURRENT, "TimeDistributed")
+
+
+def whole_model(
+    config: LayerConfig | None,
+    version: KerasVersion,
+    weights: Callable[[DeclaredLayer], list[LazyArray]],
+    networks: Callable[[Choices], dict[str, Network]],
+) -> Part:
+    if not config:
+        no_architecture()
+    model = DeclaredLayer((), "", config)
+    if config.get("class_name") not in MODELS and "input_layers" in config.get("config", ()):
+        model = DeclaredLayer((), "", config | {"class_name": "Functional", "module": "keras"})  # a subclass of that
+    if model.layer.get("class_name") not in MODELS or not layout.is_built_in(model.layer):
+        raise Refusal(f"it is a {config.get('class_name')}, whose architecture is in its Python code")
+    kinds, shapes = _checked_kinds(model), call_graph(model).inputs
+    if not all(shapes.values()):
+        raise Refusal("the shape of its input is not recorded; give the model an `Input`, and save it again")
+    stored = StoredModel(version, weights, networks(Choices()))
+    named: dict[str, Any] = {source.layer: shape for source, shape in shapes.items()}
+    if "Embedding" in kinds or any(len(shape) > 1 for shape in named.values()):
+        return _part(stored, model, named, sequences=True, outermost=True)[0]
+    # `unroll` reads an array of (B, N) as one sequence, so each example is one of its steps.
+    (layer, params), _ = _part(stored, model, named, sequences=False)
+    return TimeDistributed(layer, sequence=False), params
+
+
+def _checked_kinds(entry: DeclaredLayer) -> set[str]:
+    """The classes in a layer. One that cannot be read is named before any weight is looked for."""
+    check_depth(len(entry.names))
+    kind = entry.layer["class_name"]
+    if kind not in _KNOWN or not layout.is_built_in(entry.layer):
+        what = f"a custom {kind}" if kind in _KNOWN else kind
+        raise Refusal(f"layer {'/'.join(entry.names)!r}: funcrnn has no counterpart of {what}")
+    inside = [_wrapped(entry)] if kind == "TimeDistributed" else []
+    if kind in MODELS:
+        graph = call_graph(entry)
+        inside = {graph.calls[name].entry.group: graph.calls[name].entry for name in graph.needed()}.values()
+    return {kind}.union(*map(_checked_kinds, inside))
+
+
+def _wrapped(entry: DeclaredLayer) -> DeclaredLayer:
+    return next(member for member in keras_model.members(entry) if member.group == f"{entry.group}layer/")
+
+
+def _part(
+    stored: StoredModel, entry: DeclaredLayer, shapes: dict[str, Shape], *, sequences: bool, outermost: bool = False
+) -> tuple[Part, list[Tensor]]:
+    """A layer or a model as one of ours, and its outputs."""
+    builder, inputs, declared = GraphBuilder(), [], {}
+    for name, shape in shapes.items():
+        source, tokens = builder.add_input(name), sequences and len(shape) == 1
+        wire = builder.add(f"{name}_shape", (Input(shape, tokens=tokens) if sequences else Last(), {}), source)
+        inputs.append(Tensor(wire, shape, tokens=tokens))
+        declared[wire] = source
+    outputs = _apply(
+        CallSite(builder, stored, entry, "" if entry.layer["class_name"] in MODELS else entry.names[-1], inputs)
+    )
+    shaped = len(inputs) > 1 or any(isinstance(n.layer, OnTensors | TimeDistributed) for n in builder.nodes.values())
+    if sequences and not (outermost and shaped):
+        builder.bypass(declared)
+    if outermost and len({shape[0] for shape in shapes.values()} - {None}) > 1:
+        raise Refusal(f"its inputs have the shapes {shapes}, and `unroll` takes sequences of one length")
+    return builder.finish([output.wire for output in outputs]), outputs
+
+
+def _apply(site: CallSite) -> list[Tensor]:
+    if site.kind in MODELS:
+        return _model(site)
+    if site.kind == "TimeDistributed":
+        return _time_distributed(site)
+    with about(f"layer {'/'.join(site.entry.names)!r}"):
+        if site.kind != "Embedding" and any(x.tokens for x in site.inputs):
+            raise Refusal("it reads an input that has no time axis, and `unroll` takes only sequences side by side")
+        try:
+            if site.kind in _RECURRENT:
+                return recurrent(site)
+            return [merge(site) if site.kind in MERGES else CONVERTERS[site.kind](site)]
+        except Refusal:
+            raise
+        except (ValueError, TypeError) as error:  # one of our own layers refuses a setting or a shape
+            raise Refusal(str(error).rstrip(".")) from error
+
+
+def _model(site: CallSite) -> list[Tensor]:
+    graph, is_tfjs = call_graph(site.entry), site.stored.version.is_tfjs
+    if is_tfjs and any(x.mask for x in site.inputs) and _checked_kinds(site.entry) & {*_RECURRENT}:
+        raise Refusal(f"layer {'/'.join(site.entry.names)!r}: it is a model that is given a mask")
+    results = {source[:2]: [x] for source, x in zip(graph.inputs, site.inputs, strict=True)}
+    for name in graph.needed():
+        call = graph.calls[name]
+        own = dataclasses.replace(site, entry=call.entry, name="_".join(filter(None, [site.name, name[0]])))
+        with about(f"layer {'/'.join(call.entry.names)!r}"):
+            inputs = _inputs(own, graph, call, results)
+        results[name] = _apply(dataclasses.replace(own, inputs=inputs))
+        if is_tfjs:
+            results[name] = [_with_mask_of(inputs[0], y) for y in results[name]]
+        if site.kind == "Sequential" and len(results[name]) > 1:
+            raise Refusal(f"layer {'/'.join(call.entry.names)!r}: it has several outputs, in a Sequential model")
+    outputs = [results[source[:2]][source.port] for source in graph.outputs]
+    return [y.but(mask=None) for y in outputs] if is_tfjs else outputs
+
+
+def _with_mask_of(x: Tensor, y: Tensor) -> Tensor:
+    """In TensorFlow.js, a mask stays in force even after a layer that does not support one."""
+    return y.but(mask=y.mask or x.mask) if y.has_time and y.shape[0] == x.shape[0] else y
+
+
+def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, list[Tensor]]) -> list[Tensor]:
+    """A call's tensors, with the masks that the layer will see."""
+    inputs = [results[source[:2]][source.port] for source in call.inputs]
+    if call.options.get("training") is True and site.kind not in NOISE:
+        raise Refusal("it is always called with training=True")
+    if site.kind in MERGES and "trainable" not in site.config:  # an operation, such as `a + b`
+        if len(inputs) < 2 or len({len(x.shape) for x in inputs}) > 1 or site.kind in ("Dot", "Average"):
+            raise Refusal(f"it is the operation {site.kind}, on other than several tensors of one rank")
+        return [x.but(mask=None) for x in inputs]
+    if comparison := graph.comparison(call):
+        source, value = results[comparison[0][:2]][comparison[0].port], comparison[1]
+        mask = site.add(NotEqual(float(value)), source.wire, suffix="mask")
+        return [inputs[0].but(mask=mask), *inputs[1:]]
+    if any(references(call.options.get("mask"))):  # Keras 3 before 3.16 spells out the masks that it passes on
+        if not any(x.mask for x in inputs):
+            raise Refusal("it is given a mask that the model computes itself")
+    elif site.kind in _RECURRENT and len(inputs) > 1 and site.stored.version.numbers >= (3,):
+        return [x.but(mask=None) for x in inputs]  # Keras 3 passes a mask only to a call of one tensor
+    return inputs
+
+
+def _time_distributed(site: CallSite) -> list[Tensor]:
+    x, inner = site.x, _wrapped(site.entry)
+    mask = x.mask if site.stored.version.passes_masks_on else None
+    if inner.layer["class_name"] in EACH_STEP:
+        return [y.but(mask=mask) for y in _apply(dataclasses.replace(site, entry=inner))]
+    sequences = len(x.shape) > 2 or "Embedding" in _checked_kinds(inner)
+    with about(f"layer {'/'.join(site.entry.names)!r}"):
+        if len(x.shape) < 2 or None in x.shape[1:] or (x.mask and len(x.shape) > 2):
+            raise Refusal(f"it is given {'a masked input of ' * bool(x.mask)}the shape {x.shape}")
+    (layer, params), (y,) = _part(site.stored, inner, {"x": x.shape[1:]}, sequences=sequences)
+    if y.mask:
+        raise Refusal(f"layer {'/'.join(site.entry.names)!r}: it makes a mask for each step")
+    wire = site.add(TimeDistributed(layer, sequence=sequences), x.wire, params=params)
+    return [Tensor(wire, (x.shape[0], *y.shape), mask)]
