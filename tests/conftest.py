@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 
@@ -10,6 +11,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)  # Also for subprocesses that import this module.
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -23,10 +25,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # Tracing makes many small objects, and few of them are garbage.
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
     # JAX 0.10's older emitters compile quicker, and can only be chosen for a whole process. JAX 0.12 refuses the flag.
     engine_alone = all(pathlib.Path(path).resolve().is_relative_to(ENGINE_TESTS) for path in config.args)
     if jax.__version_info__ < (0, 11) and not engine_alone:
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,6 +47,13 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--fail-on-skip") and reporter and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def _one_step_at_a_time(request, monkeypatch):
+    """Each unrolled copy of a step is compiled again, so only the hoisted scan's own tests have them on a CPU."""
+    if request.path.name != "test_hoisted.py" and jax.default_backend() == "cpu":
+        monkeypatch.setattr("funcrnn.engine.backends.hoisted.UNROLL", 1)
 
 
 @pytest.fixture

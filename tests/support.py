@@ -4,6 +4,16 @@ import numpy as np
 
 import funcrnn as fr
 
+ORACLE = {"backend": "scan", "backward": "autodiff"}
+UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
+
+
+def jit(function, options):
+    """`jax.jit`, for a function that unrolls with these options. An oracle is never worth optimising."""
+    return jax.jit(function, compiler_options=UNOPTIMISED if ORACLE.items() <= options.items() else None)
+
 
 def normal(seed, *shape, dtype=None):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
@@ -54,8 +64,5 @@ def value_and_gradients(layer, params, xs, state=None, **options):
         results = fr.unroll(layer, params, xs, state, **options)
         return weighted_sum(results), results
 
-    gradients, results = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True))(params, xs, state)
+    gradients, results = jit(jax.grad(loss, (0, 1, 2), has_aux=True, allow_int=True), options)(params, xs, state)
     return results, jax.tree.map(lambda leaf: None if leaf.dtype == jax.dtypes.float0 else leaf, gradients)
-
-
-ORACLE = {"backend": "scan", "backward": "autodiff"}

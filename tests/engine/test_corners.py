@@ -7,7 +7,7 @@ import pytest
 
 import funcrnn as fr
 from tests.engine.styles import weights
-from tests.support import ORACLE, assert_close, normal, value_and_gradients, weighted_sum
+from tests.support import ORACLE, assert_close, jit, normal, weighted_sum
 
 CASES = {}
 
@@ -93,7 +93,11 @@ def parameters_centred_over_masked_rows(p, xs, h, **options):
         h = recur(p, x, h)
         return h + p["c"] - p["c"].mean(0), h
 
-    return value_and_gradients(step, {**p, "c": h}, xs, h, lengths=np.array([3, 1, 2, 0]), **options)
+    def loss(*arguments):
+        results = fr.unroll(step, *arguments, lengths=np.array([3, 1, 2, 0]), **options)
+        return weighted_sum(results), results
+
+    return jax.grad(loss, (0, 1, 2), has_aux=True)({**p, "c": h}, xs, h)
 
 
 @case
@@ -146,7 +150,7 @@ def a_derivative_rule_that_closes_over_a_tracer(p, xs, h, **options):
 @pytest.mark.parametrize("name", CASES)
 def test_it_equals_the_bare_scan(name):
     def run(**options):
-        return jax.jit(lambda *arguments: CASES[name](*arguments, **options))(*operands())
+        return jit(lambda *arguments: CASES[name](*arguments, **options), options)(*operands())
 
     expected = run(**ORACLE)
     for backend in ("auto", "hoisted"):

@@ -9,7 +9,7 @@ from jax.experimental import checkify
 
 import funcrnn as fr
 from tests.engine.styles import weights
-from tests.support import ORACLE, assert_close, normal, random_params, weighted_sum
+from tests.support import ORACLE, assert_close, jit, normal, random_params, weighted_sum
 
 CELL = fr.lstm(3)
 XS = np.random.default_rng(0).normal(size=(4, 5, 2)).astype(np.float32)
@@ -80,7 +80,7 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformation_equals_that_of_the_bare_scan(name, params):
     def transformed(**options):
-        return jax.jit(lambda *a: TRANSFORMATIONS[name](make_loss(**options), *a))(params, XS, LENGTHS)
+        return jit(lambda *a: TRANSFORMATIONS[name](make_loss(**options), *a), options)(params, XS, LENGTHS)
 
     expected = transformed(**ORACLE)
     for backend in ("fused", "hoisted"):

@@ -17,18 +17,20 @@ def problem(layer):
 
 
 @pytest.mark.parametrize("options", [{}, {"checkpoint": 3, "reverse": True}], ids=str)
-def test_it_equals_the_vjp_for_nested_layers(backend, options):
+def test_it_equals_the_vjp_for_nested_layers(options):
     model = fr.stack(fr.bidirectional(fr.stack(fr.gru(2), fr.lstm(2))), fr.affine(2))
     params, d_outputs, state, d_state = problem(model)
-    gradients = fr.bptt(model, params, XS, d_outputs, state, d_state=d_state, backend=backend, **RAGGED, **options)
 
     def pull_back(*arguments):
         return jax.vjp(lambda *a: fr.unroll(model, *a, **RAGGED, **options, **ORACLE), *arguments)[1](
             (d_outputs, d_state)
         )
 
-    assert_close(tuple(gradients[:3]), jax.jit(pull_back)(params, XS, state))
-    assert jax.tree.map(jnp.shape, gradients.states) == jax.tree.map(lambda _: (2, 4, 2), state)
+    expected = jax.jit(pull_back)(params, XS, state)
+    for backend in ("scan", "fused", "hoisted"):
+        gradients = fr.bptt(model, params, XS, d_outputs, state, d_state=d_state, backend=backend, **RAGGED, **options)
+        assert_close(tuple(gradients[:3]), expected)
+        assert jax.tree.map(jnp.shape, gradients.states) == jax.tree.map(lambda _: (2, 4, 2), state)
 
 
 def test_it_composes_over_chunks_and_states_are_what_the_rest_sends_back(backend):

@@ -55,3 +55,10 @@ def test_a_stateless_layer_runs_no_loop():
     assert "stablehlo.while" not in gradient.lower(params).as_text()
     assert fr.explain(model, params, tokens).forward == "batched"
     assert_close(value_and_gradients(model, params, tokens), value_and_gradients(model, params, tokens, **ORACLE))
+
+
+def test_unrolled_steps_and_those_left_over_equal_the_scan():
+    cell, xs = fr.elman(3), normal(0, 2, 2 * hoisted.UNROLL + 1, 2)
+    arguments, options = (cell, random_params(cell, xs), xs), {"lengths": [xs.shape[1], 5], "reverse": True}
+    expected = value_and_gradients(*arguments, **options, **ORACLE)
+    assert_close(value_and_gradients(*arguments, **options, backend="hoisted"), expected)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from tests.engine.fuzz import runs
+from tests.support import UNOPTIMISED
 
 TOLERANCE = {"float32": 5e-5, "float64": 1e-10}
 DRAWS, AGREEING_DRAWS, NUDGES = 12, 2, 8
@@ -21,10 +22,7 @@ DRAWS, AGREEING_DRAWS, NUDGES = 12, 2, 8
 SMALLEST_SHARE = 0.01
 # Without this XLA may skip a rounding to 16 bits.
 EXACT = {"xla_allow_excess_precision": False}
-QUICK = EXACT | {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-QUICK["xla_cpu_parallel_codegen_split_count"] = 1
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
+QUICK = EXACT | UNOPTIMISED | {"xla_cpu_parallel_codegen_split_count": 1}
 
 
 class Outcome(NamedTuple):

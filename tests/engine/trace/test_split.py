@@ -7,7 +7,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.trace import split
-from tests.support import ORACLE, assert_close, normal, value_and_gradients, weighted_sum
+from tests.support import ORACLE, assert_close, jit, normal, value_and_gradients, weighted_sum
 
 TWO_LARGEST = {
     "top_k": lambda z: z >= jax.lax.top_k(z, 2)[0][:, 1:],
@@ -118,7 +118,7 @@ def test_a_loop_in_chunks_gives_the_same_values_and_gradients(monkeypatch, backe
             return weighted_sum(results), results
 
         params = {"u": normal(1, 3, 3), "w": normal(2, 3, 4), "b": normal(3, 3)}
-        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params, normal(4, 2, 2, 7, 3))
+        return jit(jax.grad(loss, (0, 1), has_aux=True), more)(params, normal(4, 2, 2, 7, 3))
 
     monkeypatch.setattr(split.LoopSplit, "steps_at_once", 3)
     assert_close(gradients(backend=backend), gradients(**ORACLE))

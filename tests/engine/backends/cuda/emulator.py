@@ -1,7 +1,9 @@
 """Runs a generated kernel on the CPU: the same source and headers, with shim/hardware.cuh in place of the GPU."""
 
 import ctypes
+import functools
 import pathlib
+import re
 import subprocess
 import tempfile
 import threading
@@ -14,6 +16,7 @@ from funcrnn.engine.backends.cuda.nvrtc import HEADERS
 from funcrnn.engine.backends.cuda.source import source_of
 
 SHIM = pathlib.Path(__file__).with_name("shim")
+COMPILER = ["c++", "-std=c++17", "-fPIC", "-fvisibility=hidden"]
 ENTRY = """extern "C" __attribute__((visibility("default"))) int launch(int blocks, int shared_bytes, void** values) {
   return shim::launch(loop, blocks, shared_bytes, values);
 }"""
@@ -49,9 +52,19 @@ def _guarded(like):
     return whole, whole[GUARD:-GUARD].view(like.dtype).reshape(like.shape)
 
 
+@functools.cache
+def _standard_headers():
+    """A folder with those that the shim includes, precompiled: parsing them is most of a build."""
+    folder = tempfile.TemporaryDirectory()
+    header = pathlib.Path(folder.name, "standard.h")
+    header.write_text("".join(re.findall(r"#include <.*\n", (SHIM / "hardware.cuh").read_text())))
+    subprocess.run([*COMPILER, "-xc++-header", header], check=True)
+    return folder
+
+
 def _build(source):
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/loop.so"
-        flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{SHIM}", f"-I{HEADERS}"]
-        subprocess.run(["c++", *flags, "-xc++", "-", "-o", path], input=source.encode(), cwd=folder, check=True)
+        flags = ["-shared", "-include", f"{_standard_headers().name}/standard.h", f"-I{SHIM}", f"-I{HEADERS}"]
+        subprocess.run([*COMPILER, *flags, "-xc++", "-", "-o", path], input=source.encode(), cwd=folder, check=True)
         return ctypes.CDLL(path)
