@@ -16,6 +16,12 @@ from funcrnn.cells.lstm import LSTMState
 from funcrnn.cells.mgu import MGU as mgu
 from funcrnn.cells.min_gru import MinGRU as min_gru
 from funcrnn.cells.min_lstm import MinLSTM as min_lstm
+from funcrnn.cells.mixers.gated_delta_net import GatedDeltaNet as gated_delta_net
+from funcrnn.cells.mixers.gla import GLA as gla
+from funcrnn.cells.mixers.mamba import Mamba as mamba
+from funcrnn.cells.mixers.mamba2 import Mamba2 as mamba2
+from funcrnn.cells.mixers.mlstm import MLSTM as mlstm
+from funcrnn.cells.mixers.rg_lru import RGLRU as rg_lru
 from funcrnn.cells.slstm import SLSTM as slstm
 from funcrnn.cells.slstm import SLSTMState
 from funcrnn.cells.sru import SRU as sru
@@ -44,12 +50,14 @@ from funcrnn.layers.embedding import Embedding as embedding
 from funcrnn.layers.losses import MSE as mse
 from funcrnn.layers.losses import SoftmaxCE as softmax_ce
 from funcrnn.layers.normalize import LayerNorm as layer_norm
+from funcrnn.layers.normalize import RMSNorm as rms_norm
 from funcrnn.layers.pool import Last as last
 from funcrnn.layers.pool import pool
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.bptt import Gradients, bptt
 from funcrnn.sequence.explain import Explanation, explain
+from funcrnn.sequence.generate import generate
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
 from funcrnn.train.batch import Batch, Batches
@@ -103,6 +111,9 @@ __all__ = [
     "fit",
     "frame_batches",
     "gate",
+    "gated_delta_net",
+    "generate",
+    "gla",
     "graph",
     "gru",
     "ind_rnn",
@@ -115,9 +126,12 @@ __all__ = [
     "load_model",
     "lru",
     "lstm",
+    "mamba",
+    "mamba2",
     "mgu",
     "min_gru",
     "min_lstm",
+    "mlstm",
     "mse",
     "pack_batches",
     "pad_sequences",
@@ -129,6 +143,8 @@ __all__ = [
     "replace_params",
     "residual",
     "reverse",
+    "rg_lru",
+    "rms_norm",
     "rmsprop",
     "rmsprop_init",
     "rmsprop_step",

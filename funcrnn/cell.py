@@ -63,8 +63,13 @@ class Timeline(Protocol):
         """True when a recurrence must go through `loop`, since its states are watched or checkpointed."""
         ...
 
-    def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        """Runs `cell.step` over time, with the call's mask, resets, key and backend."""
+    def loop(
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+    ) -> tuple[PyTree, State]:
+        """Runs `cell.step` over time, with the call's mask, resets, key and backend.
+
+        `chunked()` gives the same result with no loop over single steps. `backend="auto"` takes it on a GPU or TPU.
+        """
         ...
 
     def member(

@@ -85,7 +85,7 @@ INTEROP_LEVELS = [
     {"__init__"},
     {"load", "export"},
     {"formats"},
-    {"torch", "keras", "onnx", "audio", "jax_libraries"},
+    {"torch", "keras", "onnx", "transformers", "audio", "jax_libraries"},
     {"network"},
     {"files"},
     {"errors"},

@@ -54,7 +54,7 @@ class LinearRecurrent(Recurrent):
         chex.assert_trees_all_equal_shapes(a, b)
         if mask is not None:
             a, b = _where(mask, a, self.one()), _where(mask, b, _zero(b))
-        cuts, last_cut = _cuts(resets, axis, timeline.reverse)
+        cuts, last_cut = running_cuts(resets, axis, timeline.reverse)
         hs = self._every_state(a, b, cuts, h, axis, timeline.reverse)
         ys = self.output(params, xs, self.readout(params, xs, hs))
         h = jax.tree.map(lambda leaf: lax.index_in_dim(leaf, 0 if timeline.reverse else -1, axis, keepdims=False), hs)
@@ -74,7 +74,7 @@ class LinearRecurrent(Recurrent):
         return self._advanced(a, b, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis), h), cuts)
 
 
-def _cuts(resets: Array | None, axis: int, reverse: bool) -> tuple[Array | None, Array | None]:
+def running_cuts(resets: Array | None, axis: int, reverse: bool) -> tuple[Array | None, Array | None]:
     """Whether the state is reset before each step, and after the last, in the order of running."""
     if resets is None or not reverse:
         return resets, None

@@ -84,10 +84,10 @@ class Recurrent(Builtin, Cell):
 
     def initial_state(self, params: Params, x: PyTree) -> State:
         self.check_input(params, x)
-        return self.zero_state(lambda size: jnp.zeros((*x.shape[:-1], size), sum_type(x, params["w"])))
+        return self.zero_state(lambda *sizes: jnp.zeros((*x.shape[:-1], *sizes), sum_type(x, params["w"])))
 
     def zero_state(self, zeros: Any) -> State:
-        """The state's structure, from a function that makes a leaf of a given width."""
+        """The state's structure, from a function that makes a leaf with the given sizes after the batch axis."""
         named = self.state_type
         return named(*(zeros(self.size) for _ in named._fields)) if named else zeros(self.size)
 
@@ -99,11 +99,12 @@ class Recurrent(Builtin, Cell):
     def check_input(self, params: Params, x: PyTree) -> None:
         width = features(self, x)
         self.check_rank(x)
-        w_shape = getattr(params.get("w"), "shape", ()) if isinstance(params, Mapping) else ()
-        if len(w_shape) >= 2 and w_shape[-1] == self.gates * self.size:
-            check_width(self, x, w_shape[-2])
         layout = self.layout(width).items()
-        check_params(self, params, {name: (*shape[:-1], blocks * shape[-1]) for name, (_, shape, blocks) in layout})
+        shapes = {name: (*shape[:-1], blocks * shape[-1]) for name, (_, shape, blocks) in layout}
+        w_shape = getattr(params.get("w"), "shape", ()) if isinstance(params, Mapping) else ()
+        if len(w_shape) >= 2 and w_shape[-1] == shapes["w"][-1]:
+            check_width(self, x, w_shape[-2])
+        check_params(self, params, shapes)
 
     def check_rank(self, x: Array) -> None:
         if len(x.shape) != 2:
@@ -117,20 +118,28 @@ class Recurrent(Builtin, Cell):
     def checked_state(self, params: Params, x: Array, state: State) -> Any:
         """Checks a step's arguments. Returns the state, or the initial one for None, in the type of the sums."""
         self.check_input(params, x)
-        like = self.zero_state(lambda size: jax.ShapeDtypeStruct((*x.shape[:-1], size), sum_type(x, params["w"])))
+        dtype = sum_type(x, params["w"])
+        like = self.zero_state(lambda *sizes: jax.ShapeDtypeStruct((*x.shape[:-1], *sizes), dtype))
         expected, structure = jax.tree.flatten(like)
         state = self.initial_state(params, x) if state is None else state
-        leaves = list(state) if isinstance(state, tuple | list) and isinstance(like, tuple) else [state]
+        leaves = _parts(state, like)
         if [getattr(leaf, "shape", None) for leaf in leaves] != [leaf.shape for leaf in expected]:
             raise ValueError(
                 f"{self!r} needs a state of {describe(like)} for a step of {describe(x)}; received {describe(state)}. "
                 "Pass None to start, or the state that the last call returned for this batch."
             )
-        return structure.unflatten(jnp.asarray(leaf).astype(expected[0].dtype) for leaf in leaves)
+        return structure.unflatten(jnp.asarray(leaf).astype(dtype) for leaf in leaves)
 
     def output(self, params: Params, x: Array, h: Array) -> Array:
         """h, in the promoted type of the input and the weights."""
         return h.astype(output_type(x, params["w"]))
+
+
+def _parts(state: State, like: State) -> list[Any]:
+    """The arrays of a state, in which a plain tuple or list may stand for a named one."""
+    if isinstance(state, tuple | list) and isinstance(like, tuple) and len(state) == len(like):
+        return [leaf for pair in zip(state, like, strict=True) for leaf in _parts(*pair)]
+    return [state]
 
 
 def with_keep(params: Params, keep: Array) -> Params:

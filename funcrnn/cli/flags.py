@@ -50,6 +50,7 @@ def flag(name: str) -> str:
 
 
 _COUNT, _SEED = _between(1, 10**9), _between(0, 2**32 - 1)
+_CELL = "the recurrent layer; mamba and those after it go in residual blocks"
 _RECIPE_FLAGS = {
     "steps": (_COUNT, "training steps in all"),
     "hidden": (_between(1, 8192), "units in each recurrent layer"),
@@ -78,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
     add("file", nargs="?", metavar="FILE", help="a text file (default: Python's own help topics)")
     add("--out", default="model.safetensors", metavar="MODEL", help="the file to write (default: %(default)s)")
     add("--resume", action="store_true", help="go on from MODEL, with its settings, if it exists")
-    add("--cell", choices=CELLS, default=argparse.SUPPRESS, help=f"the recurrent cell (default: {Recipe.cell})")
+    add("--cell", choices=CELLS, default=argparse.SUPPRESS, help=f"{_CELL} (default: {Recipe.cell})")
     for name, (read, meaning) in _RECIPE_FLAGS.items():
         meaning += "" if getattr(Recipe, name) is None else f" (default: {getattr(Recipe, name)})"
         add(flag(name), type=read, default=argparse.SUPPRESS, metavar="N", help=meaning)

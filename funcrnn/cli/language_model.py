@@ -17,7 +17,8 @@ import funcrnn as fr
 from funcrnn.cell import Params, State
 from funcrnn.cli.text import TokenizedText, encode
 
-CELLS = {"lstm": fr.lstm, "gru": fr.gru, "elman": fr.elman}
+_MIXERS = {name: getattr(fr, name) for name in ("mamba", "mamba2", "gated_delta_net", "gla", "mlstm", "rg_lru")}
+CELLS = {"lstm": fr.lstm, "gru": fr.gru, "elman": fr.elman, **_MIXERS}
 _GATES = {"lstm": 4, "gru": 3, "elman": 1}
 _SAMPLED_AT_ONCE = 256
 
@@ -42,12 +43,21 @@ class Recipe:
 
     def model(self, vocabulary: int) -> Any:
         layer = [CELLS[self.cell](self.hidden), *([fr.dropout(self.dropout)] if self.dropout else [])]
-        return fr.stack(fr.embedding(vocabulary, self.embedding), *layer * self.layers, fr.affine(vocabulary))
+        embedding, head = fr.embedding(vocabulary, self.embedding), fr.affine(vocabulary)
+        if self.cell not in _MIXERS:
+            return fr.stack(embedding, *layer * self.layers, head)
+        blocks = {f"block_{index}": fr.residual(fr.stack(fr.rms_norm(), *layer)) for index in range(self.layers)}
+        return fr.stack(embedding, fr.affine(self.hidden), **blocks, norm=fr.rms_norm(), head=head)
 
     def least_bytes(self, vocabulary: int, devices: int) -> int:
         """A lower bound on what a training step holds on each device, in float32."""
-        gates = _GATES[self.cell] * self.hidden
-        weights = gates * (self.embedding + (2 * self.layers - 1) * self.hidden)
+        if self.cell in _MIXERS:
+            shapes = jax.eval_shape(CELLS[self.cell](self.hidden).init, jax.random.key(0), np.zeros(self.hidden, "f"))
+            gates, each_layer = shapes["w"].shape[1], sum(leaf.size for leaf in shapes.values())
+            weights = self.embedding * self.hidden + self.layers * each_layer
+        else:
+            gates = _GATES[self.cell] * self.hidden
+            weights = gates * (self.embedding + (2 * self.layers - 1) * self.hidden)
         weights += vocabulary * (self.embedding + self.hidden)
         each_character = self.embedding + self.layers * (gates + self.hidden) + gates + 2 * vocabulary
         # The weights and their mean squares, before and after the step, and the gradient.
@@ -65,7 +75,8 @@ class Recipe:
 def loss(model: Any, params: Params, batch: fr.Batch, state: State, key: Any = None) -> tuple[dict[str, Any], State]:
     """Nats for each next character. Padding comes only at the streams' ends, so the loop itself needs no mask."""
     inputs, targets = (tokens.astype(jnp.int32) for tokens in batch.data)
-    state = jax.tree.map(lambda carried: jnp.where(jnp.asarray(batch.resets)[:, :1], 0, carried), state)
+    starts = jnp.asarray(batch.resets)[:, 0]
+    state = jax.tree.map(lambda carried: jnp.where(starts.reshape(-1, *[1] * (carried.ndim - 1)), 0, carried), state)
     logits, state = fr.unroll(model, params, inputs, state, key=key)
     nats = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     return {"loss": nats.mean(where=batch.mask), "weight": batch.mask.sum()}, state
@@ -140,21 +151,12 @@ def sample(path: str, prompt: str, length: int, temperature: float, seed: int) -
     alphabet, params = saved.metadata["alphabet"], saved.result
     model = recipe.model(len(alphabet))
     tokens = encode(prompt or ("\n" if "\n" in alphabet else alphabet[0]), alphabet)
-    logits, state = fr.unroll(model, params, tokens[None, :_SAMPLED_AT_ONCE])
-    for done in range(_SAMPLED_AT_ONCE, len(tokens), _SAMPLED_AT_ONCE):  # a long prompt's logits would fill the memory
-        logits, state = fr.unroll(model, params, tokens[None, done : done + _SAMPLED_AT_ONCE], state)
-
-    @jax.jit
-    def write(params: Params, carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-        def step(carry: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            logits, state = carry
-            token = jnp.argmax(logits + temperature * jax.random.gumbel(key, logits.shape), axis=-1)
-            return model.step(params, token, state), token[0]
-
-        return jax.lax.scan(step, carry, jax.random.split(key, _SAMPLED_AT_ONCE))
-
+    state, known = model.initial_state(params, tokens[:1]), tokens[None, :-1]
+    for done in range(0, known.shape[1], _SAMPLED_AT_ONCE):  # a long prompt's logits would fill the memory
+        state = fr.unroll(model, params, known[:, done : done + _SAMPLED_AT_ONCE], state)[1]
     yield prompt
-    carry = logits[:, -1], state
+    written = tokens[None]
     for done in range(0, length, _SAMPLED_AT_ONCE):
-        carry, written = write(params, carry, jax.random.fold_in(jax.random.key(seed), done))
-        yield "".join(alphabet[token] for token in written.tolist()[: length - done])
+        choices = {"key": jax.random.fold_in(jax.random.key(seed), done), "temperature": temperature}
+        written, state = fr.generate(model, params, written[:, -1:], _SAMPLED_AT_ONCE, state, **choices)
+        yield "".join(alphabet[token] for token in written.tolist()[0][: length - done])

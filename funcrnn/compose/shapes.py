@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,7 +50,9 @@ class _SingleStep:
     for_shapes = True
     needs_every_state = True
 
-    def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+    def loop(
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+    ) -> tuple[PyTree, State]:
         x = jax.tree.map(lambda leaf: leaf[:, 0], xs)
         y, state = call_step(cell, params, x, state, None)
         return as_sequence(y), state

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 from funcrnn.interop.audio import guitarml, nam, rtneural
 from funcrnn.interop.errors import Refusal, about, as_damage
 from funcrnn.interop.files import arrays, unreadable
-from funcrnn.interop.files.source import ModelFile, ascii_start, first_bytes, read_json, refuse_placeholder
+from funcrnn.interop.files.source import LazyArray, ModelFile, ascii_start, first_bytes, read_json, refuse_placeholder
 from funcrnn.interop.keras import archive as keras_archive
 from funcrnn.interop.keras import h5, tfjs
 from funcrnn.interop.keras import live as keras_live
@@ -20,6 +21,7 @@ from funcrnn.interop.onnx import read as onnx_file
 from funcrnn.interop.torch import checkpoint
 from funcrnn.interop.torch import layout as torch_layout
 from funcrnn.interop.torch import live as torch_live
+from funcrnn.interop.transformers import folder as transformers_folder
 
 Format = tuple[str, Callable[[ModelFile], ModelContents]]
 
@@ -71,8 +73,19 @@ def _model_in(folder: pathlib.Path) -> tuple[pathlib.Path, Format | None]:
         return folder / "config.json", ("Keras", keras_archive.read_folder)
     if "model.json" in names:
         return folder / "model.json", None
+    if transformers_folder.is_model(names):
+        return folder / "config.json", ("Transformers", functools.partial(transformers_folder.read, _arrays_in))
     unreadable.refuse_by_names(names)
-    raise Refusal(f"it is a folder with no model.json and no Keras model in it; pass the model's file, of {names[:8]}")
+    raise Refusal(
+        f"it is a folder with no model.json and no Keras or Transformers model in it; "
+        f"pass the model's file, of {names[:8]}"
+    )
+
+
+def _arrays_in(source: ModelFile) -> dict[str, LazyArray]:
+    name, read = _format(source)
+    with as_damage(name):
+        return read(source).arrays
 
 
 def _format(source: ModelFile) -> Format:

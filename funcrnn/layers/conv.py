@@ -15,7 +15,16 @@ from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.checks import check_choice, check_params, check_width, features
 from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
 from funcrnn.layers.products import along_rows, dot, output_type, plus_bias, sum_type
-from funcrnn.layers.sliding import Sliding, WholeSequence, gathered, in_call_order, in_running_order, scattered, slide
+from funcrnn.layers.sliding import (
+    Sliding,
+    WholeSequence,
+    gathered,
+    in_call_order,
+    in_running_order,
+    scattered,
+    slide,
+    zero_unless,
+)
 
 # Up to this kernel size, a depthwise convolution is a sum of shifted copies, which XLA fuses into one pass.
 _MOST_SHIFTS = 32
@@ -106,14 +115,24 @@ class Conv(Builtin):
         if x.ndim != rank:
             raise ValueError(f"{self!r} takes sequences of (B, T, D), or steps of (B, D); received {describe(x)}.")
 
-    def convolved(self, params: Params, padded: Array) -> Array:
-        """(B, windows, size) in the type of the sums, from (B, T, D) that needs no more padding."""
+    def by_shifts(self, params: Params) -> bool:
+        return params["w"].shape[1] == 1 and self.groups == self.size and self.kernel <= _MOST_SHIFTS
+
+    def convolved(self, params: Params, padded: Array, episodes: Array | None = None) -> Array:
+        """(B, windows, size) in the type of the sums, from (B, T, D) that needs no more padding.
+
+        With `episodes` (B, T), which needs `by_shifts`, a window reads only the episode of its last step.
+        """
         dtype = sum_type(padded, params["w"])
         padded, w = padded.astype(dtype), jnp.asarray(params["w"]).astype(dtype)
-        if w.shape[1] == 1 and self.groups == self.size and self.kernel <= _MOST_SHIFTS:
+        if self.by_shifts(params):
             reach = padded.shape[1] - self.span + 1
             starts = range(0, self.span, self.dilation)
-            ys = _depthwise([lax.slice_in_dim(padded, k, k + reach, self.stride, 1) for k in starts], w)
+            taps = [lax.slice_in_dim(padded, k, k + reach, self.stride, 1) for k in starts]
+            if episodes is not None:
+                own = episodes[:, self.span - 1 :]
+                taps = [zero_unless(episodes[:, k : k + reach] == own, a) for k, a in zip(starts, taps, strict=True)]
+            ys = _depthwise(taps, w)
         else:
             layout = "NWC", "WIO", "NWC"
             ys = lax.conv_general_dilated(padded, w, [self.stride], "VALID", None, [self.dilation], layout, self.groups)
@@ -146,17 +165,30 @@ class CausalConv(Conv, Cell):
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         is_sequence = getattr(xs, "ndim", 0) == 3 and xs.shape[timeline.time_axis] != 0
-        if not is_sequence or self.span == 1 or timeline.resets is not None or timeline.needs_every_state:
+        if not is_sequence or self.span == 1 or timeline.needs_every_state:
             return timeline.loop(self, params, xs, state)
-        xs, mask = in_running_order(timeline, (xs, timeline.mask))
-        state, steps = self._checked_state(params, xs[:, 0], state), xs.shape[1]
-        valid = xs if mask is None else gathered(xs, mask, jnp.arange(steps, dtype=jnp.int32)[None])[0]
-        padded = jnp.concatenate([state, valid.astype(state.dtype)], 1)
-        ys = self.convolved(params, padded).astype(output_type(xs, params["w"]))
+        first = self._checked_state(params, lax.index_in_dim(xs, 0, timeline.time_axis, keepdims=False), state)
+        if timeline.resets is not None and not self.by_shifts(params):
+            return timeline.loop(self, params, xs, state)
+        xs, mask, resets = in_running_order(timeline, (xs, timeline.mask, timeline.resets))
+        steps = xs.shape[1]
+
+        def after(before: Array, sequence: Array) -> Array:
+            valid = sequence if mask is None else gathered(sequence, mask, jnp.arange(steps, dtype=jnp.int32)[None])[0]
+            return jnp.concatenate([before, valid.astype(before.dtype)], 1)
+
+        padded, episodes = after(first, xs), None
+        kept = padded
+        if resets is not None:
+            counts = jnp.cumsum(resets, 1, jnp.int32)
+            numbers = counts - resets.astype(jnp.int32) if timeline.reverse else counts
+            episodes = after(jnp.zeros(first.shape[:2], jnp.int32), numbers)
+            kept = zero_unless(episodes == counts[:, -1:], padded)
+        ys = self.convolved(params, padded, episodes).astype(output_type(xs, params["w"]))
         if mask is None:
-            return in_call_order(timeline, ys), padded[:, steps:]
+            return in_call_order(timeline, ys), kept[:, steps:]
         newest = mask.sum(1, jnp.int32, keepdims=True) + jnp.arange(self.span - 1, dtype=jnp.int32)[None]
-        return in_call_order(timeline, scattered(ys, mask)), jnp.take_along_axis(padded, newest[..., None], 1)
+        return in_call_order(timeline, scattered(ys, mask)), jnp.take_along_axis(kept, newest[..., None], 1)
 
     def _product(self, taps: Array, w: Array) -> Array:
         """For taps of (B, kernel, D)."""

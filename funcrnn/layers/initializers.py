@@ -21,6 +21,15 @@ def glorot(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.nn.initializers.glorot_uniform()(key, shape, dtype)
 
 
+def lecun(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    return jax.nn.initializers.lecun_normal()(key, shape, dtype)
+
+
+def fan_in_uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Within ±1 / √rows, as PyTorch draws a linear layer."""
+    return jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
+
+
 def orthogonal(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     return jax.nn.initializers.orthogonal()(key, shape, dtype)
 

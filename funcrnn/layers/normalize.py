@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Layer normalisation, and root mean square normalisation."""
 
 from __future__ import annotations
 
@@ -38,8 +38,7 @@ class LayerNorm(Stateless):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (is_number(self.epsilon) and self.epsilon >= 0):
-            raise ValueError(f"layer_norm: `epsilon` must be a number of 0 or more; received {self.epsilon!r}.")
+        _check_epsilon(self)
 
     def init(self, key: Array, xs: PyTree) -> Params:
         width = features(self, xs)
@@ -59,6 +58,51 @@ class LayerNorm(Stateless):
         dunit = dy * along_rows(params["w"], dy)
         dx = scale * (dunit - _mean(dunit) - unit * _mean(dunit * unit))
         return {"w": sum_rows(dy * unit), **bias_gradient(dy, params)}, dx, None
+
+
+@settings
+class RMSNorm(Stateless):
+    """Root mean square normalisation over the last axis (Zhang and Sennrich, 2019, arXiv:1910.07467).
+
+        y = w ⊙ x / √(mean(x²) + ε)
+
+    x is (..., D); `w` is (D), and starts at 1.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> layer, x = fr.rms_norm(), jnp.array([[0.0, 0.0, 0.0, 30.0]])
+    >>> layer.step(layer.init(jax.random.key(0), x), x)[0].round(3).tolist()
+    [[0.0, 0.0, 0.0, 2.0]]
+    """
+
+    _: dataclasses.KW_ONLY
+    dtype: Any = None
+    epsilon: float = EPSILON
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_epsilon(self)
+
+    @property
+    def constructor(self) -> str:
+        return "rms_norm"
+
+    def init(self, key: Array, xs: PyTree) -> Params:
+        return {"w": draw(ones, key, self.dtype, features(self, xs))}
+
+    def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
+        check_params(self, params, {"w": (None,)})
+        check_width(self, x, params["w"].shape[0])
+        unit = rms_normalized(jnp.asarray(x).astype(sum_type(x, params["w"])), float(self.epsilon))
+        return (unit * along_rows(params["w"], unit)).astype(output_type(x, params["w"])), None
+
+
+def _check_epsilon(layer: LayerNorm | RMSNorm) -> None:
+    if not (is_number(layer.epsilon) and layer.epsilon >= 0):
+        raise ValueError(f"{layer.constructor}: `epsilon` must be a number of 0 or more; received {layer.epsilon!r}.")
+
+
+def rms_normalized(x: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(_mean(x * x) + epsilon)
 
 
 def standardized(x: Array, epsilon: float = EPSILON) -> tuple[Array, Array]:

@@ -57,13 +57,18 @@ def dot(x: Array, w: Any) -> Array:
     return _contract(x, (x.ndim - 1,), w, (0,), weights=w)
 
 
+def dot_transposed(x: Array, w: Array) -> Array:
+    """xWᵀ, for x (..., D) and W (N, D)."""
+    return _contract(x, (x.ndim - 1,), w, (1,), weights=w)
+
+
 def dot_backward(x: Array, w: Any, da: Array) -> tuple[Array, Any]:
     """The gradients of `dot`: dx = da Wᵀ and dW = xᵀ da."""
     if isinstance(w, DroppedRows):
         dx, dw = dot_backward(w.drop(x), w.weights, da)
         return w.drop(dx), DroppedRows(dw, jnp.zeros_like(w.keep))
     rows = tuple(range(x.ndim - 1))
-    return _contract(da, (da.ndim - 1,), w, (1,), weights=w), _contract(x, rows, da, rows, weights=w)
+    return dot_transposed(da, w), _contract(x, rows, da, rows, weights=w)
 
 
 def join(blocks: list[Any]) -> Any:

@@ -21,6 +21,7 @@ _MEANINGS = {
     "fused": "fused loop",
     "hoisted": "hoisted scan",
     "scan": "lax.scan",
+    "chunked": "chunked form",
     "batched": "all steps at once",
 }
 
@@ -52,7 +53,7 @@ class Explanation:
 
     @property
     def forward(self) -> str:
-        """The slowest path that any loop takes forward: "scan", "hoisted" or "fused"; "batched" if there is no loop."""
+        """The slowest path that any loop takes forward: "scan", "hoisted", "fused" or "chunked"; else "batched"."""
         return _slowest([loop.forward for loop in self.loops])
 
     @property
@@ -111,7 +112,10 @@ def explain(
     platform, devices = _placement((params, arrays))
     loops: dict[tuple[str, ...], LoopReport] = {}
 
-    def observe(names: tuple[str, ...], run: LoopCall) -> None:
+    def observe(names: tuple[str, ...], run: LoopCall, has_chunked_form: bool = False) -> None:
+        if has_chunked_form and platform != "cpu":
+            loops[names] = LoopReport("/".join(names), "chunked", "chunked", None, None, False)
+            return
         (forward, why_forward), (backward, why_backward), handwritten = run.describe(
             platform, PARTITIONED if devices > 1 else None
         )
@@ -139,4 +143,4 @@ def _placement(tree: PyTree) -> tuple[str, int]:
 
 
 def _slowest(paths: list[str]) -> str:
-    return next((path for path in ("scan", "hoisted", "fused") if path in paths), "batched")
+    return next((path for path in ("scan", "hoisted", "fused", "chunked") if path in paths), "batched")

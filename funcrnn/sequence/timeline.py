@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
-from funcrnn.engine.run import LoopCall
 from funcrnn.engine.trace.masking import fill_inactive
 from funcrnn.retiming import Steps, on_common_steps, on_steps, without_final
 from funcrnn.sequence.chunks import run_in_chunks
@@ -54,7 +54,7 @@ class Unrolling:
     start: Any = 0
     probes: Probes = NO_PROBES
     names: tuple[str, ...] = ()
-    observer: Callable[[tuple[str, ...], LoopCall], None] | None = None
+    observer: Callable[..., None] | None = None
     checks: DeferredChecks | None = None
     has_time: bool = True
 
@@ -105,8 +105,15 @@ class Unrolling:
     def without_padding(self, xs: PyTree) -> PyTree:
         return xs if self.mask is None else fill_inactive(xs, self.mask, self.time_axis, self.reverse)
 
-    def loop(self, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        return run_loop(self, cell, params, xs, state)
+    def loop(
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+    ) -> tuple[PyTree, State]:
+        if chunked is None or self.backend != "auto" or self.needs_every_state:
+            return run_loop(self, cell, params, xs, state)
+        if self.observer is not None:
+            observer = functools.partial(self.observer, has_chunked_form=True)
+            return run_loop(dataclasses.replace(self, observer=observer), cell, params, xs, state)
+        return jax.lax.platform_dependent(cpu=lambda: run_loop(self, cell, params, xs, state), default=chunked)
 
     def _in_chunks(self, length: int, layer: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         def run_chunk(start: Any, steps: int, along_time: Any, state: State, is_first: bool) -> tuple[PyTree, State]:

@@ -41,6 +41,13 @@ def test_it_learns_a_text_and_writes_it_back(run):
     assert written == (0, TEXT[:300] + "\n", "")
 
 
+def test_a_mixing_layer_learns_it_in_residual_blocks(run):
+    assert run("train", "text", *TINY, "--cell", "gated_delta_net", "--steps", 60, "--dropout", 0.01)[0] == 0
+    assert list(fr.load("model.safetensors").params["block_0"]) == ["gated_delta_net_0", "rms_norm_0"]
+    written = run("sample", "model.safetensors", "--prompt", "the ca", "--length", 44, "--temperature", 0)
+    assert written == (0, TEXT[:50] + "\n", "")
+
+
 def test_the_last_line_is_the_loss_on_the_last_tenth(run):
     torch = pytest.importorskip("torch")
     out = run("train", "text", *TINY, "--steps", 5, "--batch-size", 1, "--quiet")[1]

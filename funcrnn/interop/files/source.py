@@ -38,9 +38,10 @@ class LazyArray(functools.partial[np.ndarray]):
 class ModelFile(contextlib.ExitStack):
     """A model file and the files beside it that it names, with an account of the bytes decoded from them."""
 
-    def __init__(self, path: pathlib.Path) -> None:
+    def __init__(self, path: pathlib.Path, most_bytes: float | None = None) -> None:
         super().__init__()
         self.path = path
+        self._most_bytes = most_bytes or MAX_BYTES
         self._sizes = {path: path.stat().st_size}
         self._decoded = 0
 
@@ -50,7 +51,7 @@ class ModelFile(contextlib.ExitStack):
             raise Refusal(f"{what!r} declares a shape that no array can have; the file is damaged")
         size = math.prod(shape) * itemsize
         self._decoded += size
-        limit = min(MAX_BYTES, max(FREE_BYTES, MAX_EXPANSION * sum(self._sizes.values())))
+        limit = min(self._most_bytes, max(FREE_BYTES, MAX_EXPANSION * sum(self._sizes.values())))
         if self._decoded > limit:
             raise Refusal(
                 f"{what!r} declares {size:,} bytes, which passes the limit of {limit:,} decoded bytes for a file of "

@@ -1,0 +1,1 @@
+"""Whole mixing layers around a linear recurrence: one paper a file. `mixer.py` runs them, on a loop or in chunks."""

@@ -1,0 +1,105 @@
+"""The linear recurrences with no loop over single steps, for accelerators. Sequences are (B, T, ...).
+
+Every exponent is a plain sum of log decays, which are at most 0. None is a difference of two running sums: that
+overflows under strong decay, loses the small terms beside a large one, and has no value at a cut, where one is −∞.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funcrnn.cell import PyTree
+
+CHUNK = 64
+
+
+def linear_attention(
+    S: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None = None
+) -> tuple[Array, Array]:
+    """S' = diag(eᵍ) S + k uᵀ and y = S'ᵀq, where u is v, or with `beta` the delta rule's β(v − (eᵍS)ᵀk).
+
+    S is (B, heads..., K, V). The last axis of q and k is K, of v is V, of g is K or 1, and of beta is 1. An axis of
+    heads along which q and k do not differ may have size 1 in them.
+    """
+    length = q.shape[1]
+    q, k, v, g, beta = jax.tree.map(lambda a: jnp.moveaxis(_in_chunks(a), 2, -2), (q, k, v, g, beta))
+    since_start, until_end = jnp.exp(jnp.cumsum(g, -2)), jnp.exp(_sum_of_later(g))
+    one_decay, w = g.shape[-1] == 1, None
+    if beta is not None:
+        # u = v − wS within a chunk. A power series in place of the solve would overflow where keys repeat.
+        sides = beta * jnp.concatenate([v, k * since_start], -1)
+        solved = lax.linalg.triangular_solve(
+            beta * _scores(k, k, g), sides, left_side=True, lower=True, unit_diagonal=True
+        )
+        v, w = jnp.split(solved, [v.shape[-1]], -1)
+
+    def carry_on(S: Array, chunk: Any) -> tuple[Array, Any]:
+        k, v, w, until_end, decay = chunk
+        u = v if w is None else v - w @ S
+        added = k.mT @ (u * until_end) if one_decay else (k * until_end).mT @ u
+        return decay.mT * S + added, (S, u)
+
+    S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, since_start[..., -1:, :]))
+    from_before = (q @ starts) * since_start if one_decay else (q * since_start) @ starts
+    return _from_chunks(jnp.moveaxis(from_before + _scores(q, k, g) @ u, -2, 2), length), S
+
+
+def diagonal(
+    h: Array, inputs: PyTree, coefficients: Callable[[Any], tuple[Array, Array]], read: Callable[[Array, Any], Array]
+) -> tuple[Array, Array]:
+    """h' = eᵍ ⊙ h + b and y = read(h', inputs), where g, b = coefficients(inputs), and inputs of zero change nothing.
+
+    Only one chunk's states exist at a time, in the backward pass too.
+    """
+
+    def compose(earlier: Any, later: Any) -> Any:
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    def carry_on(h: Array, chunk: PyTree) -> tuple[Array, Array]:
+        g, b = coefficients(chunk)
+        a, b = lax.associative_scan(compose, (jnp.exp(g), b), axis=1)
+        hs = a * h[:, None] + b
+        return hs[:, -1], read(hs, chunk)
+
+    h, ys = lax.scan(jax.checkpoint(carry_on, prevent_cse=False), h, jax.tree.map(_in_chunks, inputs))
+    return _from_chunks(ys, jax.tree.leaves(inputs)[0].shape[1]), h
+
+
+def _scores(q: Array, k: Array, g: Array) -> Array:
+    """qₜ · (exp(gₛ₊₁ + … + gₜ) ⊙ kₛ) at [t, s], and 0 where s is after t. The operands are (..., C, K)."""
+    size = g.shape[-2]
+    if g.shape[-1] == 1:
+        between = jnp.cumsum(jnp.tril(jnp.broadcast_to(g, (*g.shape[:-1], size)), -1), -2)
+        return jnp.tril((q @ k.mT) * jnp.exp(between))
+    # With a decay for each key, a block is a product only if its decays are split at a step that lies between its
+    # keys and its queries. So the triangle is built by doubling: two small ones, and the square under the first.
+    blocks, half = (q * k).sum(-1)[..., None, None], 1
+    while half < size:
+        (_, late_q), (early_k, _), (early_g, late_g) = (
+            jnp.unstack(a.reshape(*a.shape[:-2], -1, 2, half, a.shape[-1]), axis=-3) for a in (q, k, g)
+        )
+        square = (late_q * jnp.exp(jnp.cumsum(late_g, -2))) @ (early_k * jnp.exp(_sum_of_later(early_g))).mT
+        early, late = jnp.unstack(blocks.reshape(*blocks.shape[:-3], -1, 2, half, half), axis=-3)
+        blocks, half = jnp.block([[early, jnp.zeros_like(square)], [square, late]]), 2 * half
+    return blocks.squeeze(-3)
+
+
+def _sum_of_later(g: Array) -> Array:
+    later = jnp.concatenate([g[..., 1:, :], jnp.zeros_like(g[..., :1, :])], -2)
+    return lax.cumsum(later, g.ndim - 2, reverse=True)
+
+
+def _in_chunks(a: Array) -> Array:
+    """(B, T, ...) as (chunks, B, C, ...), with zeros after the end. C is a power of two."""
+    size = min(CHUNK, 1 << (a.shape[1] - 1).bit_length())
+    a = jnp.pad(a, [(0, 0), (0, -a.shape[1] % size), *[(0, 0)] * (a.ndim - 2)])
+    return a.reshape(a.shape[0], a.shape[1] // size, size, *a.shape[2:]).swapaxes(0, 1)
+
+
+def _from_chunks(a: Array, length: int) -> Array:
+    return lax.collapse(a.swapaxes(0, 1), 1, 3)[:, :length]

@@ -1,0 +1,1 @@
+"""Hugging Face Transformers: the folders that `save_pretrained` writes."""

@@ -1,0 +1,196 @@
+"""`generate`: reads a prompt, and then feeds a model its own tokens."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
+from funcrnn.display import describe
+from funcrnn.engine.trace.masking import by_row
+from funcrnn.sequence.arguments import as_layer, check_arguments, check_values
+from funcrnn.sequence.call import is_built_in
+from funcrnn.sequence.sampling import drawn, seeds_of
+from funcrnn.sequence.states import first_state
+from funcrnn.sequence.unroll import unroll
+
+_STEPS_BETWEEN_LOOKS = 64  # at whether every row has stopped
+
+
+class _Choices(NamedTuple):
+    """The arguments that may change without compiling again. The key is None for the likeliest tokens."""
+
+    key: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    stop: Any
+
+
+def generate(
+    layer: Layer | Callable[..., Any],
+    params: Params,
+    prompt: ArrayLike | Any,
+    steps: int,
+    state: State = None,
+    *,
+    key: Array | None = None,
+    temperature: float | Array = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop: int | Sequence[int] | None = None,
+    lengths: ArrayLike | Any = None,
+) -> tuple[Array, State]:
+    """Continues a prompt, with a model whose step maps tokens (B,) to logits (B, V). Dropout is off.
+
+    Args:
+        prompt: (B, T) token ids, or (T,) for one sequence. Each row needs at least one.
+        steps: the number of new tokens.
+        state: the state before the prompt, as for `unroll`.
+        key: needed unless the temperature is 0.
+        temperature: divides the logits. 0 takes the likeliest token.
+        top_k: draws from the k likeliest tokens, and any that tie with them.
+        top_p: draws from the fewest likeliest tokens whose probabilities, after `top_k`, add up to this.
+        stop: a token, or several. A row that draws one repeats it to the end, and its state is held. The work ends soon
+            after every row has stopped.
+        lengths: (B,), for prompts that are padded at their ends.
+
+    Returns:
+        The new tokens, (B, steps), and the state that has read all but the last of them. So to go on, pass that state
+        and a prompt that starts with `tokens[:, -1:]`.
+
+    >>> import funcrnn as fr, jax
+    >>> def count(params, token, state):
+    ...     return jax.nn.one_hot((token + 1) % 10, 10), state
+    >>> fr.generate(count, None, [[3, 4], [7, 0]], 5, lengths=[2, 1], temperature=0, stop=0)[0].tolist()
+    [[5, 6, 7, 8, 9], [8, 9, 0, 0, 0]]
+    """
+    cell = as_layer(layer)
+    if not isinstance(cell, Cell):
+        raise TypeError(
+            f"generate needs a model that runs one step at a time; {cell!r} needs the whole sequence. "
+            "Leave out the layers that look ahead or pool over time."
+        )
+    if not _is_integer(steps) or steps < 0:
+        raise ValueError(f"steps must be a Python integer, 0 or more (static under jit); received {steps!r}.")
+    ids, lengths = _checked_prompt(cell, prompt, lengths)
+    choices = _checked_choices(key, temperature, top_k, top_p, stop)
+    traceable = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
+    run = _compiled if traceable and is_built_in(cell) else _generate
+    if ids.ndim == 2:
+        return run(cell, int(steps), params, ids, lengths, state, choices)
+    ids, lengths, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, lengths, state))
+    return jax.tree.map(lambda leaf: leaf[0], run(cell, int(steps), params, ids, lengths, state, choices))
+
+
+def _generate(
+    cell: Cell, steps: int, params: Params, prompt: Array, lengths: Any, state: State, choices: _Choices
+) -> tuple[Array, State]:
+    rows, length = prompt.shape
+    before = None if lengths is None else jnp.clip(lengths, 1, length) - 1
+    token = prompt[:, -1] if before is None else jnp.take_along_axis(prompt, before[:, None], 1)[:, 0]
+    if length > 1:
+        state = unroll(cell, params, prompt[:, :-1], state, lengths=before)[1]
+    state = first_state(cell, params, token, state, rows, None)
+
+    def step(fixed: Any, seeds: Array | None, carry: Any) -> tuple[Array, Any]:
+        (params, choices), (token, state, left) = fixed, carry
+        logits, new_state = call_step(cell, params, token, state, None)
+        _check_logits(cell, logits, rows)
+        new = drawn(logits, seeds, choices.temperature, choices.top_k, choices.top_p)
+        if left is None:
+            return new, (new, new_state, None)
+        new, new_state = by_row(left > 0, (new, new_state), (token, state))
+        stops = (new[:, None] == choices.stop[None]).any(1)
+        return new, (new, new_state, jnp.where(stops, 0, left - 1))
+
+    def run(count: int, start: Any, carry: Any) -> tuple[Array, Any]:
+        seeds = None if choices.key is None else seeds_of(choices.key, rows, start + jnp.arange(count, dtype=jnp.int32))
+        return unroll(step, (params, choices._replace(key=None)), seeds, carry, steps=count, batched=True)
+
+    if choices.stop is None or steps <= _STEPS_BETWEEN_LOOKS:
+        left = None if choices.stop is None else jnp.full(rows, steps, jnp.int32)
+        tokens, (_, state, _) = run(steps, 0, (token, state, left))
+        return tokens, state
+    return _until_all_stop(run, steps, (token, state, jnp.full(rows, steps, jnp.int32)))
+
+
+_compiled = jax.jit(_generate, static_argnums=(0, 1))
+
+
+def _until_all_stop(run: Callable[..., Any], steps: int, carry: Any) -> tuple[Array, State]:
+    size = _STEPS_BETWEEN_LOOKS
+
+    def run_block(so_far: Any) -> Any:
+        start, tokens, carry = so_far
+        new, carry = run(size, start, carry)
+        return start + size, lax.dynamic_update_slice_in_dim(tokens, new, start, 1), carry
+
+    tokens = jnp.full((len(carry[0]), steps + -steps % size), -1, jnp.int32)
+    _, tokens, (last, state, _) = lax.while_loop(
+        lambda so_far: (so_far[2][2] > 0).any(), run_block, (jnp.int32(0), tokens, carry)
+    )
+    return jnp.where(tokens < 0, last[:, None], tokens)[:, :steps], state
+
+
+def _check_logits(cell: Cell, logits: Any, rows: int) -> None:
+    if getattr(logits, "ndim", 0) != 2 or len(logits) != rows or not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise TypeError(
+            f"generate needs a step that gives logits of shape ({rows}, vocabulary); {cell.kind} gave "
+            f"{describe(logits)}. End the model with `fr.affine(vocabulary)`."
+        )
+
+
+def _checked_prompt(cell: Cell, prompt: Any, lengths: Any) -> tuple[Any, Any]:
+    rule = "prompt must be integer token ids of shape (B, T) or (T,), with T of 1 or more"
+    try:
+        prompt = prompt if isinstance(prompt, Array) else np.asarray(prompt)
+    except ValueError:
+        raise ValueError(f"{rule}; its rows differ in length. Pad them with `fr.pad_sequences`.") from None
+    if prompt.ndim not in (1, 2) or not prompt.shape[-1] or not jnp.issubdtype(prompt.dtype, jnp.integer):
+        raise ValueError(f"{rule}; received {describe(prompt)}. With no text to continue, pass a start token.")
+    settings, arrays = check_arguments(cell, prompt, None, lengths=lengths)
+    check_values(cell, settings, arrays)
+    if lengths is not None and not _is_traced(arrays.lengths) and not np.all(arrays.lengths):
+        raise ValueError("Each prompt needs at least one token; lengths holds a 0. Begin each with a start token.")
+    return jnp.asarray(prompt).astype(jnp.int32), arrays.lengths
+
+
+def _checked_choices(key: Any, temperature: Any, top_k: Any, top_p: Any, stop: Any) -> _Choices:
+    def number(name: str, value: Any, rule: str, holds: Callable[[Any], Any]) -> Any:
+        if value is None and name != "temperature":
+            return None
+        plain: Any = value if _is_traced(value) else np.asarray(value)
+        if plain.ndim or not (_is_traced(value) or (jnp.issubdtype(plain.dtype, jnp.number) and holds(plain))):
+            raise ValueError(f"{name} must be {rule}; received {value!r}.")
+        return plain.astype("float32")
+
+    temperature = number("temperature", temperature, "a finite number, 0 or more", lambda t: 0 <= t < np.inf)
+    top_k = number("top_k", top_k, "an integer of 1 or more, or None", lambda k: k.dtype.kind != "f" and k >= 1)
+    top_p = number("top_p", top_p, "a probability above 0, or None", lambda p: 0 < p <= 1)
+    if stop is not None:
+        stop = stop if isinstance(stop, Array) else np.asarray(stop)
+        if stop.ndim > 1 or (stop.size and not jnp.issubdtype(stop.dtype, jnp.integer)):
+            raise ValueError(f"stop must be a token id, or a list of them; received {describe(stop)}.")
+        stop = stop.astype("int32").ravel() if stop.size else None
+    if not _is_traced(temperature) and temperature == 0:
+        return _Choices(None, None, None, None, stop)
+    if key is None:
+        raise ValueError("Drawing needs a key. Pass key=jax.random.key(seed), or temperature=0 for the likeliest.")
+    return _Choices(check_key(key), temperature, top_k, top_p, stop)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)

@@ -1,0 +1,113 @@
+"""A mixing layer's step, its loop and its chunked form give one result."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcrnn as fr
+from funcrnn.cells.mixers import chunked
+from funcrnn.cells.mixers.episodes import Episodes
+from tests.cells.mixers.catalog import MIXERS, by_steps, each, example
+from tests.support import ORACLE, assert_close, normal, value_and_gradients, weighted_sum
+
+MASK = np.array([[1, 0, 1, 1, 0, 1, 1], [0, 0, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1, 0]], bool)
+RESETS = np.array([[0, 0, 0, 0, 1, 0, 0], [0, 0, 1, 0, 0, 0, 0], [0, 0, 0, 1, 0, 0, 0]], bool)
+MAMBA, MAMBA2, DELTA, GLA, MLSTM, RG_LRU = MIXERS
+
+
+@pytest.fixture(autouse=True)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(chunked, "CHUNK", 4)
+
+
+def in_chunks(layer):
+    return dataclasses.replace(layer, parallel=True)
+
+
+@each(MIXERS)
+def test_values_and_gradients_under_masks_and_resets(layer):
+    params, xs, state = example(layer)
+    arguments, options = (params, np.where(MASK[..., None], xs, np.nan), state), {"mask": MASK, "resets": RESETS}
+    expected = value_and_gradients(by_steps(layer), *arguments, **ORACLE, **options)
+    assert_close(value_and_gradients(layer, *arguments, **options), expected, 5e-5)
+    assert_close(value_and_gradients(in_chunks(layer), *arguments, **options), expected, 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [
+        (MLSTM, {"mask": MASK.T, "resets": np.roll(RESETS, -2, 1).T, "reverse": True, "time_major": True}),
+        (MLSTM, {}),
+        (RG_LRU, {"resets": np.roll(RESETS, -3, 1), "reverse": True, "checkpoint": 4}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value.kind,
+)
+def test_other_directions_and_layouts(layer, options):
+    params, xs, state = example(layer)
+    xs = np.swapaxes(xs, 0, 1) if options.get("time_major") else xs
+    expected = fr.unroll(by_steps(layer), params, xs, state, **ORACLE, **options)
+    assert_close(fr.unroll(in_chunks(layer), params, xs, state, **options), expected)
+
+
+@pytest.mark.parametrize(("layer", "decays"), [(DELTA, 1), (GLA, 5)], ids=["delta", "gla"])
+def test_strong_decay_and_repeated_keys(layer, decays, monkeypatch):
+    """One row forgets all at some steps and little at the others. One forgets nothing, and has a single key."""
+    monkeypatch.setattr(chunked, "CHUNK", 64)
+    q, k, v = normal(0, 2, 100, 1, 5), normal(1, 2, 100, 1, 5), normal(2, 2, 100, 1, 6)
+    k = k.at[1].set(k[1, 0])
+    g = jnp.where(normal(3, 2, 100, 1, decays) > 1.3, -3e5, -0.01).at[1].set(0)
+    inputs = (q, k / jnp.linalg.norm(k, axis=-1, keepdims=True), v, g, jnp.ones((2, 100, 1, 1)))[: 4 + (layer is DELTA)]
+
+    def looped(S, inputs):
+        return fr.unroll(lambda _, x, S: layer.rule(S, *x), None, inputs, S, **ORACLE)
+
+    def results(run):
+        both = jax.grad(lambda *a: (weighted_sum(run(*a)), run(*a)), (0, 1), has_aux=True)
+        return jax.jit(both)(normal(4, 2, 1, 5, 6), inputs)
+
+    assert_close(results(lambda S, inputs: layer.chunked(Episodes(None, None), S, *inputs)), results(looped))
+
+
+def test_nan_goes_neither_back_in_time_nor_across_a_reset():
+    params, xs, state = example(DELTA, rows=2)
+    state = state._replace(memory=state.memory.at[1].set(np.nan))
+    resets = np.arange(7) == np.array([[3], [2]])
+    ys, last = fr.unroll(in_chunks(DELTA), params, xs.at[0, 1].set(np.nan), state, resets=resets)
+    assert np.isfinite(ys).all(-1).tolist() == [[1, 0, 0, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1, 1]]
+    assert np.isfinite(last.memory).all()
+
+
+def lowered(layer, platform, **options):
+    arguments = example(layer, steps=8)
+    traced = jax.jit(lambda *a: fr.unroll(layer, *a, **options)).trace(*arguments)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_auto_takes_the_chunked_form_on_an_accelerator_alone(monkeypatch):
+    assert "triangular_solve" in lowered(DELTA, "tpu")
+    assert "triangular_solve" not in lowered(DELTA, "tpu", backend="scan")
+    assert "triangular_solve" not in lowered(dataclasses.replace(DELTA, parallel=False), "tpu")
+    assert "trsm" in lowered(in_chunks(DELTA), "cpu") and "trsm" not in lowered(DELTA, "cpu")
+    monkeypatch.setattr("funcrnn.sequence.explain._placement", lambda _: ("tpu", 1))
+    assert fr.explain(DELTA, *example(DELTA)).forward == "chunked"
+
+
+class Halved(fr.gated_delta_net):
+    def rule(self, S, q, k, v, g, beta):
+        return super().rule(S, q, k, v, g, beta / 2)
+
+
+class Doubled(fr.rg_lru):
+    def step(self, params, x, state=None, *, key=None):
+        return super().step(params, 2 * x, state)
+
+
+def test_a_changed_rule_or_step_is_never_replaced_by_the_old_one():
+    assert "triangular_solve" not in lowered(Halved(4), "tpu")
+    with pytest.raises(ValueError, match="needs a `chunked` method"):
+        Halved(4, parallel=True)
+    params, xs, _ = example(Doubled(4))
+    assert_close(fr.unroll(Doubled(4), params, xs), fr.unroll(fr.rg_lru(4), params, 2 * xs))

@@ -1,0 +1,120 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcrnn as fr
+from tests.support import assert_close, random_params
+
+MODEL = fr.stack(fr.embedding(11, 6), fr.gru(8), fr.dropout(0.5), fr.affine(11))
+PROMPT, LENGTHS = np.array([[3, 1, 4, 1], [5, 9, -1, 99], [6, -1, -1, -1]]), np.array([4, 2, 1])
+PARAMS = jax.tree.map(lambda leaf: 2 * leaf, random_params(MODEL, PROMPT))
+KEY = jax.random.key(0)
+
+
+def test_ragged_prompts_continue_as_each_does_alone_in_a_python_loop():
+    tokens, state = fr.generate(MODEL, PARAMS, PROMPT, 9, temperature=0, lengths=LENGTHS)
+    step = jax.jit(MODEL.step)
+    for row, length in enumerate(LENGTHS):
+        text, own = PROMPT[row, :length].tolist(), None
+        for time in range(length + 8):
+            logits, own = step(PARAMS, np.array(text[time : time + 1]), own)
+            text += [int(logits.argmax())] if time >= length - 1 else []
+        assert tokens[row].tolist() == text[length:]
+        assert_close(state["gru_0"][row], own["gru_0"][0])
+    assert len(np.unique(tokens)) > 3
+
+
+def test_one_sequence_goes_on_from_its_state_and_last_token():
+    whole, _ = fr.generate(MODEL, PARAMS, [3], 8, temperature=0)
+    none, state = fr.generate(MODEL, PARAMS, [3], 0, temperature=0)
+    first, state = fr.generate(MODEL, PARAMS, [3], 4, state, temperature=0)
+    second, _ = fr.generate(MODEL, PARAMS, first[-1:], 4, state, temperature=0)
+    assert [*none.tolist(), *first.tolist(), *second.tolist()] == whole.tolist()
+
+
+CHANCES = np.array([0.1, 0.4, 0.05, 0.0, 0.25, 0.2], "f")
+
+
+def fixed(params, token, state):
+    return jnp.broadcast_to(jnp.log(CHANCES) + 7, (len(token), 6)), state
+
+
+@jax.jit
+def draws(**options):
+    return fr.generate(fixed, None, np.zeros((100, 1), int), 200, key=KEY, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "kept"),
+    [
+        (1.0, 99, 1.0, [0, 1, 2, 4, 5]),
+        (2.0, 3, 1.0, [1, 4, 5]),
+        (1.0, 6, 0.66, [1, 4, 5]),
+        (1.0, 6, 0.64, [1, 4]),
+        (1.0, 3, 0.7, [1, 4]),
+        (0.5, 6, 0.5, [1]),
+        (1.0, 6, 1e-9, [1]),
+        (0.0, 6, 1.0, [1]),
+    ],
+)
+def test_tokens_have_the_right_frequencies(temperature, top_k, top_p, kept):
+    tokens = np.asarray(draws(temperature=temperature, top_k=top_k, top_p=top_p))
+    expected = CHANCES[kept] ** (1 / (temperature or 1))
+    assert np.unique(tokens).tolist() == kept
+    assert_close(np.bincount(tokens.ravel())[kept] / tokens.size, expected / expected.sum(), 0.012, scale=1)
+    if len(kept) > 1:
+        assert len(np.unique(tokens, axis=0)) == 100 and np.unique(tokens, axis=1).shape[1] == 200
+
+
+def counting(params, token, count):
+    return jnp.zeros((len(token), 200)), count + 1
+
+
+def test_a_row_that_stops_repeats_the_token_and_holds_its_state():
+    arguments = counting, None, np.zeros((30, 1), int), 150, np.zeros(30, "i")
+    free = np.asarray(fr.generate(*arguments, key=KEY)[0])
+    tokens, counts = fr.generate(*arguments, key=KEY, stop=[7, 8])
+    ends = np.array([np.argmax(np.append(np.isin(row[:-1], [7, 8]), True)) for row in free])
+    assert ends.min() < 64 and ((ends > 64) & (ends < 149)).any() and ends.max() == 149
+    assert (tokens == np.take_along_axis(free, np.minimum(np.arange(150), ends[:, None]), 1)).all()
+    assert counts.tolist() == (ends + 1).tolist()
+
+
+def test_the_work_ends_once_every_row_has_stopped():
+    calls = []
+
+    def noisy(params, token, state):
+        jax.debug.callback(lambda: calls.append(1))
+        return jax.nn.one_hot(token + 1, 9), state
+
+    tokens, _ = fr.generate(noisy, None, [2], 10_000, temperature=0, stop=5)
+    assert tokens.tolist() == [3, 4] + [5] * 9998 and len(calls) < 100
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key": None}, "needs a key"),
+        ({"key": 0}, "one JAX random key"),
+        ({"temperature": -1}, "temperature must be"),
+        ({"temperature": np.nan}, "temperature must be"),
+        ({"temperature": None}, "temperature must be"),
+        ({"top_k": 0}, "top_k must be"),
+        ({"top_k": 0.9}, "top_k must be"),
+        ({"top_p": 40}, "top_p must be"),
+        ({"stop": "."}, "stop must be a token id"),
+        ({"steps": -1}, "steps must be"),
+        ({"prompt": []}, "start token"),
+        ({"prompt": "The"}, "integer token ids"),
+        ({"prompt": [[1, 2], [3]]}, "pad_sequences"),
+        ({"prompt": [[1, 11]]}, "from 0 to 10; received 11"),
+        ({"lengths": [0]}, "at least one token"),
+        ({"lengths": [3]}, "between 0 and T"),
+        ({"layer": fr.bidirectional(fr.gru(2))}, "needs the whole sequence"),
+        ({"layer": lambda params, token, state: (token, state)}, "logits of shape"),
+    ],
+)
+def test_bad_arguments_are_explained(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fr.generate(**{"layer": MODEL, "params": PARAMS, "prompt": [[1, 2]], "steps": 3, "key": KEY} | changes)
