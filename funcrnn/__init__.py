@@ -58,6 +58,7 @@ from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_s
 from funcrnn.sequence.bptt import Gradients, bptt
 from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.generate import generate
+from funcrnn.sequence.scan import explain_scan, scan
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
 from funcrnn.train.batch import Batch, Batches
@@ -107,6 +108,7 @@ __all__ = [
     "embedding",
     "evaluate",
     "explain",
+    "explain_scan",
     "find_params",
     "fit",
     "frame_batches",
@@ -150,6 +152,7 @@ __all__ = [
     "rmsprop_step",
     "save",
     "save_model",
+    "scan",
     "sigmoid",
     "slstm",
     "softmax",

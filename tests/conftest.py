@@ -62,6 +62,11 @@ def float64():
         yield
 
 
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+
+
 @pytest.fixture(params=["scan", "fused", "hoisted"])
 def backend(request):
     return request.param

@@ -45,7 +45,18 @@ def test_a_room_imports_only_what_it_may(room):
     assert not [name for name in imported if name.startswith("jax._src")]
 
 
-ENGINE_FROM_THE_BOTTOM = ["trace", "program", "autodiff", "lower", "backends", "dispatch", "primitives", "run"]
+ENGINE_FROM_THE_BOTTOM = [
+    "trace",
+    "program",
+    "autodiff",
+    "lower",
+    "backends",
+    "worth",
+    "dispatch",
+    "primitives",
+    "run",
+    "user_scan",
+]
 ENGINE_KEPT_APART = {"autodiff": {"program"}, "lower": {"autodiff"}, "backends": {"autodiff", "lower"}}
 
 

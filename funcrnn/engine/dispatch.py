@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from funcrnn.engine.backends import cpu
+import jax
+
+from funcrnn.engine import worth
+from funcrnn.engine.autodiff.derivative import Derivative
+from funcrnn.engine.backends import c, cpu
 from funcrnn.engine.backends.chunks import in_chunks
 from funcrnn.engine.backends.hoisted import HoistedScan
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.lower.rows import analysis, call
 from funcrnn.engine.lower.rows.lowering import RowLowering
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.lower.tensors.loop import TensorLowering
+from funcrnn.engine.lower.tensors.placement import first_obstacle, large_states
+from funcrnn.engine.lower.unfit import Unfit, at_line
+from funcrnn.engine.trace.graph import StepGraph
+from funcrnn.engine.trace.jaxprs import ClosesOverTracer
 from funcrnn.engine.trace.loop import FlatFunction, Loop, pick, under_maps
+from funcrnn.engine.trace.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.trace.masking import with_unwritten_filled
 
-BACKENDS = ("auto", "scan", "fused", "hoisted")
+NATIVE = ("fused", "compiled")
+BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
 PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
 
 
@@ -28,12 +40,24 @@ class Choice(NamedTuple):
     name: str
     reason: str | None
     run: FlatFunction
+    compiled: bool = False
+
+
+class Paths(NamedTuple):
+    """How a loop and its gradient run. Each reason says why that way is not the fused one."""
+
+    forward: str
+    backward: str
+    forward_reason: str | None
+    backward_reason: str | None
+    handwritten: bool = False
+    compiled: tuple[bool, bool] = (False, False)
 
 
 def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
     """How a loop runs. `obstacle` is whatever in the surrounding program rules out a native call."""
     if loop.body.effects:
-        return _scan(loop, platform, "the step has side effects")
+        return _scan(loop, platform, side_effects(loop.body))
     if loop.backend == "scan":
         return _scan(loop, platform, 'backend="scan" was asked for')
     if not loop.carries:
@@ -44,24 +68,69 @@ def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
         reason = obstacle or "there is a fused loop only for CPUs and NVIDIA GPUs"
     else:
         try:
-            return Choice("fused", None, under_maps(loop, _on_cpu(loop) if platform == "cpu" else _on_cuda(loop)))
+            return _on_cpu(loop) if platform == "cpu" else Choice("fused", None, _on_cuda(loop))
         except Unfit as unfit:
             reason = str(unfit)
     hoist = loop.backend == "hoisted" or platform != "cpu"
     return (hoist and _hoisted(loop, platform, "hoisted", reason)) or _scan(loop, platform, reason)
 
 
-def find_rows(loop: Loop) -> tuple[list[int | None], bool]:
-    """For `Derivative`. Only a fused loop cares where the rows of a residual are."""
+def why_plain_scan(loop: Loop) -> str | None:
+    """Why, on a CPU, a user's scan had better stay `lax.scan` itself. It builds nothing, and runs while tracing."""
+    if missing := cpu.unavailable():
+        return _warn_once(missing)
+    if worth.has_shared_matrices(loop):
+        with contextlib.suppress(Unfit):
+            _interpreted(loop)
+            return None
+    if reason := first_obstacle(loop.opened()) or worth.why_not_compile(loop):
+        return reason
+    return (missing := c.unavailable()) and _warn_once(missing)
+
+
+def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) -> Derivative:
+    """The derivative, with residuals that suit the backend that will probably run it."""
+    if (platform or jax.default_backend()) == "cpu" and _compiles_first(loop) and not c.unavailable():
+        opened = loop.opened()
+        if not first_obstacle(opened):
+            large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
+            return Derivative(loop, wrt, None, large)
+    return Derivative(loop, wrt, _find_rows)
+
+
+def describe(loop: Loop | str, platform: str, obstacle: str | None) -> Paths:
+    """A string is the reason why there is no loop, but a bare scan."""
+    if isinstance(loop, str):
+        return Paths("scan", "scan", loop, loop)
+    forward = choose(loop, platform, obstacle)
+    try:
+        derivative = differentiate(loop, [var.is_inexact for var in loop.body.inputs], platform)
+    except ClosesOverTracer as reason:
+        return describe(str(reason), platform, obstacle)
+    except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
+        reason = "the step has no gradient: " + str(error).strip().partition("\n")[0]
+        return Paths(forward.name, "scan", forward.reason, reason, False, (forward.compiled, False))
+    backward = choose(derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1])), platform, obstacle)
+    handwritten, compiled = loop.reverse_mode is not loop.body, (forward.compiled, backward.compiled)
+    return Paths(forward.name, backward.name, forward.reason, backward.reason, handwritten, compiled)
+
+
+def side_effects(body: StepGraph) -> str:
+    node = next(node for node in body.nodes if node.effects)
+    return at_line(node, "the step has side effects", advice="return the values instead, and use them after the loop")
+
+
+def refusal(backend: str, reason: str | None) -> ValueError:
+    return ValueError(
+        f'backend="{backend}" cannot run this step: {reason}. Use backend="auto", which falls back to a scan.'
+    )
+
+
+def _find_rows(loop: Loop) -> tuple[list[int | None], bool]:
+    """Only a fused loop cares where the rows of a residual are."""
     if loop.backend in ("scan", "hoisted") or not loop.carries:
         return [None] * len(loop.ys), False
     return analysis.find_rows(loop)
-
-
-def refuse_fused(reason: str | None) -> ValueError:
-    return ValueError(
-        f'backend="fused" cannot run this step: {reason}. Use backend="auto", which falls back to a scan.'
-    )
 
 
 def _scan(loop: Loop, platform: str, reason: str) -> Choice:
@@ -69,8 +138,7 @@ def _scan(loop: Loop, platform: str, reason: str) -> Choice:
 
 
 def _hoisted(loop: Loop, platform: str, name: str, reason: str | None) -> Choice | None:
-    hoisted = HoistedScan(loop)
-    if hoisted.split.remakes_weights:
+    if loop.snapshots or loop.replayed or (hoisted := HoistedScan(loop)).split.remakes_weights:
         return None
     return Choice(name, reason, _on_xla(loop, platform, in_chunks(hoisted.loop, hoisted.split.steps_at_once, hoisted)))
 
@@ -79,27 +147,90 @@ def _on_xla(loop: Loop, platform: str, run: FlatFunction) -> FlatFunction:
     return under_maps(loop, with_unwritten_filled(loop, run) if platform == "cpu" else run)
 
 
-def _on_cpu(loop: Loop) -> FlatFunction:
+def _on_cpu(loop: Loop) -> Choice:
+    """Generated code or the interpreter, whichever suits the step; and if that one cannot, the other."""
     if (missing := cpu.unavailable()) is not None:
-        if loop.backend == "auto":
-            _warn_once(missing)
-        raise Unfit(missing)
+        raise Unfit(_warn_once(missing) if loop.backend == "auto" else missing)
+    if not _compiles_first(loop):
+        try:
+            return _interpreted(loop)
+        except Unfit as unfit:
+            if obstacle := first_obstacle(loop.opened()):
+                raise Unfit(obstacle) from None
+            if reason := (worth.why_not_compile(loop) if loop.backend == "auto" else c.unavailable()):
+                raise Unfit(f"{unfit}, and {reason}") from None
+        return _compiled(loop)
+    try:
+        return _compiled(loop)
+    except Unfit:
+        if not _is_only_compiled(loop):
+            with contextlib.suppress(Unfit):
+                return _interpreted(loop)
+        raise
+
+
+def _is_only_compiled(loop: Loop) -> bool:
+    return loop.backend == "compiled" or loop.snapshots > 0 or loop.replayed > 0
+
+
+def _compiles_first(loop: Loop) -> bool:
+    if _is_only_compiled(loop):
+        return True
+    return loop.backend in ("auto", "fused") and loop.carries > 0 and worth.compiling_beats_interpreter(loop)
+
+
+def _compiled(loop: Loop) -> Choice:
+    try:
+        if missing := c.unavailable():
+            raise c.CompilerError(missing)
+        inside, levels = with_maps_inside(loop)
+        lowering = TensorLowering(inside)
+        compiled = c.CompiledLoop(lowering.program, lowering.private)
+        if slower := loop.backend == "auto" and not loop.replayed and compiled.slower_than_scan():
+            raise Unfit(slower)
+        compiled.build()
+    except c.CompilerError as error:
+        raise Unfit(_warn_once(str(error)) if loop.backend == "auto" else str(error)) from None
+    at_once = loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
+    run = around_mapped(loop, levels, in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled)))
+    if loop.active is not None and loop.unwritten:
+        run = _after_filling(loop, run)
+    return Choice("fused", None, run, compiled=True)
+
+
+def _after_filling(loop: Loop, run: FlatFunction) -> FlatFunction:
+    """`with_unwritten_filled`, for a function that takes the maps too."""
+
+    def filled(*operands: Any) -> Sequence[Any]:
+        fill = with_unwritten_filled(loop, lambda *operands: operands)
+        for level in reversed(loop.maps):
+            axes = tuple(0 if on else None for on in level.operands)
+            fill = jax.vmap(fill, axes, axes)
+        return run(*fill(*operands))
+
+    return filled
+
+
+def _interpreted(loop: Loop) -> Choice:
     lowering = RowLowering(loop, recurrence_only=False, skip=True)
     if lowering.needs_every_row and loop.active is not None:
         lowering = RowLowering(loop, recurrence_only=False, skip=False)
     if loop.backend == "auto" and (slower := cpu.slower_than_scan(lowering.program, _rows(lowering), loop.steps)):
         raise Unfit(slower)
     run = _on_rows(lowering, cpu.run)
-    return run if lowering.touches_only_active_rows else with_unwritten_filled(loop, run)
+    run = run if lowering.touches_only_active_rows else with_unwritten_filled(loop, run)
+    return Choice("fused", None, under_maps(loop, run))
 
 
 def _on_cuda(loop: Loop) -> FlatFunction:
+    if _is_only_compiled(loop):
+        raise Unfit("generated C runs only on a CPU")
     cuda = importlib.import_module("funcrnn.engine.backends.cuda")
     lowering = RowLowering(loop, recurrence_only=True, skip=False)
     case = (lowering.program, _rows(lowering), lowering.split.steps_at_once, call.matrix_types(lowering))
     if reason := (loop.backend == "auto" and cuda.slower_than_scan(*case)) or cuda.refusal(*case):
         raise Unfit(reason)
-    return _on_rows(lowering, cuda.run)
+    return under_maps(loop, _on_rows(lowering, cuda.run))
 
 
 def _on_rows(lowering: RowLowering, backend: call.Backend) -> FlatFunction:
@@ -115,5 +246,6 @@ def _rows(lowering: RowLowering) -> int:
 
 
 @functools.cache
-def _warn_once(missing: str) -> None:
+def _warn_once(missing: str) -> str:
     warnings.warn(f"funcrnn runs on lax.scan, which is slower than its fused loop: {missing}", stacklevel=1)
+    return missing

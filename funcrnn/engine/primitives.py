@@ -49,7 +49,7 @@ def _compiled(key: _ByValue) -> FlatFunction:
 def _run_eagerly(*operands: Any, loop: Loop) -> Sequence[Any]:
     # Keyed on what the step computes: a bare function is traced anew at each call, since its closure may have changed.
     with jax.disable_jit(False):
-        return _compiled(_ByValue(loop.fingerprint(), loop))(*operands)
+        return _compiled(_ByValue(loop.fingerprint, loop))(*operands)
 
 
 @loop_p.def_effectful_abstract_eval
@@ -59,8 +59,8 @@ def _loop_types(*_: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
 
 def _lower(platform: str, ctx: Any, *operands: Any, loop: Loop) -> Any:
     path = dispatch.choose(loop, platform, _obstacle(ctx.module_context))
-    if loop.backend == "fused" and path.name not in ("fused", "batched"):
-        raise dispatch.refuse_fused(path.reason)
+    if loop.backend in dispatch.NATIVE and path.name not in ("fused", "batched"):
+        raise dispatch.refusal(loop.backend, path.reason)
     return mlir.lower_fun(path.run)(ctx, *operands)
 
 
@@ -105,10 +105,10 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
         return _jvp_of(_on_scan(loop), primals, tangents)
     wrt = moving_operands(loop, [not isinstance(tangent, ad.Zero) for tangent in tangents])
     try:
-        derivative = Derivative(loop, wrt, dispatch.find_rows)
+        derivative = dispatch.differentiate(loop, wrt)
     except ClosesOverTracer as reason:
-        if loop.backend == "fused":
-            raise dispatch.refuse_fused(str(reason)) from None
+        if loop.backend in dispatch.NATIVE:
+            raise dispatch.refusal(loop.backend, str(reason)) from None
         return _jvp_of(_on_scan(loop), primals, tangents)
     results, residuals = split(loop_p.bind(*primals, loop=derivative.forward), len(loop.body.outputs))
     tangents = [zeros(t.aval) if isinstance(t, ad.Zero) else t for t in pick(tangents, wrt)]
@@ -209,7 +209,8 @@ def _transpose(
     def arrange(items: Sequence[Any], dcarry: list[Any], dys: list[Any]) -> tuple[Any, ...]:
         primals, residuals, _ = _split_tangent_operands(derivative, items)
         constants, _, xs = loop.split_operands(primals)
-        return (*constants, *dcarry, *xs, *residuals, *dys)
+        residuals, snapshots = split(residuals, len(residuals) - derivative.forward.snapshots)
+        return (*constants, *dcarry, *snapshots, *xs, *residuals, *dys)
 
     mapped_tangents = [_split_tangent_operands(derivative, level.operands)[2] for level in maps]
     levels = tuple(
@@ -230,7 +231,7 @@ def _transpose(
     tangents = _split_tangent_operands(derivative, operands)[2]
     gradients = [
         unmapped(i, gradient) if ad.is_undefined_primal(tangent) else None
-        for i, (gradient, tangent) in enumerate(zip((*dconstants, *dcarry, *dxs), tangents, strict=True))
+        for i, (gradient, tangent) in enumerate(zip((*dconstants, *dcarry[:on_carry], *dxs), tangents, strict=True))
     ]
     return [*[None] * (len(operands) - len(tangents)), *gradients]
 

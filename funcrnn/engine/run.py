@@ -12,15 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine import dispatch
-from funcrnn.engine.autodiff.derivative import Derivative
 from funcrnn.engine.trace.avals import reshaped, vary, varying_axes
-from funcrnn.engine.trace.jaxprs import ClosesOverTracer, trace_open
+from funcrnn.engine.trace.jaxprs import trace_open
 from funcrnn.engine.trace.loop import FlatFunction, Loop, split
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
 """`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
-Taken = tuple[str, str | None]
-"""A path, and the reason if it is not the fused one."""
 
 
 class Inputs(NamedTuple):
@@ -64,28 +61,15 @@ class LoopCall:
         run = self._on_one_mesh()
         traced = run._trace()
         if isinstance(traced, str):
-            if self.backend == "fused" and traced not in (_EMPTY, _NO_JIT):
-                raise dispatch.refuse_fused(traced)
+            if self.backend in dispatch.NATIVE and traced not in (EMPTY, NO_JIT):
+                raise dispatch.refusal(self.backend, traced)
             return run._bare_scan()
         loop, operands, results = traced
         return results.unflatten(loop_p.bind(*operands, loop=loop))
 
-    def describe(self, platform: str, obstacle: str | None) -> tuple[Taken, Taken, bool]:
-        """The forward path, the backward path, and whether that one is hand-written."""
+    def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:
         traced = self._on_one_mesh()._trace()
-        if isinstance(traced, str):
-            return ("scan", traced), ("scan", traced), False
-        loop = traced[0]
-        forward = dispatch.choose(loop, platform, obstacle)[:2]
-        try:
-            derivative = Derivative(loop, [var.is_inexact for var in loop.body.inputs], dispatch.find_rows)
-        except ClosesOverTracer as reason:
-            return ("scan", str(reason)), ("scan", str(reason)), False
-        except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
-            first_line = str(error).strip().partition("\n")[0]
-            return forward, ("scan", f"the step has no gradient: {first_line}"), False
-        backward = derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1]))
-        return forward, dispatch.choose(backward, platform, obstacle)[:2], loop.reverse_mode is not loop.body
+        return dispatch.describe(traced if isinstance(traced, str) else traced[0], platform, obstacle)
 
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
@@ -118,7 +102,7 @@ class LoopCall:
         flat = _Flat(self)
         body, captured = trace_open(flat.function(self.step), [*constants, *carry, *one_step])
         if body.effects:
-            return "the step has side effects"
+            return dispatch.side_effects(body)
         reverse_mode: FlatFunction = body
         # A hand-written pass knows nothing of a traced value that the step closes over, so it cannot give its gradient.
         if self.handwritten is not None and not any(isinstance(value, jax.core.Tracer) for value in captured):
@@ -144,8 +128,8 @@ class LoopCall:
         if not all(isinstance(size, int) for size in (self.steps, *(n for a in operands for n in a.shape))):
             return "the shapes are symbolic"
         if not self.rows or not self.steps:
-            return _EMPTY
-        return _NO_JIT if jax.config.jax_disable_jit else None  # pyright: ignore[reportAttributeAccessIssue]
+            return EMPTY
+        return NO_JIT if jax.config.jax_disable_jit else None  # pyright: ignore[reportAttributeAccessIssue]
 
     def _bare_scan(self) -> tuple[Any, Any]:
         leaves, structure = jax.tree.flatten(self.inputs)
@@ -160,8 +144,8 @@ class LoopCall:
         return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys)
 
 
-_EMPTY = "there are no steps or no rows"
-_NO_JIT = "jit is disabled"
+EMPTY = "there are no steps or no rows"
+NO_JIT = "jit is disabled"
 
 
 class _Flat:

@@ -75,8 +75,8 @@ def check_arguments(
     backend: str = "auto",
     backward: str = "auto",
 ) -> tuple[CallSettings, CallArrays]:
-    _check_choice("backend", backend, BACKENDS)
-    _check_choice("backward", backward, ("auto", "autodiff"))
+    check_choice("backend", backend, BACKENDS)
+    check_choice("backward", backward, ("auto", "autodiff"))
     if key is not None:
         check_key(key)
     guessed = batched is None
@@ -88,7 +88,7 @@ def check_arguments(
     lengths = _lengths(lengths, (rows,) if batched else (), steps, hint)
     concrete = all(map(_has_values, jax.tree.leaves((xs, lengths, mask))))
     layout = rows, steps, batched, bool(time_major), bool(reverse)
-    settings = CallSettings(*layout, _checkpoint(checkpoint, steps), backend, backward, concrete)
+    settings = CallSettings(*layout, chunk_length(checkpoint, steps), backend, backward, concrete)
     return settings, CallArrays(xs, state, lengths, mask, resets, key)
 
 
@@ -108,12 +108,12 @@ def counted_steps(xp: Any, settings: CallSettings, lengths: Any, mask: Any) -> A
     return within if mask is None else within & mask
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; received {value!r}.")
 
 
-def _checkpoint(checkpoint: Any, steps: int) -> int | None:
+def chunk_length(checkpoint: Any, steps: int) -> int | None:
     if checkpoint is None or checkpoint is False or not isinstance(steps, int):
         return None
     if checkpoint is True:

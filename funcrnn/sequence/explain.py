@@ -35,6 +35,8 @@ class LoopReport(NamedTuple):
     forward_reason: str | None
     backward_reason: str | None
     handwritten: bool
+    compiled: tuple[bool, bool] = (False, False)
+    """Whether the fused loop is generated C, forward and backward."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,7 +67,7 @@ class Explanation:
     def reasons(self) -> tuple[str, ...]:
         """What keeps loops off the fused path."""
         pairs = ((loop.name, reason) for loop in self.loops for reason in (loop.forward_reason, loop.backward_reason))
-        return tuple(dict.fromkeys(f"{printable(name)}: {reason}" for name, reason in pairs if reason))
+        return tuple(dict.fromkeys(f"{printable(name)}: {printable(reason)}" for name, reason in pairs if reason))
 
     def __repr__(self) -> str:
         return "\n".join([table(self._rows()), *self._notes()])
@@ -85,7 +87,9 @@ class Explanation:
     def _rows(self) -> list[tuple[str, ...]]:
         def row(loop: LoopReport) -> tuple[str, ...]:
             source = "hand-written" if loop.handwritten else "from jax.vjp"
-            return printable(loop.name), _MEANINGS[loop.forward], f"{_MEANINGS[loop.backward]}, {source}"
+            paths = zip((loop.forward, loop.backward), loop.compiled, strict=True)
+            forward, backward = (_MEANINGS[path] + " in generated C" * compiled for path, compiled in paths)
+            return printable(loop.name), forward, f"{backward}, {source}"
 
         return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]
 
@@ -98,28 +102,25 @@ def explain(
     It takes all of `unroll`'s arguments, and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
 
     >>> import funcrnn as fr, jax.numpy as jnp
-    >>> def centered(params, x, h):
-    ...     h = jnp.tanh(x + h - h.mean(axis=0))
+    >>> def rotated(params, x, h):
+    ...     h = jnp.linalg.qr(x + h)[0]
     ...     return h, h
-    >>> report = fr.explain(centered, None, jnp.ones((2, 5, 3)), jnp.zeros((2, 3)))
+    >>> report = fr.explain(rotated, None, jnp.ones((2, 5, 3, 3)), jnp.zeros((2, 3, 3)))
     >>> report.forward == "fused"
     False
-    >>> report.reasons[0]
-    'centered: `reduce_sum` works across the rows of the batch'
+    >>> print(report.reasons[0])  # doctest: +ELLIPSIS
+    rotated: `qr` is not an operation of the fused loop (...:2); for a few columns, write Gram-Schmidt's steps...
     """
     layer = as_layer(layer)
     settings, arrays = check_arguments(layer, xs, state, **options)
-    platform, devices = _placement((params, arrays))
+    platform, devices = placement((params, arrays))
     loops: dict[tuple[str, ...], LoopReport] = {}
 
     def observe(names: tuple[str, ...], run: LoopCall, has_chunked_form: bool = False) -> None:
         if has_chunked_form and platform != "cpu":
             loops[names] = LoopReport("/".join(names), "chunked", "chunked", None, None, False)
             return
-        (forward, why_forward), (backward, why_backward), handwritten = run.describe(
-            platform, PARTITIONED if devices > 1 else None
-        )
-        loops[names] = LoopReport("/".join(names), forward, backward, why_forward, why_backward, handwritten)
+        loops[names] = LoopReport("/".join(names), *run.describe(platform, PARTITIONED if devices > 1 else None))
 
     leaves, structure = jax.tree.flatten((params, arrays))
 
@@ -133,7 +134,7 @@ def explain(
     return Explanation(platform, tuple(loops.values()), reading)
 
 
-def _placement(tree: PyTree) -> tuple[str, int]:
+def placement(tree: PyTree) -> tuple[str, int]:
     """The platform and the number of devices that a call with these arrays would run on."""
     arrays = [a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
     arrays = [array for array in arrays if array.committed] or arrays

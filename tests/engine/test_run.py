@@ -77,7 +77,7 @@ OBSTACLES = {
 
 
 @pytest.mark.parametrize("reason", OBSTACLES)
-def test_explain_reports_what_unroll_or_grad_would_raise(reason):
+def test_explain_reports_what_unroll_or_grad_would_raise(reason, no_compiler):
     arguments = lambda _, x, h: (h, OBSTACLES[reason](h + x)), None, jnp.ones((2, 3, 4)), jnp.ones((2, 4))
     assert reason in " ".join(fr.explain(*arguments, backend="fused").reasons)
     with pytest.raises(ValueError, match="cannot run this step"):

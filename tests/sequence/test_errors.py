@@ -109,7 +109,9 @@ def test_explain_needs_no_values_and_refuses_no_backend():
     xs, h = jax.ShapeDtypeStruct(XS.shape, XS.dtype), jax.ShapeDtypeStruct((2, 3), XS.dtype)
     report = fr.explain(step, None, xs, h, lengths=[5, 2], backend="fused", checkpoint=2)
     assert isinstance(report, fr.Explanation)
-    assert (report.forward, report.reasons) == ("scan", ("step: the step has side effects",))
+    (reason,) = report.reasons
+    assert report.forward == "scan"
+    assert reason.startswith(f"step: the step has side effects ({__file__}:{step.__code__.co_firstlineno + 1})")
     assert fr.explain(fr.embedding(2, 3), {"w": h}, np.array([[9]])).forward == "batched"
 
 

@@ -24,14 +24,16 @@ RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]
 class Derivative:
     """The derivative of `loop` with respect to the operands marked in `wrt`, which include every carry that they reach.
 
-    Residuals are stored with their rows first, like any other input of a loop, where `find_rows` finds them.
+    Residuals are stored with their rows first, like any other input of a loop, where `find_rows` finds them. It is
+    None for a loop that will be compiled, which lays them out by itself. Such a loop can also keep only snapshots of
+    the `large` parts of its carry, and replay the steps between them.
 
     Attributes:
         forward: the loop, with the residuals after its own ys.
         inexact: which of the loop's results have derivatives.
     """
 
-    def __init__(self, loop: Loop, wrt: Sequence[bool], find_rows: RowFinder) -> None:
+    def __init__(self, loop: Loop, wrt: Sequence[bool], find_rows: RowFinder | None, large: Sequence[int] = ()) -> None:
         self.loop, self.wrt = loop, tuple(wrt)
         ys = loop.body.outputs[loop.carries :]
         self.inexact = [*loop.split_operands(wrt)[1], *(var.is_inexact for var in ys)]
@@ -40,12 +42,24 @@ class Derivative:
         results, self._gradients = split(joint.outputs, len(loop.body.outputs))
         _, carry, xs = loop.split_operands(self._primals)
 
+        self._compiled = find_rows is None
+        self._replayed = {carry[i]: results[i] for i in large}
         self._residuals = self._choose_residuals(carry, xs)
-        stored = joint.between(self._primals, [*results, *self._residuals])
+        if large and 2 * sum(var.nbytes for var in self._residuals) > sum(var.nbytes for var in self._replayed):
+            self._replayed = {}
+            self._residuals = self._choose_residuals(carry, xs)
+        stored = joint.between(self._primals, [*results, *self._residuals, *self._replayed])
         self._time_axes = [0 if loop.carries else min(max(loop.x_axes), len(var.shape)) for var in self._residuals]
-        forward = dataclasses.replace(loop, body=stored, y_axes=(*loop.y_axes, *self._time_axes), reverse_mode=None)
-        row_axes, rows_are_apart = find_rows(forward)
-        self._row_axes = row_axes[len(ys) :]
+        forward = dataclasses.replace(
+            loop,
+            body=stored,
+            y_axes=(*loop.y_axes, *self._time_axes, *[0] * len(self._replayed)),
+            reverse_mode=None,
+            residuals=len(self._residuals) + len(self._replayed),
+            snapshots=len(self._replayed),
+        )
+        row_axes, rows_are_apart = find_rows(forward) if find_rows else ([None] * len(forward.ys), False)
+        self._row_axes = row_axes[len(ys) : len(ys) + len(self._residuals)]
 
         def rows_first(*operands: Any) -> list[Any]:
             results, residuals = split(stored(*operands), len(loop.body.outputs))
@@ -87,24 +101,26 @@ class Derivative:
     def _choose_residuals(self, carry: list[Var], xs: list[Var]) -> list[Var]:
         joint = self._joint
         backward = joint.downstream(self._cotangents)
-        known = joint.downstream((*carry, *xs)) - backward - set(xs)
+        known = joint.downstream((*carry, *xs)) - backward - {*xs, *self._replayed}
         effects = [var for node in joint.nodes if node.effects for var in node.inputs]
-        needed = joint.frontier([*self._gradients, *effects], known)
-        everything = {*joint.inputs, *joint.producer}
-        return choose_residuals(joint, needed, set(carry), everything - known)
+        needed = joint.frontier([*self._gradients, *effects, *self._replayed.values()], known)
+        free = {*joint.inputs, *joint.producer} - known
+        return choose_residuals(joint, needed, set(carry), free, compiled=self._compiled, replayed=self._replayed)
 
     def backward(self, has_cotangent: Sequence[bool]) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.
 
-        It takes the cotangents of only those inexact ys that `has_cotangent` marks; the others are zero.
+        The replayed states follow `dcarry`. It takes the cotangents of only those inexact ys that `has_cotangent`
+        marks; the others are zero.
         """
         loop = self.loop
         constants, _, xs = loop.split_operands(self._primals)
         on_constants, on_carry, on_xs = loop.split_operands(self.wrt)
         dcarry, dys = split(self._cotangents, sum(on_carry))
         dconstants, next_dcarry, dxs = split(self._gradients, sum(on_constants), sum(on_carry))
+        dcarry += self._replayed
         read = [*constants, *dcarry, *xs, *self._residuals, *dys]
-        graph = self._joint.between(read, [*next_dcarry, *dxs, *dconstants], effects=True)
+        graph = self._joint.between(read, [*next_dcarry, *self._replayed.values(), *dxs, *dconstants], effects=True)
         vanishing: list[Var] = []
         if absent := [dy for dy, has in zip(dys, has_cotangent, strict=True) if not has]:
             graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
@@ -120,7 +136,7 @@ class Derivative:
             return graph(*shared, *residuals, *cotangents, *(zeros(var.aval) for var in vanishing))
 
         if any(self._row_axes) or not all(has_cotangent):
-            stored = self.forward.body.outputs[len(loop.body.outputs) :]
+            stored = self.forward.body.outputs[len(loop.body.outputs) :][: len(self._residuals)]
             body = trace(step, [var.aval for var in (*constants, *dcarry, *xs, *stored, *pick(dys, has_cotangent))])
         else:
             body = graph
@@ -134,6 +150,8 @@ class Derivative:
             reverse=not loop.reverse,
             active=self.forward.active,
             unwritten=tuple(len(xs) + i for i, axis in enumerate(self._row_axes) if axis is not None),
+            stored=tuple(range(len(xs), len(xs) + len(self._residuals))),
+            replayed=len(self._replayed),
             maps=(),
             reverse_mode=None,
         )

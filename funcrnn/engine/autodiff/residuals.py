@@ -18,13 +18,22 @@ _DIVISION = 3
 
 
 def choose_residuals(
-    graph: StepGraph, needed: Collection[Var], carry: Container[Var], free: Container[Var]
+    graph: StepGraph,
+    needed: Collection[Var],
+    carry: Container[Var],
+    free: Container[Var],
+    *,
+    compiled: bool = False,
+    replayed: Collection[Var] = (),
 ) -> list[Var]:
-    """The cheapest values to store so that `needed` can be had from them and from those that are `free`."""
+    """The cheapest values to store so that `needed` can be had from them and from those that are `free`.
+
+    A `compiled` loop can repeat a short product cheaply. `replayed` values are free, but have been rounded anew.
+    """
     capacity: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     nodes = graph.upstream(needed, free)
     candidates = [var for var in (*graph.inputs, *(v for node in nodes for v in node.outputs)) if var not in free]
-    costs = _costs(nodes)
+    costs = _costs(nodes, compiled, replayed)
     for var in candidates:
         node = graph.producer.get(var)
         if node is None and var not in carry:
@@ -39,19 +48,19 @@ def choose_residuals(
     return [var for var in candidates if (var, "made") in forward_side and (var, "read") not in forward_side]
 
 
-def _costs(nodes: Sequence[GraphNode]) -> dict[GraphNode, float]:
+def _costs(nodes: Sequence[GraphNode], compiled: bool, replayed: Collection[Var]) -> dict[GraphNode, float]:
     """The cost of recomputing an element of each node's result.
 
     A comparison is never made again on a value that may have been rounded anew: the backward pass would then take
     another branch than the forward pass took.
     """
     costs: dict[GraphNode, float] = {}
-    rounded_anew: set[Var] = set()
+    rounded_anew = set(replayed)
     for node in nodes:
         parts = (
             opened(StepGraph(node.inputs, (node,), node.outputs)).nodes if node.name == "custom_jvp_call" else [node]
         )
-        costs[node] = _cost(node, parts)
+        costs[node] = _product_cost(node) if compiled and node.name == "dot_general" else _cost(node, parts)
         for part in parts:
             if _jumps(part) and not rounded_anew.isdisjoint(part.inputs):
                 costs[node] = math.inf
@@ -72,6 +81,10 @@ def _cost(node: GraphNode, parts: Sequence[GraphNode]) -> float:
     if node.name in operations.TRANSCENDENTAL or node.name == "custom_jvp_call":
         return _TRANSCENDENTAL
     return _DIVISION if node.name in ("div", "sqrt", "rsqrt") else 1
+
+
+def _product_cost(node: GraphNode) -> float:
+    return math.prod(node.inputs[0].shape[axis] for axis in node.params["dimension_numbers"][0][0])
 
 
 def _jumps(node: GraphNode) -> bool:

@@ -11,7 +11,9 @@ import sys
 import jax
 
 TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
-_ENTRIES = {"cpu": ("funcrnn_run", "cpu"), "cuda": ("funcrnn_cuda_loop", "CUDA")}
+GENERATED = "funcrnn_generated_loop"
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+_SYMBOLS = {"cpu": {TARGETS["cpu"]: "funcrnn_run", GENERATED: GENERATED}, "cuda": {TARGETS["cuda"]: TARGETS["cuda"]}}
 
 
 @functools.cache
@@ -20,10 +22,10 @@ def register(room: str) -> ctypes.CDLL | str:
     path = os.environ.get(f"FUNCRNN_{room.upper()}_LIBRARY") or _library_path(room)
     if path is None:
         return "the native library was not built: install a C++ compiler, then install funcrnn again"
-    symbol, platform = _ENTRIES[room]
     try:
         library = ctypes.CDLL(path)
-        jax.ffi.register_ffi_target(TARGETS[room], jax.ffi.pycapsule(getattr(library, symbol)), platform=platform)
+        for target, symbol in _SYMBOLS[room].items():
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, symbol)), platform=_PLATFORMS[room])
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         return f"the native library does not load: {error}"
     return library

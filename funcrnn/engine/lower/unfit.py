@@ -1,5 +1,30 @@
 """How a lowering declines."""
 
+from __future__ import annotations
+
+import os
+import pathlib
+
+import jax
+
+from funcrnn.engine.trace.graph import GraphNode
+
+_OURS = pathlib.Path(__file__).parents[2]
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (pathlib.Path(jax.__file__).parent, _OURS / "engine", _OURS / "sequence")
+)
+
 
 class Unfit(Exception):
     """A program cannot express this. From a rule, the message completes "`operation` ..."."""
+
+
+def at_line(node: GraphNode, message: str, *enclosing: GraphNode, advice: str | None = None) -> str:
+    """The message, with the file and line at which the user's code made the node."""
+    tracebacks = (getattr(own.source_info, "traceback", None) for own in (node, *enclosing))
+    frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
+    frame = next(
+        (f for f in frames if not f.file_name.startswith(_LIBRARIES) and "contextlib" not in f.file_name), None
+    )
+    place = f" ({frame.file_name}:{frame.line_num})" if frame else ""
+    return message + place + (f"; {advice}" if advice else "")

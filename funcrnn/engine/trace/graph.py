@@ -56,7 +56,10 @@ class GraphNode:
         return full_name(self.primitive.name, self.params)
 
     def apply(self, *arguments: Any, **changes: Any) -> list[Any]:
-        results = self.primitive.bind(*arguments, **self.primitive.get_bind_params({**self.params, **changes}))
+        from jax.extend.source_info_util import user_context  # on first use: `jax.extend` is slow to import
+
+        with user_context(getattr(self.source_info, "traceback", None)):
+            results = self.primitive.bind(*arguments, **self.primitive.get_bind_params({**self.params, **changes}))
         return list(results) if self.primitive.multiple_results else [results]
 
 

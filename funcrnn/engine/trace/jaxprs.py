@@ -42,6 +42,13 @@ def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> t
     return _from_jaxpr(closed.jaxpr, variables, tuple(captured)), list(captured.values())
 
 
+def trace_program(function: Callable[[], Any]) -> tuple[StepGraph, list[Any], Any]:
+    """The graph of a function of no arguments, all that it closes over, and the structure of its results."""
+    closed, results = jax.make_jaxpr(function, return_shape=True)()
+    variables = tuple(Var(var.aval) for var in closed.jaxpr.constvars)
+    return _from_jaxpr(closed.jaxpr, variables, variables), list(closed.consts), jax.tree.structure(results)
+
+
 def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     """The same function with these calls inlined (so without their derivative rules) and nothing done twice."""
     nodes: list[GraphNode] = []
@@ -59,9 +66,9 @@ def fingerprint(graph: StepGraph) -> Hashable:
     number = {var: i for i, var in enumerate((*graph.inputs, *graph.producer))}
 
     def names(variables: Iterable[Var]) -> Hashable:
-        return tuple(number[v] if v in number else (v.aval, _frozen(v.constant)) for v in variables)
+        return tuple(number[v] if v in number else (v.aval, frozen(v.constant)) for v in variables)
 
-    nodes = tuple((node.primitive, _frozen(dict(node.params)), names(node.inputs)) for node in graph.nodes)
+    nodes = tuple((node.primitive, frozen(dict(node.params)), names(node.inputs)) for node in graph.nodes)
     return tuple(var.aval for var in graph.inputs), nodes, names(graph.outputs)
 
 
@@ -74,6 +81,18 @@ def inner_nodes(node: GraphNode) -> list[GraphNode]:
     """All the nodes in a node's bodies and branches."""
     jaxprs = [leaf for leaf in jax.tree.leaves(list(node.params.values())) if hasattr(leaf, "eqns")]
     return [deep for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes for deep in (inner, *inner_nodes(inner))]
+
+
+def scan_counts(node: GraphNode) -> tuple[int, int]:
+    """The constants and the carries of a `scan`. The ranks tell, since JAX's parameters for them change."""
+    body = node.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Var], inner: Sequence[Any]) -> int:
+        return sum(len(a.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
+
+    body = getattr(body, "jaxpr", body)
+    carries = unstacked(node.outputs, body.outvars)
+    return unstacked(node.inputs, body.invars) - carries, carries
 
 
 def _is_index(value: Any) -> bool:
@@ -133,21 +152,22 @@ def _without_repeats(nodes: Sequence[GraphNode], outputs: Sequence[Var]) -> tupl
     first: dict[Hashable, GraphNode] = {}
     same: dict[Var, Var] = {}
     for node in (_reading(node, same) for node in nodes):
-        names = tuple(var if var.constant is None else (var.aval, _frozen(var.constant)) for var in node.inputs)
-        key = node if node.effects else (node.primitive, _frozen(dict(node.params)), names)
+        names = tuple(var if var.constant is None else (var.aval, frozen(var.constant)) for var in node.inputs)
+        key = node if node.effects else (node.primitive, frozen(dict(node.params)), names)
         same.update(zip(node.outputs, first.setdefault(key, node).outputs, strict=True))
     return list(first.values()), [same.get(var, var) for var in outputs]
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
+    """A parameter or a constant, in a form that compares by value."""
     if hasattr(value, "eqns"):
         return fingerprint(graph_of(value))
     if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in sorted(value.items()))
+        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
     if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return _frozen(jax.random.key_data(value))
+        return frozen(jax.random.key_data(value))
     if isinstance(value, float) or (hasattr(value, "shape") and hasattr(value, "__array__") and not callable(value)):
         return np.shape(value), np.asarray(value).tobytes()
     return object() if type(value).__hash__ is None else value

@@ -15,6 +15,7 @@ from funcrnn.engine.trace.graph import StepGraph, Var
 
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
+SNAPSHOT_INTERVAL = 16
 
 
 class Mapped(NamedTuple):
@@ -39,6 +40,11 @@ class Loop:
         maps: the `vmap`s around the loop, outermost first.
         reverse_mode: the body again, for `jax.vjp`, which gives the backward loop. None for a loop that is itself part
             of a derivative: its own derivatives are those of the scan.
+        residuals: how many of the ys, from the last, only a backward loop reads.
+        stored: the inputs that are such residuals. The two loops may lay them out as they like.
+        snapshots: how many of the ys, from the last, are kept at one step in `SNAPSHOT_INTERVAL`, in running order.
+        replayed: how many of the carries, from the last, are large states of the forward loop. They run the opposite
+            way, from their snapshots, which are their operands. Their results are zeros.
     """
 
     body: StepGraph
@@ -54,6 +60,10 @@ class Loop:
     unwritten: tuple[int, ...] = ()
     maps: tuple[Mapped, ...] = ()
     reverse_mode: FlatFunction | None = None
+    residuals: int = 0
+    stored: tuple[int, ...] = ()
+    snapshots: int = 0
+    replayed: int = 0
 
     def __repr__(self) -> str:
         return f"Loop({self.steps} steps of {len(self.body.nodes)} operations, reverse={self.reverse})"
@@ -104,7 +114,8 @@ class Loop:
         carry, ys, sums = self.carry, self.ys, self.sums
         sizes = [level.size for level in self.maps]
         own_sums = [level.size for level in self.maps if not level.shares_sums]
-        shapes = [(*y.shape[:axis], self.steps, *y.shape[axis:]) for y, axis in zip(ys, self.y_axes, strict=True)]
+        lengths = [*[self.steps] * (len(ys) - self.snapshots), *[-(-self.steps // SNAPSHOT_INTERVAL)] * self.snapshots]
+        shapes = [(*y.shape[:a], length, *y.shape[a:]) for y, a, length in zip(ys, self.y_axes, lengths, strict=True)]
         return [
             *(reshaped(var.aval, (*sizes, *var.shape)) for var in carry),
             *(reshaped(var.aval, (*sizes, *shape)) for var, shape in zip(ys, shapes, strict=True)),
@@ -116,13 +127,17 @@ class Loop:
         function = self.reverse_mode
         body = self.body.between(self.body.inputs, pick(self.body.outputs, used), effects=True)
         pruned = function and (lambda *operands: pick(function(*operands), used))
+        ys = self.split_results(used)[1]
         return dataclasses.replace(
             self,
             body=body,
-            y_axes=tuple(pick(self.y_axes, self.split_results(used)[1])),
+            y_axes=tuple(pick(self.y_axes, ys)),
+            residuals=sum(ys[len(ys) - self.residuals :]),
+            snapshots=sum(ys[len(ys) - self.snapshots :]),
             reverse_mode=body if function is self.body else pruned,
         )
 
+    @functools.cached_property
     def fingerprint(self) -> Hashable:
         names = [field.name for field in dataclasses.fields(self) if field.name not in ("body", "reverse_mode")]
         return jaxprs.fingerprint(self.body), *(getattr(self, name) for name in names)

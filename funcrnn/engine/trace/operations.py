@@ -61,7 +61,32 @@ _PARAMETERS: dict[str, tuple[str, ...]] = {
     "dynamic_slice": ("slice_sizes",),
     "dynamic_update_slice": (),
     "scatter": ("dimension_numbers", "mode", "update_consts", *_HINTS),
-    "scatter-add": ("dimension_numbers", "mode", "update_consts", "update_jaxpr", *_HINTS),
+    **{
+        f"scatter{joint}{name}": ("dimension_numbers", "mode", "update_consts", "update_jaxpr", *_HINTS)
+        for name in ("add", "sub", "mul", "min", "max")
+        for joint in "-_"
+    },
+    **dict.fromkeys(("rem", "cbrt", "nextafter", "atan2", "asin", "acos", "atan", "sinh", "cosh", "asinh"), ()),
+    **dict.fromkeys(("acosh", "atanh", "erf_inv", "lgamma", "digamma", "real", "imag", "complex"), ()),
+    **dict.fromkeys(("reduce_prod", "reduce_xor"), ("axes",)),
+    **dict.fromkeys(("argmax", "argmin"), ("axes", "index_dtype")),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), ("axis", "reverse")),
+    **dict.fromkeys(
+        ("reduce_window_sum", "reduce_window_max", "reduce_window_min"),
+        ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"),
+    ),
+    **dict.fromkeys(("lu", "cholesky"), ()),
+    "round": ("rounding_method",),
+    "iota": ("dtype", "shape", "dimension"),
+    "bitcast_convert_type": ("new_dtype",),
+    "sort": ("dimension", "is_stable", "num_keys"),
+    "top_k": ("k", "axis", "is_stable"),
+    "fft": ("fft_type", "fft_lengths"),
+    "triangular_solve": ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"),
+    "conv_general_dilated": (
+        *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers", "feature_group_count"),
+        *("batch_group_count", "precision", "preferred_element_type"),
+    ),
 }
 _PLACEMENT = ("sharding", "out_sharding")
 

@@ -43,7 +43,7 @@ UNFIT = {
 
 
 @pytest.mark.parametrize("reason", UNFIT)
-def test_what_does_not_fit_runs_on_scan_and_says_why(reason):
+def test_what_the_interpreter_cannot_run_needs_a_compiler_and_says_why(reason, no_compiler, monkeypatch):
     def step(p, x, h):
         h = jnp.tanh(UNFIT[reason](jnp.tanh(x @ p["w"] + h @ p["u"]) * h))
         return h, h
@@ -56,7 +56,8 @@ def test_what_does_not_fit_runs_on_scan_and_says_why(reason):
         fr.unroll(*arguments, backend="fused")
     lengths = np.array([4, 2, 0, 3])
     expected = value_and_gradients(*arguments, lengths=lengths, **ORACLE)
-    for backend in ("auto", "hoisted"):
+    monkeypatch.undo()
+    for backend in ("auto", "hoisted", "fused"):
         assert_close(value_and_gradients(*arguments, lengths=lengths, backend=backend), expected)
 
 
@@ -71,7 +72,7 @@ def test_batch_statistics_outside_the_recurrence_keep_their_gradient_under_a_mas
     assert_close(value_and_gradients(*arguments, lengths=np.array([4, 1, 2]), backend="fused"), expected)
 
 
-def test_integer_and_complex_states_run_on_scan():
+def test_integer_and_complex_states_run_on_scan_without_a_compiler(no_compiler):
     def step(p, x, state):
         z = state["z"] * jnp.exp(1j * p) + x
         return z.real * state["count"], {"z": z, "count": state["count"] + 1}

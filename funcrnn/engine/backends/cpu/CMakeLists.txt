@@ -7,10 +7,11 @@ if(FUNCRNN_SANITIZE)
   add_compile_definitions(FUNCRNN_SANITIZE)
 endif()
 
-set(sources ffi instruction_sets interpreter memory plan product row_group step_order sums threads workspace)
+set(sources ffi generated instruction_sets interpreter memory plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})
 set_target_properties(funcrnn_cpu PROPERTIES SUFFIX ".so")
+target_link_libraries(funcrnn_cpu PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(funcrnn_cpu SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 
 # One build of the kernels: its name, the bytes of a vector, the registers that hold a product's sums, and its flags.

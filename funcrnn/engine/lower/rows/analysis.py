@@ -16,7 +16,7 @@ import numpy as np
 
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, one_row
 from funcrnn.engine.lower.rows.rules import elementwise, indexing, products, rearranging, reductions
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop, pick
@@ -55,13 +55,13 @@ class RowAnalysis:
         self.late: dict[Var, str] = {}
         self.everything_fits = True
         for i, var in enumerate(loop.carry):
-            shape = one_row(var.shape, 0)
+            shape = one_row(var.shape, self.first_axis)
             if var.dtype in STORABLE and var.aval.size:
                 self.of[var] = Row(self.columns.emit(ir.Carried(i, math.prod(shape))).reshape(shape), self.first_axis)
             else:
                 self.late[var] = f"the state holds {var.aval.str_short()}, and the fused loop carries only real numbers"
         for var in loop.xs:
-            if var.dtype in STORABLE and var.shape[:1] == (loop.rows,) and var.aval.size:
+            if var.dtype in STORABLE and (loop.rows == 1 or var.shape[:1] == (loop.rows,)) and var.aval.size:
                 self.of[var] = self.read(var, self.first_axis)
         if always_true is not None:
             self.of[always_true] = Row(self.columns.literal(1).reshape(1), self.first_axis)
@@ -78,7 +78,7 @@ class RowAnalysis:
                 results = zip(node.outputs, self._lower(node), strict=True)
                 self.of.update([(var, row if node.name in EXACT else self._in_range(var, row)) for var, row in results])
             except Unfit as unfit:
-                reason = f"`{node.name}` {unfit}"
+                reason = at_line(node, f"`{node.name}` {unfit}")
                 self.everything_fits = False
         if reason is not None and node.outputs and node.outputs[0] in self.loop.carried:
             self.late.update(dict.fromkeys(node.outputs, reason))

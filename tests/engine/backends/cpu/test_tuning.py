@@ -22,7 +22,7 @@ def lowered(layer, *sizes):
     ("size", "rows", "steps", "fused"),
     [
         *[(8, 1, 1, False), (8, 1, 2, True), (8, 32, 1, True), (512, 1, 1, True), (512, 64, 1, False)],
-        *[(512, 64, 2, True), (2, 64, 64, False), (8, 64, 64, True)],
+        *[(512, 64, 2, True), (2, 64, 8, False), (8, 64, 8, True)],
     ],
 )
 def test_auto_leaves_single_steps_and_narrow_states_to_the_scan(size, rows, steps, fused):

@@ -1,0 +1,221 @@
+"""From a tensor program to the C source of one task."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from funcrnn.engine.backends.c import cost
+from funcrnn.engine.backends.c.code import Code, Place
+from funcrnn.engine.backends.c.functions import Operations
+from funcrnn.engine.backends.c.fuse import fused
+from funcrnn.engine.backends.c.layout import Layouts, Packing
+from funcrnn.engine.backends.c.nests import NestWriter
+from funcrnn.engine.backends.c.render import Renderer
+from funcrnn.engine.backends.c.reuse import without_copies
+from funcrnn.engine.backends.c.schedule import NestSchedule, length_in_full, schedule
+from funcrnn.engine.backends.c.tiles import Tiling, fixed_operands, last_dimension, tiled
+from funcrnn.engine.backends.c.vectors import VectorTypes
+from funcrnn.engine.program import tensors as ir
+
+_LINE = 64
+# The C compiler's time grows faster than the code's length, so the longest nests keep their loops.
+_LONGEST_PROGRAM, _LONGEST_NESTS, _LONGEST_REPEAT = 6000, (160, 64, 24, 8, 0), 600
+_IS_FIRST = ir.Axis()
+
+
+class Machine(NamedTuple):
+    vector_bytes: int
+    registers: int
+    threads: int
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSource:
+    """Defines `funcrnn_task(buffers, scratch, steps, task, is_first)`; `is_first` says that the scratch is new."""
+
+    text: str
+    scratch_bytes: int
+    layouts: Layouts
+
+
+def lanes_of(program: ir.TensorProgram, machine: Machine) -> int:
+    return machine.vector_bytes // _widest_float(program)
+
+
+def _widest_float(program: ir.TensorProgram) -> int:
+    stores = (store for nest in ir.nests_of(program.body) for store in nest.stores)
+    return 8 if any(part.dtype == ir.FLOAT64 for store in stores for part in store.parts) else 4
+
+
+def plan(program: ir.TensorProgram, private: Collection[ir.Buffer], machine: Machine) -> Tiling:
+    return tiled(without_copies(program), private, lanes_of(program, machine), machine.threads)
+
+
+def generate(tiling: Tiling, machine: Machine) -> TaskSource:
+    program, itemsize = tiling.program, _widest_float(tiling.program)
+    lanes, fixed = machine.vector_bytes // itemsize, fixed_operands(program)
+
+    def vector_axis(nest: ir.Nest) -> ir.Axis | None:
+        shape = cost.shape_of(nest, lambda buffer: tiling.innermost.get(buffer, last_dimension(buffer)), fixed)
+        place = cost.cheapest(shape, tuple(axis.extent or 1 for axis in nest.axes), lanes)[1]
+        return None if place is None else nest.axes[place]
+
+    vector_of = {nest: vector_axis(nest) for nest in ir.nests_of(program.body)}
+    longest = max((axis.extent or 1 for axis in vector_of.values() if axis), default=1)
+    lanes = min(lanes, max(16 // itemsize, 1 << (longest - 1).bit_length()))
+    body = fused(program.body, vector_of)
+    lengths = {nest: length_in_full(nest, vector_of[nest], lanes) for nest in ir.nests_of(body)}
+    limit = next(n for n in _LONGEST_NESTS if not n or _length(body, lengths, n) <= _LONGEST_PROGRAM)
+    schedules = {nest: schedule(nest, vector_of[nest], lanes, machine.registers, limit) for nest in lengths}
+    layouts = Layouts(tiling, schedules, lanes)
+    packing = Packing(tiling, schedules, layouts, lanes)
+    body = packing.applied_to(body)
+    lengths = {nest: length_in_full(nest, own.vector, lanes) for nest, own in schedules.items()}
+    writer = _TaskWriter(tiling, VectorTypes(lanes, np.dtype(f"i{itemsize}")), layouts, schedules, lengths, limit)
+    return writer.source(packing.shared, (*packing.own, *body))
+
+
+def _length(body: Sequence[ir.Instruction], lengths: dict[ir.Nest, int], limit: int) -> int:
+    """Of the code, if nests of up to `limit` instructions are written out."""
+    return sum(
+        min(lengths[part], max(limit, 32))
+        if isinstance(part, ir.Nest)
+        else _length(part.body, lengths, limit) * (_written_out(part, lengths, limit) or 1)
+        for part in body
+    )
+
+
+def _written_out(part: ir.Instruction, lengths: dict[ir.Nest, int], limit: int) -> int | None:
+    """The count of a `Repeat` that is short enough to need no loop."""
+    if not isinstance(part, ir.Repeat) or part.count.terms or part.count.offset > 8:
+        return None
+    short = all(lengths[nest] <= limit for nest in ir.nests_of(part.body))
+    return part.count.offset if short and _length(part.body, lengths, limit) <= _LONGEST_REPEAT else None
+
+
+class _TaskWriter:
+    def __init__(
+        self,
+        tiling: Tiling,
+        types: VectorTypes,
+        layouts: Layouts,
+        schedules: dict[ir.Nest, NestSchedule],
+        lengths: dict[ir.Nest, int],
+        limit: int,
+    ) -> None:
+        self._tiling, self._types, self._layouts, self._schedules = tiling, types, layouts, schedules
+        self._lengths, self._limit = lengths, limit
+        self._outside = (*tiling.program.operands, *tiling.program.results)
+        self._code = Code()
+        self._nests = NestWriter(Operations(self._code, types), layouts, set(self._outside))
+        self._clock = 0
+        self._lives: dict[ir.Buffer, tuple[float, float]] = {}
+
+    def _write(self, body: Sequence[ir.Instruction]) -> None:
+        for part in body:
+            self._clock += 1
+            if isinstance(part, ir.Nest):
+                self._nests.write(part, self._schedules[part])
+                self._use([*(access.buffer for access in part.accesses), *self._nests.staged])
+            elif isinstance(part, ir.Repeat) and (count := _written_out(part, self._lengths, self._limit)):
+                for turn in reversed(range(count)) if part.reverse else range(count):
+                    self._nests.counters[part.counter] = ir.Index(turn)
+                    self._write(part.body)
+            else:
+                self._write_block(part)
+
+    def _use(self, buffers: Sequence[ir.Buffer]) -> None:
+        self._lives.update((b, (self._lives.get(b, (self._clock,))[0], self._clock)) for b in buffers)
+
+    def _write_block(self, part: ir.Repeat | ir.While | ir.Branch) -> None:
+        memory, code, written, start = self._nests.memory, self._code, ir.written_by(part.body), self._clock
+        if isinstance(part, ir.Repeat):
+            count = "{1}" if part.per == 1 else f"({{1}} + {part.per - 1}) / {part.per}"
+            count = f"({count} < {part.most} ? {count} : {part.most})" if part.most else count
+            turns = f"{count} - 1; {{0}} >= 0; --{{0}}" if part.reverse else f"0; {{0}} < {count}; ++{{0}}"
+            block = code.block(
+                f"for (ptrdiff_t {{0}} = {turns})", ir.Index.of(part.counter), part.count, counter=part.counter
+            )
+        else:
+            block = code.block("for (int again = 1; again && (again = 0, 1);)" if isinstance(part, ir.While) else "")
+        memory.forget(written)
+        with block:
+            if isinstance(part, ir.Repeat):
+                self._write(part.body)
+            else:
+                code.floor = code.scope
+                self._use([part.flag])
+                flag = memory.load(Place(part.flag, ir.Index(), ir.Index(), 1))
+                with code.block("if ((again = {0}[0] != 0))" if isinstance(part, ir.While) else "if ({0}[0])", flag):
+                    self._write(part.body)
+        memory.forget(written)
+        self._use([buffer for buffer, (born, last) in self._lives.items() if born < start <= last])
+
+    def source(self, shared: Sequence[ir.Nest], body: Sequence[ir.Instruction]) -> TaskSource:
+        program, cuts, types = self._tiling.program, self._tiling.cuts, self._types
+        kept = ir.written_by(shared)
+        with self._code.block("if ({0})", ir.Index.of(_IS_FIRST)):
+            self._write(shared)
+        self._nests.memory.forget(kept)
+        self._write(body)
+        self._lives.update(dict.fromkeys(kept, (0, math.inf)))
+
+        names: dict[object, str] = {buffer: f"{buffer.name or 'array'}_{i}" for i, buffer in enumerate(self._outside)}
+        names |= {ir.STEPS: "steps", _IS_FIRST: "is_first"}
+        head, below = [], 1
+        for i, cut in reversed(list(enumerate(cuts))):
+            names |= {cut.number: f"tile{i}", cut.first: f"row{i}"}
+            last = cut.extent - cut.size
+            head.append(f"  ptrdiff_t tile{i} = task / {below} % {cut.number.extent};")
+            head.append(f"  ptrdiff_t row{i} = tile{i} * {cut.size} < {last} ? tile{i} * {cut.size} : {last};")
+            below *= cut.number.extent or 1
+        renderer = Renderer(types, self._code, [], names, program.results, kept)
+        lines = renderer.lines()
+        offsets, total = self._offsets(renderer.in_memory)
+        for buffer, offset in offsets.items():
+            scalar = types.scalar(buffer.dtype)
+            head.append(f"  {scalar} *{renderer.name(buffer, 't')} = ({scalar} *)(scratch + {offset});")
+        pointers = [
+            "const " * (buffer in program.operands)
+            + f"{types.scalar(ir.UINT8 if buffer.dtype == ir.BOOL else buffer.dtype)} *restrict {names[buffer]}"
+            for buffer in self._outside
+        ]
+        rest = "ptrdiff_t steps, ptrdiff_t task, int is_first"
+        passed = "".join(f"buffers[{i}], " for i in range(len(pointers)))
+        text = [
+            *(f"#include <{header}.h>" for header in ("math", "stddef", "stdint", "string")),
+            *types.definitions.values(),
+            f"static __attribute__((noinline)) void run({', '.join([*pointers, 'char *restrict scratch', rest])}) {{",
+            *head,
+            *lines,
+            "}",
+            f"void funcrnn_task(void *const *buffers, char *scratch, {rest}) {{",
+            f"  run({passed}scratch, steps, task, is_first);",
+            "}\n",
+        ]
+        return TaskSource("\n".join(text), total, self._layouts)
+
+    def _offsets(self, buffers: Sequence[ir.Buffer]) -> tuple[dict[ir.Buffer, int], int]:
+        """A buffer takes the place of one of its size that is done with. A load may run a vector past the end."""
+        offsets, total = {}, 0
+        places: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
+        for buffer in sorted(buffers, key=lambda buffer: self._lives.get(buffer, (0, 0))[0]):
+            born, last = self._lives.get(buffer, (0, math.inf))
+            size = (
+                -(-self._layouts[buffer].elements(buffer) * self._types.held_as(buffer.dtype).itemsize // _LINE) * _LINE
+            )
+            free = [place for place in places[size] if place[0] < born]
+            if free:
+                places[size].remove(max(free))
+                offsets[buffer] = max(free)[1]
+            else:
+                # Arrays a multiple of 4 KB apart would be taken for each other by the processor's store buffer.
+                offsets[buffer], total = total, total + size + 5 * _LINE * (size % 2048 == 0)
+            places[size].append((last, offsets[buffer]))
+        return offsets, total + 2 * _LINE

@@ -1,0 +1,134 @@
+"""Arrays that are not computed yet. Rearranging one, or applying an operation to it, only changes how it is indexed."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from funcrnn.engine.program import tensors as ir
+
+Indices = Sequence[ir.Index]
+IndexMap = Callable[[Indices], Indices]
+
+
+class Piece(NamedTuple):
+    """`place` maps the indices of `tensor` to those of the whole."""
+
+    tensor: Tensor
+    place: IndexMap
+
+
+def _in_pieces(_: Indices) -> ir.Expression:
+    raise AssertionError("a tensor in pieces must be stored before it is read")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """Attributes:
+    at: the expression for an element.
+    depth: the longest chain of operations in that expression, which reading an element twice would repeat.
+    pieces: what it is made of, if no one expression gives every element. They never overlap.
+    joined_on: the axis along which the pieces follow each other, if they simply do.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    at: Callable[[Indices], ir.Expression] = _in_pieces
+    depth: int = 0
+    pieces: tuple[Piece, ...] = ()
+    joined_on: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def number(self) -> Any:
+        """The value of every element, if that is known."""
+        first = None if self.pieces or self.depth else self.at([ir.Index.of(ir.Axis())] * len(self.shape))
+        return first.value if isinstance(first, ir.Number) else None
+
+    def view(self, shape: Sequence[int], source: IndexMap) -> Tensor:
+        return Tensor(tuple(shape), self.dtype, lambda indices: self.at(source(indices)), self.depth)
+
+    def placed(self, shape: Sequence[int], place: IndexMap) -> Tensor:
+        """The opposite of `view`: this says where each element goes."""
+        return Tensor(tuple(shape), self.dtype, pieces=(Piece(self, place),))
+
+    def window(self, starts: Sequence[ir.Index | int], shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
+        steps = strides or [1] * len(shape)
+        return self.view(shape, lambda at: [i.times(by).plus(s) for i, by, s in zip(at, steps, starts, strict=True)])
+
+    def part(self, axis: int, start: int, size: int) -> Tensor:
+        starts = replaced([0] * len(self.shape), axis, start)
+        return self.window(starts, replaced(self.shape, axis, size))
+
+    def row(self, index: ir.Index, axis: int = 0) -> Tensor:
+        return self.view(self.shape[:axis] + self.shape[axis + 1 :], lambda at: [*at[:axis], index, *at[axis:]])
+
+    def spread(self, shape: Sequence[int], axes: Sequence[int]) -> Tensor:
+        """As `lax.broadcast_in_dim`."""
+        pairs = list(zip(axes, self.shape, strict=True))
+        return self.view(shape, lambda at: [ir.Index() if size == 1 else at[axis] for axis, size in pairs])
+
+
+def replaced(items: Sequence[Any], place: int, item: Any) -> list[Any]:
+    return [*items[:place], item, *items[place + 1 :]]
+
+
+def whole(buffer: ir.Buffer) -> Tensor:
+    return Tensor(buffer.shape, buffer.dtype, lambda indices: ir.Load(buffer, tuple(indices)))
+
+
+def filled(shape: Sequence[int], number: Any, dtype: np.dtype) -> Tensor:
+    expression = constant(number, dtype)
+    return Tensor(tuple(shape), dtype, lambda _: expression)
+
+
+def joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    def shifted(start: int) -> IndexMap:
+        return lambda at: replaced(at, axis, at[axis].plus(start))
+
+    parts = [tensor for tensor in tensors if tensor.shape[axis]] or [tensors[0]]
+    *starts, total = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
+    pieces = tuple(Piece(part, shifted(start)) for part, start in zip(parts, starts, strict=True))
+    shape = tuple(replaced(parts[0].shape, axis, total))
+    return parts[0] if len(parts) == 1 else Tensor(shape, parts[0].dtype, pieces=pieces, joined_on=axis)
+
+
+def mapped(function: Callable[..., ir.Expression], dtype: np.dtype, *tensors: Tensor) -> Tensor:
+    """`function` of the elements of tensors of one shape."""
+
+    def at(indices: Indices) -> ir.Expression:
+        elements = {tensor: tensor.at(indices) for tensor in dict.fromkeys(tensors)}
+        return function(*(elements[tensor] for tensor in tensors))
+
+    return Tensor(tensors[0].shape, dtype, at, 1 + max(tensor.depth for tensor in tensors))
+
+
+def converted(tensor: Tensor, dtype: np.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    if (number := tensor.number) is not None and (tensor.dtype.kind != "f" or dtype.kind == "f"):
+        return filled(tensor.shape, number, dtype)
+    return mapped(lambda a: cast(a, dtype), dtype, tensor)
+
+
+def constant(number: Any, dtype: np.dtype) -> ir.Number:
+    with np.errstate(all="ignore"):
+        return ir.Number(np.asarray(number).astype(dtype)[()], dtype)
+
+
+def cast(value: ir.Expression, dtype: np.dtype) -> ir.Expression:
+    return value if value.dtype == dtype else ir.Apply("convert", (value,), dtype)
+
+
+def apply(operation: str, *arguments: Any) -> ir.Expression:
+    """Python's numbers take the type of the last argument that has one."""
+    dtype = next(a.dtype for a in reversed(arguments) if isinstance(a, ir.Expression))
+    typed = tuple(a if isinstance(a, ir.Expression) else constant(a, dtype) for a in arguments)
+    return ir.Apply(operation, typed, ir.BOOL if operation in ir.COMPARISONS else dtype)

@@ -1,0 +1,280 @@
+"""The tensor program: a whole loop, as nests of loops over arrays of static shapes. The C generator sees nothing else.
+
+A `Nest` runs its stores at every point of its axes, as in `y[b, j] = add over k of h[b, k] * u[k, j]`. That one form
+gives maps, reductions, products, gathers and scatters. `Repeat`, `While` and `Branch` put nests in order.
+The number of steps, `STEPS`, is known only when the program runs. `tensors_oracle.py` states the meaning in NumPy.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BOOL, UINT8, INT32, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "uint8", "int32", "float32", "float64"))
+
+# Each operation means what the `jax.lax` function of its name does, NaN, infinity and overflow included, but for these:
+# `select(which, if_false, if_true)`; `fma(a, b, c)`, which may round once; `accumulate`, an `add` that may drop a zero;
+# `round` to even; `round_*` to the nearest number of that type; `convert` and `bitcast`, to the result's type.
+COMPARISONS = ("eq", "ne", "lt", "le")
+ARITHMETIC = (
+    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "sqrt", "floor", "ceil", "round", "not", "and"),
+    *("or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
+)
+FUNCTIONS = (
+    *("exp", "expm1", "log", "log1p", "pow", "cbrt", "rem", "nextafter", "logistic", "tanh", "sinh", "cosh", "asinh"),
+    *("acosh", "atanh", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "erf_inv", "lgamma"),
+    "digamma",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A variable that takes the values from 0 to `extent` - 1. The extent is None where it is not static."""
+
+    extent: int | None = None
+
+
+STEPS = Axis()
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array. In an operand or a result, a size of None stands for the number of steps, or of snapshots if first."""
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+    name: str = ""
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The elements at one step."""
+        return int(np.prod([size for size in self.shape if size is not None], dtype=np.int64))
+
+
+class Index(NamedTuple):
+    """`offset` plus a multiple of each term: an `Axis`, or an integer expression. It is never out of range."""
+
+    offset: int = 0
+    terms: tuple[tuple[Any, int], ...] = ()
+
+    @classmethod
+    def of(cls, term: Any) -> Index:
+        return cls(0, ((term, 1),))
+
+    def plus(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.offset + other, self.terms)
+        terms = dict(self.terms)
+        for term, factor in other.terms:
+            terms[term] = terms.get(term, 0) + factor
+        return Index(self.offset + other.offset, tuple(pair for pair in terms.items() if pair[1]))
+
+    def times(self, factor: int) -> Index:
+        return Index(self.offset * factor, tuple((term, own * factor) for term, own in self.terms if factor))
+
+    @property
+    def axis(self) -> Axis | None:
+        """The axis, if this is one and nothing more."""
+        (term, factor), *others = self.terms or ((None, 0),)
+        return term if factor == 1 and not others and not self.offset and isinstance(term, Axis) else None
+
+    @property
+    def computed(self) -> list[Expression]:
+        return [term for term, _ in self.terms if not isinstance(term, Axis)]
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    value: Any
+    dtype: np.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Position:
+    """An index as a value."""
+
+    index: Index
+    dtype: np.dtype = INT32
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    buffer: Buffer
+    indices: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    operation: str
+    arguments: tuple[Expression, ...]
+    dtype: np.dtype
+
+
+Expression = Number | Position | Load | Apply
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Writes `value`; with `combine`, the values reduced by that operation over the axes that `target` leaves out.
+
+    Only a scatter, whose target has a computed index, may write one place twice: its points run in order.
+    """
+
+    target: Load
+    value: Expression
+    combine: str | None = None
+
+    @functools.cached_property
+    def parts(self) -> list[Expression]:
+        """Every expression that is evaluated for it, once each."""
+        return subexpressions([self.value, *(term for index in self.target.indices for term in index.computed)])
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return [part for part in self.parts if isinstance(part, Load)]
+
+    @functools.cached_property
+    def scatters(self) -> bool:
+        return any(index.computed for index in self.target.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """At each point the stores run in order. No point reads what another writes, except in a scatter."""
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+
+    @functools.cached_property
+    def accesses(self) -> list[Load]:
+        return [access for store in self.stores for access in (*store.loads, store.target)]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs the body once for each `per` of `count`, rounded up, but at most `most` times; last first if `reverse`."""
+
+    counter: Axis
+    count: Index
+    body: tuple[Instruction, ...]
+    reverse: bool = False
+    per: int = 1
+    most: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Runs the body for as long as `flag`, a buffer of one boolean, is true."""
+
+    flag: Buffer
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Runs the body if `flag`, a buffer of one boolean, is true."""
+
+    flag: Buffer
+    body: tuple[Instruction, ...]
+
+
+Instruction = Nest | Repeat | While | Branch
+
+
+@dataclass(frozen=True)
+class TensorProgram:
+    """Operands are only read, and results only written. Any other buffer is a temporary."""
+
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    body: tuple[Instruction, ...]
+
+
+def identity_of(combine: str, dtype: np.dtype) -> Any:
+    """What a reduction of nothing gives."""
+    if dtype.kind == "b":
+        return combine in ("and", "min", "mul")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"mul": 1, "max": low, "min": high, "and": high if dtype.kind == "u" else -1}.get(combine, 0)
+
+
+def subexpressions(roots: Iterable[Expression]) -> list[Expression]:
+    found = dict.fromkeys(roots)
+    pending = list(found)
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Apply):
+            children: Iterable[Expression] = part.arguments
+        else:
+            indices = part.indices if isinstance(part, Load) else (part.index,) if isinstance(part, Position) else ()
+            children = [term for index in indices for term in index.computed]
+        for child in children:
+            if child not in found:
+                found[child] = None
+                pending.append(child)
+    return list(found)
+
+
+def walk(body: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Every instruction, with those inside others."""
+    for instruction in body:
+        yield instruction
+        if not isinstance(instruction, Nest):
+            yield from walk(instruction.body)
+
+
+def nests_of(body: Iterable[Instruction]) -> list[Nest]:
+    return [instruction for instruction in walk(body) if isinstance(instruction, Nest)]
+
+
+def written_by(body: Iterable[Instruction]) -> set[Buffer]:
+    return {store.target.buffer for nest in nests_of(body) for store in nest.stores}
+
+
+def map_nests(body: Sequence[Instruction], change: Callable[[Nest], Nest]) -> tuple[Instruction, ...]:
+    return tuple(
+        change(part) if isinstance(part, Nest) else dataclasses.replace(part, body=map_nests(part.body, change))
+        for part in body
+    )
+
+
+def rewritten(store: Store, axes: dict[Axis, Index], relocate: Callable[[Load, Load], Load] | None = None) -> Store:
+    """`store` with these axes replaced. `relocate(old, new)` then gives what stands for each load, and the target."""
+    done: dict[Expression, Any] = {}
+
+    def index(old: Index) -> Index:
+        new = Index(old.offset)
+        for term, factor in old.terms:
+            own = axes.get(term) or Index.of(term) if isinstance(term, Axis) else Index.of(visit(term))
+            new = new.plus(own.times(factor))
+        return new
+
+    def visit(old: Expression) -> Any:
+        if old not in done:
+            if isinstance(old, Apply):
+                done[old] = Apply(old.operation, tuple(map(visit, old.arguments)), old.dtype)
+            elif isinstance(old, Load):
+                new = Load(old.buffer, tuple(map(index, old.indices)))
+                done[old] = relocate(old, new) if relocate else new
+            else:
+                done[old] = Position(index(old.index), old.dtype) if isinstance(old, Position) else old
+        return done[old]
+
+    return Store(visit(store.target), visit(store.value), store.combine)
+
+
+def axes_in(access: Load) -> set[Axis]:
+    """The axes on which the place of an access depends."""
+    indices = list(access.indices)
+    for part in subexpressions(term for index in indices for term in index.computed):
+        indices += part.indices if isinstance(part, Load) else (part.index,) if isinstance(part, Position) else ()
+    return {term for index in indices for term, _ in index.terms if isinstance(term, Axis)}

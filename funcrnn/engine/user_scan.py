@@ -1,0 +1,119 @@
+"""The engine's entrance for a user's own scan. JAX traces it, so its types, its errors and its caching are JAX's."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+
+from funcrnn.engine import dispatch
+from funcrnn.engine.run import EMPTY
+from funcrnn.engine.trace.graph import GraphNode, StepGraph
+from funcrnn.engine.trace.jaxprs import graph_of, scan_counts, trace_program
+from funcrnn.engine.trace.loop import Loop
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """A `scan` node, which equals another if JAX took its body from its cache of traces."""
+
+    identity: tuple[Any, ...]
+    node: GraphNode = dataclasses.field(compare=False)
+
+
+class UserScan:
+    """A call of `lax.scan`, traced once."""
+
+    def __init__(self, call: Callable[[], Any], backend: str) -> None:
+        self._backend = backend
+        self._graph, self._captured, self._results = trace_program(call)
+        self._node = next((node for node in self._graph.nodes if node.name == "scan"), None)
+
+    def __call__(self, around: Callable[[Loop, Callable[..., Any], Sequence[Any]], Sequence[Any]] | None = None) -> Any:
+        """`around(loop, run, operands)` may run the steps in parts, each as `run(steps, *operands)`."""
+        from funcrnn.engine.primitives import loop_p  # on first use: `jax.extend` is slow to import
+
+        node, loop = self._node, self._loop(jax.default_backend())
+        if isinstance(loop, str) and self._backend in dispatch.NATIVE and loop != EMPTY:
+            raise dispatch.refusal(self._backend, loop)
+
+        def run(steps: int, *operands: Any) -> Sequence[Any]:
+            assert node is not None
+            if isinstance(loop, str):
+                return node.apply(*operands, length=steps)
+            results = loop_p.bind(
+                *operands, loop=loop if steps == loop.steps else dataclasses.replace(loop, steps=steps)
+            )
+            return [_weak(a) if var.aval.weak_type else a for a, var in zip(results, node.outputs, strict=True)]
+
+        values = dict(zip(self._graph.inputs, self._captured, strict=True))
+        for own in self._graph.nodes:
+            operands = [values.get(var, var.constant) for var in own.inputs]
+            if own is not node:
+                results = own.apply(*operands)
+            else:
+                results = (
+                    around(_as_loop(own, self._backend), run, operands)
+                    if around
+                    else run(own.params["length"], *operands)
+                )
+            values.update(zip(own.outputs, results, strict=True))
+        return self._results.unflatten(jnp.asarray(values.get(var, var.constant)) for var in self._graph.outputs)
+
+    def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:
+        return dispatch.describe(self._loop(platform), platform, obstacle)
+
+    def _loop(self, platform: str) -> Loop | str:
+        """The loop, or the reason why `lax.scan` itself runs."""
+        if (node := self._node) is None:
+            return EMPTY
+        identity = node.params["jaxpr"], node.params["length"], node.params["reverse"], scan_counts(node)
+        return _loop_of(_Traced(identity, node), self._backend, platform, os.environ.get("CC"))
+
+
+@functools.lru_cache(maxsize=128)
+def _loop_of(traced: _Traced, backend: str, platform: str, _compiler: str | None) -> Loop | str:
+    node = traced.node
+    if backend == "scan":
+        return 'backend="scan" was asked for'
+    if node.effects:
+        return dispatch.side_effects(StepGraph((), (*graph_of(node.params["jaxpr"]).nodes, node), ()))
+    avals = [var.aval for var in (*node.inputs, *node.outputs)]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return "it works on something other than arrays"
+    if not all(isinstance(size, int) for size in (node.params["length"], *(n for aval in avals for n in aval.shape))):
+        return "the shapes are symbolic"
+    if any(any(aval.sharding.spec) for aval in avals):
+        return dispatch.PARTITIONED
+    if not node.params["length"]:
+        return EMPTY
+    loop = _as_loop(node, backend)
+    return (backend == "auto" and platform == "cpu" and dispatch.why_plain_scan(loop)) or loop
+
+
+def _as_loop(node: GraphNode, backend: str) -> Loop:
+    body, (constants, carries) = graph_of(node.params["jaxpr"]), scan_counts(node)
+    leading = {var.shape[0] if var.shape else 1 for var in body.inputs[constants : constants + carries]}
+    matrices = any(len(var.shape) > 1 for var in body.inputs[constants : constants + carries])
+    return Loop(
+        body=body,
+        constants=constants,
+        carries=carries,
+        x_axes=(0,) * (len(body.inputs) - constants - carries),
+        y_axes=(0,) * (len(body.outputs) - carries),
+        rows=max(leading.pop(), 1) if len(leading) == 1 and matrices else 1,
+        steps=node.params["length"],
+        reverse=node.params["reverse"],
+        backend=backend,
+        reverse_mode=body,
+    )
+
+
+def _weak(array: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -1,0 +1,49 @@
+"""When generated code is worth having. The rules read only a loop's shape; `benchmarks/auto.py` checks them."""
+
+from __future__ import annotations
+
+import math
+
+from funcrnn.engine.lower.tensors.placement import large_states, product_sizes
+from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop, pick
+
+_FEWEST_STEPS, _FEWEST_STEPS_FOR_INTERPRETED = 16, 48
+_LARGE_STEP = 50_000
+_MANY_WEIGHTS, _MANY_PRODUCTS = 16_384, 32_768
+
+
+def why_not_compile(loop: Loop) -> str | None:
+    """Why `lax.scan` is as good, or None."""
+    if loop.steps == 1 or (
+        loop.steps < _FEWEST_STEPS and _copies(loop) * sum(v.aval.size for v in loop.carry) < _LARGE_STEP
+    ):
+        return f"a small loop of under {_FEWEST_STEPS} steps gains too little from being compiled"
+    return None
+
+
+def compiling_beats_interpreter(loop: Loop) -> bool:
+    if large_states(loop):
+        return not why_not_compile(loop)
+    return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not has_shared_matrices(loop)
+
+
+def has_shared_matrices(loop: Loop) -> bool:
+    """Whether the step is mostly large products with weights that all rows share, which the interpreter is made for."""
+    graph = loop.body
+    own = graph.downstream(var for level in loop.maps for var in pick(graph.inputs, level.operands))
+    weights = products = 0
+    for node in graph.nodes:
+        if node.name == "dot_general" and sum(var in loop.varying for var in node.inputs) == 1:
+            matrix = next(var for var in node.inputs if var not in loop.varying)
+            weights += matrix.aval.size
+            products += math.prod(product_sizes(node)) * (1 if matrix in own else _copies(loop))
+    return weights >= _MANY_WEIGHTS or (products >= _MANY_PRODUCTS and weights >= 1024)
+
+
+def replays(loop: Loop) -> bool:
+    """Whether the backward pass should make large states again from snapshots."""
+    return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
+
+
+def _copies(loop: Loop) -> int:
+    return math.prod(level.size for level in loop.maps)

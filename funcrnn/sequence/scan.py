@@ -1,0 +1,118 @@
+"""`jax.lax.scan`, on funcrnn's engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from funcrnn.engine.dispatch import BACKENDS, PARTITIONED
+from funcrnn.engine.run import NO_JIT
+from funcrnn.engine.trace.loop import Loop, split
+from funcrnn.engine.user_scan import UserScan
+from funcrnn.sequence.arguments import check_choice, chunk_length
+from funcrnn.sequence.chunks import run_in_chunks
+from funcrnn.sequence.explain import Explanation, LoopReport, placement
+
+Carry = TypeVar("Carry")
+X = TypeVar("X")
+Y = TypeVar("Y")
+
+
+def scan(
+    f: Callable[[Carry, X], tuple[Carry, Y]],
+    init: Carry,
+    xs: X | None = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    backend: str = "auto",
+    checkpoint: int | bool | None = None,
+) -> tuple[Carry, Y]:
+    """`jax.lax.scan`, with the same arguments, results and errors, and faster.
+
+    On a CPU the step is compiled to one native loop, and so is its gradient. Where that would not win, this is
+    `lax.scan` itself. `explain_scan` says which it is, and why.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> def smooth(level, x):
+    ...     level = 0.5 * level + 0.5 * x
+    ...     return level, level
+    >>> last, levels = fr.scan(smooth, 0.0, jnp.ones(100))
+    >>> levels[:3]
+    Array([0.5  , 0.75 , 0.875], dtype=float32)
+
+    Args:
+        f: `(carry, x) -> (carry, y)`, on any pytrees.
+        init: the first carry.
+        xs: arrays with time on their first axis, or None.
+        length: the number of steps, if there are no `xs`.
+        reverse: run from the last step to the first.
+        unroll: used only if `lax.scan` runs.
+        backend: as for `unroll`.
+        checkpoint: as for `unroll`: the gradient keeps the carry only once in this many steps, or about √T if True.
+
+    Returns:
+        The last carry, and the `y` of every step.
+    """
+    check_choice("backend", backend, BACKENDS)
+    chunk_length(checkpoint, 0)
+    call = functools.partial(jax.lax.scan, f, init, xs, length, reverse, unroll)
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return call()
+    return UserScan(call, backend)(functools.partial(_in_chunks, checkpoint) if checkpoint else None)
+
+
+def _in_chunks(checkpoint: int | bool, loop: Loop, run: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
+    length = chunk_length(checkpoint, loop.steps)
+    if length is None or not loop.steps:
+        return run(loop.steps, *operands)
+    constants, carry, xs = loop.split_operands(operands)
+
+    def chunk(_start: Any, steps: int, xs: list[Any], carry: list[Any], _is_first: bool) -> Any:
+        return split(run(steps, *constants, *carry, *xs), loop.carries)[::-1]
+
+    ys, carry = run_in_chunks(chunk, xs, carry, loop.steps, length, 0, loop.reverse)
+    return [*carry, *ys]
+
+
+def explain_scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    *,
+    backend: str = "auto",
+    checkpoint: int | bool | None = None,
+) -> Explanation:
+    """Says which path `scan` takes, forward and backward, and which line of `f` keeps it off the fast one.
+
+    It takes all of `scan`'s arguments, and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> def step(a, x):
+    ...     return jnp.linalg.eigh(a + x)[1], None
+    >>> print(fr.explain_scan(step, jnp.eye(3), jnp.ones((100, 3, 3))).reasons[0])  # doctest: +ELLIPSIS
+    step: `eigh` is not an operation of the fused loop (...:2); use `cholesky` or `solve` if one of them will do
+    """
+    check_choice("backend", backend, BACKENDS)
+    chunk_length(checkpoint, 0)
+    platform, devices = placement((init, xs))
+    leaves, structure = jax.tree.flatten((init, xs))
+    name = str(getattr(getattr(f, "func", f), "__name__", type(f).__name__))
+    if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+        return Explanation(platform, (LoopReport(name, "scan", "scan", NO_JIT, NO_JIT, False),))
+    reports = []
+
+    def describe(abstract: dict[int, Any]) -> None:
+        arrays = structure.unflatten(abstract.get(i, leaf) for i, leaf in enumerate(leaves))
+        traced = UserScan(functools.partial(jax.lax.scan, f, *arrays, length, reverse, unroll), backend)
+        reports.append(LoopReport(name, *traced.describe(platform, PARTITIONED if devices > 1 else None)))
+
+    jax.eval_shape(describe, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)})
+    return Explanation(platform, tuple(reports))
