@@ -15,7 +15,7 @@ from funcrnn.engine.trace.jaxprs import opened
 from funcrnn.engine.trace.loop import pick
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 from funcrnn.sequence.row_axes import RowAxes
-from funcrnn.sequence.traced import TracedFunction, interpret
+from funcrnn.sequence.traced import TracedFunction
 
 
 def guarded(
@@ -39,7 +39,8 @@ def guarded(
     )
     shared = {var for var in graph.downstream(v for v in traced.captured if v.is_inexact) - of_rows if var.is_inexact}
 
-    def apply(node: GraphNode, values: list[Any]) -> Sequence[Any]:
+    def apply(node: GraphNode, *operands: Any) -> Sequence[Any]:
+        values = list(operands)
         if of_rows.isdisjoint(node.inputs):
             if node.name == "custom_vjp_call" and not shared.isdisjoint(node.inputs) and not _is_linear(node, values):
                 values = _with_gradient_only_if(mask.any(), values)
@@ -52,7 +53,7 @@ def guarded(
             return _with_masked_rule(node, axes, mask, values)
         return node.apply(*_masked(node.inputs, values, axes, mask, jax.lax.stop_gradient))
 
-    return traced.structure.unflatten(interpret(graph, traced.operands, apply))
+    return traced.structure.unflatten(graph(*traced.operands, apply=apply))
 
 
 def _masked(
@@ -117,13 +118,11 @@ def _with_masked_rule(node: GraphNode, axes: RowAxes, mask: jax.Array, values: l
         outer = zip(rule.arguments, (*node.inputs, *(var for var in node.outputs if var.is_inexact)), strict=True)
         inner = RowAxes(rule.graph, {own: axes.of[var] for own, var in outer if var in axes.of}, mask.shape[0])
 
-        def apply(step: GraphNode, values: list[Any]) -> Sequence[Any]:
+        def apply(step: GraphNode, *values: Any) -> Sequence[Any]:
             sums_rows = step in inner.mixing
             return step.apply(*(_masked(step.inputs, values, inner, mask, jnp.zeros_like) if sums_rows else values))
 
-        gradients = _masked(
-            rule.graph.outputs, interpret(rule.graph, rule.operands, apply), inner, mask, jnp.zeros_like
-        )
+        gradients = _masked(rule.graph.outputs, rule.graph(*rule.operands, apply=apply), inner, mask, jnp.zeros_like)
         return None, list(map(rule.structure.unflatten(gradients).get, range(len(values))))
 
     call = jax.custom_vjp(lambda mask, values: node.apply(*values))

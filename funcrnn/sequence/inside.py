@@ -89,7 +89,8 @@ class _Nudged(Cell):
         def add(var: Var, value: jax.Array) -> jax.Array:
             return sum((pending.pop(k) for k in list(pending) if places[k] is var), value)
 
-        y, new = step.structure.unflatten(step.graph(*step.operands, change=add))
+        results = step.graph(*step.operands, apply=lambda node, *a: map(add, node.outputs, node.apply(*a)))
+        y, new = step.structure.unflatten(results)
         # A leaf that the step only passes along, as a delay line does, is computed nowhere.
         leaves = [leaf + pending[k] if k in pending else leaf for k, leaf in enumerate(jax.tree.leaves(new))]
         return y, jax.tree.structure(new).unflatten(leaves)

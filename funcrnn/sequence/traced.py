@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from funcrnn.cell import PyTree
-from funcrnn.engine.trace.graph import GraphNode, StepGraph
 from funcrnn.engine.trace.jaxprs import trace_open
 
 
@@ -33,14 +32,3 @@ class TracedFunction:
         self.graph, captured = trace_open(flat, leaves)
         self.operands = [*captured, *leaves]
         self.captured, self.arguments = self.graph.inputs[: len(captured)], self.graph.inputs[len(captured) :]
-
-
-def interpret(
-    graph: StepGraph, operands: Sequence[Any], apply: Callable[[GraphNode, list[Any]], Sequence[Any]]
-) -> list[Any]:
-    """The graph's outputs, with each node carried out by `apply`."""
-    values = dict(zip(graph.inputs, operands, strict=True))
-    for node in graph.nodes:
-        results = apply(node, [values.get(var, var.constant) for var in node.inputs])
-        values.update(zip(node.outputs, results, strict=True))
-    return [values.get(var, var.constant) for var in graph.outputs]

@@ -110,12 +110,12 @@ class StepGraph:
     def between(self, inputs: Sequence[Var], outputs: Sequence[Var], *, effects: bool = False) -> StepGraph:
         return StepGraph(tuple(inputs), tuple(self.upstream(outputs, set(inputs), effects=effects)), tuple(outputs))
 
-    def __call__(self, *arguments: Any, change: Callable[[Var, Any], Any] = lambda _, value: value) -> list[Any]:
-        """The outputs. `change` sees each value as it is made, and may replace it."""
+    def __call__(self, *arguments: Any, apply: Callable[..., Iterable[Any]] = GraphNode.apply) -> list[Any]:
+        """The outputs, with each node carried out by `apply(node, *operands)`."""
         given = dict(zip(self.inputs, arguments, strict=True))
         values = dict(given)
         for node in self.nodes:
-            results = node.apply(*(values.get(var, var.constant) for var in node.inputs))
+            results = apply(node, *(values.get(var, var.constant) for var in node.inputs))
             made = zip(node.outputs, results, strict=True)
-            values.update((var, change(var, result)) for var, result in made if var not in given)
+            values.update((var, result) for var, result in made if var not in given)
         return [values.get(var, var.constant) for var in self.outputs]
