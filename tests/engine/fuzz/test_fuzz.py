@@ -21,7 +21,7 @@ from tests.engine.fuzz.shrink import shrink
 from tests.engine.fuzz.workers import in_workers
 
 NEED_A_MESH = {"pvary", "reshard"}
-SAMPLE = {"unroll": [0, *range(2, 7), *range(8, 26)], "scan": range(1, 25)}
+SAMPLE = {"unroll": [*range(26), 348], "scan": range(1, 25)}
 
 
 @pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() if hasattr(fr, f) for seed in seeds])
