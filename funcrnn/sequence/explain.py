@@ -47,6 +47,11 @@ class Explanation:
         platform: "cpu", "cuda", "tpu" and so on.
         loops: one entry for each cell or stateless layer, in running order.
         reading: how `xs` was read, if it was guessed to have no batch axis.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> report = fr.explain(fr.tanh(), {}, jnp.ones((2, 5, 3)))
+    >>> report.forward, report.reasons
+    ('batched', ())
     """
 
     platform: str
