@@ -16,6 +16,7 @@ from funcrnn.train.checkpoint import Checkpoint, FilePath
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.noise import warn_of_missing_key
 from funcrnn.train.objective import Metrics
+from funcrnn.train.step import StepKey
 
 START = {"step": 0, "epoch": 0, "batch": 0}
 
@@ -39,7 +40,7 @@ class TrainingRun:
         if now.key is None and self._unchecked_loss is not None:
             loss, self._unchecked_loss = self._unchecked_loss, None
             warn_of_missing_key(loss, now.params, devices.copied(batch), *([] if now.state is None else [now.state]))
-        key = None if now.key is None else jax.random.fold_in(now.key, self.step)
+        key = None if now.key is None else StepKey(now.key, np.uint32(self.step))
         params, opt_state, state, metrics = self._step(now.params, now.opt_state, batch, now.state, key, self._enabled)
         position = {"step": self.step + 1, "epoch": epoch, "batch": index + 1}
         self.now = now._replace(params=params, opt_state=opt_state, state=state, position=position)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -18,6 +18,13 @@ from funcrnn.cell import Params, PyTree, State
 from funcrnn.train import devices
 from funcrnn.train.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
+
+
+class StepKey(NamedTuple):
+    """Stands for `fold_in(key, step)`, which outside the compiled step would take longer than a small model does."""
+
+    key: jax.Array
+    step: np.uint32
 
 
 def train_step(
@@ -86,6 +93,8 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+        key = jax.random.fold_in(*key) if isinstance(key, StepKey) else key
+
         def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
             return body(Objective(loss, batch, state, key, axes, empty_rows.note_no_weight), *shared)
 
