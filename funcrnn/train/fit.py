@@ -21,6 +21,7 @@ from funcrnn.train.loop import Periods, TrainingLoop
 from funcrnn.train.progress import progress_bar, show
 from funcrnn.train.run import START, TrainingRun, resumed
 from funcrnn.train.run_file import claimed
+from funcrnn.train.several_steps import steps_in_a_call
 from funcrnn.train.step import train_step, validation_step
 from funcrnn.train.stopping import StopSignals
 from funcrnn.train.task import Task
@@ -122,7 +123,8 @@ def fit(
     with claimed(path, mesh):
         history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path else History(fresh)
         history.model = task.model
-        run, every = TrainingRun(history, task.loss, step), Periods(report_every, validate_every, save_every)
+        run = TrainingRun(history, task.loss, step, steps_in_a_call(batches, first) if mesh is None else 1)
+        every = Periods(report_every, validate_every, save_every)
         with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
             shown = functools.partial(show, bar, epochs=epochs)
             loop = TrainingLoop(

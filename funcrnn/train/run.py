@@ -10,47 +10,62 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from funcrnn.cell import PyTree
+from funcrnn.cell import PyTree, check_key
 from funcrnn.train import checkpoint, devices, tree_codec
 from funcrnn.train.checkpoint import Checkpoint, FilePath
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.noise import warn_of_missing_key
 from funcrnn.train.objective import Metrics
+from funcrnn.train.several_steps import over_batches
 from funcrnn.train.step import StepKey
 
+Position = dict[str, int]
 START = {"step": 0, "epoch": 0, "batch": 0}
 
 
 class TrainingRun:
     """`now` runs ahead of the device. `history` lags behind it, and `settle` brings the two together."""
 
-    def __init__(self, history: History, loss: Callable[..., Any], step: Callable[..., Any]) -> None:
-        self.history, self.now, self._step = history, history.checkpoint, step
+    def __init__(self, history: History, loss: Callable[..., Any], step: Callable[..., Any], at_once: int) -> None:
+        self.history, self.now = history, history.checkpoint
+        self._steps, self._at_once = over_batches(step, at_once), at_once
         self._unchecked_loss: Callable[..., Any] | None = loss
+        self._keys = None if self.now.key is None else StepKey.source(check_key(self.now.key))
         self.failed_loss = np.nan
         self._enabled: Any = np.True_
-        self._unread: list[tuple[dict[str, int], Metrics]] = []
+        self._unsent: list[tuple[Position, PyTree]] = []  # each batch, with the position after it
+        self._unread: list[tuple[list[Position], Metrics]] = []  # each call's metrics, with the position before each
 
     @property
     def step(self) -> int:
-        return self.now.position["step"]
+        return self.now.position["step"] + len(self._unsent)
 
     def advance(self, batch: PyTree, epoch: int, index: int) -> None:
         now = self.now
         if now.key is None and self._unchecked_loss is not None:
             loss, self._unchecked_loss = self._unchecked_loss, None
             warn_of_missing_key(loss, now.params, devices.copied(batch), *([] if now.state is None else [now.state]))
-        key = None if now.key is None else StepKey(now.key, np.uint32(self.step))
-        params, opt_state, state, metrics = self._step(now.params, now.opt_state, batch, now.state, key, self._enabled)
-        position = {"step": self.step + 1, "epoch": epoch, "batch": index + 1}
-        self.now = now._replace(params=params, opt_state=opt_state, state=state, position=position)
-        self._unread.append((now.position, metrics))
-        self._enabled = metrics["applied"]
+        self._unsent.append(({"step": self.step + 1, "epoch": epoch, "batch": index + 1}, batch))
+        if len(self._unsent) == self._at_once:
+            self._send()
+
+    def _send(self) -> None:
+        now, (positions, batches), self._unsent = self.now, zip(*self._unsent, strict=True), []
+        key = None if self._keys is None else self._keys(self.step)
+        params, opt_state, state, metrics, enabled = self._steps(
+            now.params, now.opt_state, batches, now.state, key, self._enabled
+        )
+        self.now = now._replace(params=params, opt_state=opt_state, state=state, position=positions[-1])
+        self._unread.append(([now.position, *positions[:-1]], metrics))
+        self._enabled = enabled
 
     def settle(self) -> None:
         """Waits for the device, and records its steps up to the first that was not applied."""
-        unread, self._unread = jax.device_get(self._unread), []
-        for before, metrics in unread:
+        if self._unsent:
+            self._send()
+        unread, self._unread = self._unread, []
+        calls = zip(unread, jax.device_get([metrics for _, metrics in unread]), strict=True)
+        for before, metrics in [row for (positions, _), read in calls for row in _rows(positions, read)]:
             if not metrics["applied"]:
                 self.now, self.history.stopped = self.now._replace(position=before), "non-finite"
                 self.failed_loss = float(metrics["loss"])
@@ -72,6 +87,11 @@ class TrainingRun:
         if self.step in table["step"][-1:] and (self.now.best_params is None or validations_since_best(self.history)):
             for column in table.values():
                 column.pop()
+
+
+def _rows(positions: list[Position], metrics: Metrics) -> list[tuple[Position, Metrics]]:
+    columns = {name: np.ravel(column).tolist() for name, column in metrics.items()}
+    return [(position, {name: column[k] for name, column in columns.items()}) for k, position in enumerate(positions)]
 
 
 def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: bool) -> History:

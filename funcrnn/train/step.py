@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -20,11 +21,24 @@ from funcrnn.train.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
 
 
-class StepKey(NamedTuple):
-    """Stands for `fold_in(key, step)`, which outside the compiled step would take longer than a small model does."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StepKey:
+    """`fold_in(key, step)`, left to the compiled step. Making it, or passing a typed key, can outlast a small step."""
 
-    key: jax.Array
+    bits: jax.Array
     step: np.uint32
+    implementation: Any = dataclasses.field(metadata={"static": True})  # None for a key that is not typed
+
+    @classmethod
+    def source(cls, key: jax.Array) -> Callable[[int], StepKey]:
+        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        bits, implementation = (jax.random.key_data(key), jax.random.key_impl(key)) if is_typed else (key, None)
+        return lambda step: cls(bits, np.uint32(step), implementation)
+
+    def key(self) -> jax.Array:
+        key = jax.random.wrap_key_data(self.bits, impl=self.implementation) if self.implementation else self.bits
+        return jax.random.fold_in(key, self.step)
 
 
 def train_step(
@@ -93,7 +107,7 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        key = jax.random.fold_in(*key) if isinstance(key, StepKey) else key
+        key = key.key() if isinstance(key, StepKey) else key
 
         def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
             return body(Objective(loss, batch, state, key, axes, empty_rows.note_no_weight), *shared)

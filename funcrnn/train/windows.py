@@ -79,9 +79,11 @@ class _Series(NamedTuple):
 
     def cut(self, owners: np.ndarray, starts: np.ndarray, length: int, rows: int) -> np.ndarray:
         windows = np.zeros((rows, length, *self.arrays[0].shape[1:]), self.dtype)
-        for owner in np.unique(owners) if len(self.arrays) > 1 else [0]:
-            (own,) = np.nonzero(owners == owner)
-            windows[own] = self.arrays[owner][starts[own, None] + np.arange(length)]
+        if len(self.arrays) == 1:
+            windows[: len(starts)] = self.arrays[0][starts[:, None] + np.arange(length)]
+        else:
+            for window, owner, start in zip(windows, owners.tolist(), starts.tolist(), strict=False):
+                window[...] = self.arrays[owner][start : start + length]
         return windows
 
 

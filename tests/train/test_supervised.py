@@ -31,6 +31,19 @@ def test_one_line_trains_saves_and_resumes(tmp_path):
     assert_close(fr.load_model(path)[1], params, 0)
 
 
+def test_several_steps_in_a_call_equal_one_at_a_time_up_to_a_step_that_fails():
+    series = XS.reshape(-1, 2)
+    windows = fr.window_batches(
+        series, 8, 3, targets=np.where(np.arange(126)[:, None] == 107, np.inf, series), seed=None
+    )
+    runs = []
+    for batches in (windows, list(windows)):
+        with pytest.warns(RuntimeWarning, match="step 14: the loss is inf"):
+            _, history = fr.fit("mse", (MODEL, PARAMS), optax.adam(0.1), batches, report_every=12, progress=False)
+        runs.append((history.training["loss"], history.checkpoint._replace(key=None)))
+    assert_close(*runs, 1e-4)
+
+
 def test_dropout_is_on_in_training_and_off_in_validation():
     data = [(XS, XS[:, -1])]
     _, history = fr.fit(fr.mse(), (MODEL, PARAMS), optax.sgd(0.0), data, epochs=2, validation=data, progress=False)
