@@ -15,7 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
+	@echo "Training an LSTM for $(DEMO_STEPS) steps to guess the next character of Python's help pages. A lower loss is better."
 	$(BIN)/funcrnn train --steps $(DEMO_STEPS) --out demo.safetensors
+	@echo "The model now continues 'The ' by itself. After so few steps, expect words but little sense."
 	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 300
 
 # The engine's tests have a run of their own, in which XLA compiles exactly as it does for users.
@@ -81,15 +83,18 @@ clean:
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "funcrnn needs Python 3.11 or later: run make PYTHON=/path/to/python3.11")'
+	@echo "Making a Python environment in $(VENV). Nothing is installed anywhere else."
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'pip>=25.1'
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.created $(BUILD_FILES) $(NATIVE)
+	@echo "Installing JAX, and compiling funcrnn's native loop. This is quiet, and takes a few minutes the first time."
 	$(INSTALL) --editable .
 	@touch $@
 
 # One of pyproject.toml's dependency groups.
 $(VENV)/.group-%: pyproject.toml | $(VENV)/.package
+	@echo "Installing the $* dependencies."
 	$(INSTALL) --group $*
 	@touch $@

@@ -14,6 +14,7 @@ nav:
       - own-cells.md
       - graphs.md
       - training.md
+      - forecasting.md
       - rmsprop.md
       - interop.md
       - plots.md

@@ -9,7 +9,6 @@ import argparse
 import itertools
 import os
 import pathlib
-import statistics
 import subprocess
 import sys
 import time
@@ -37,14 +36,12 @@ def with_funcrnn(epochs: int, tick: Tick) -> None:
 
     training, validation = (fr.window_batches(years, BATCH_SIZE, STEPS, horizon=HORIZON) for years in series())
     model = fr.stack(fr.lstm(SIZE), fr.last(), fr.affine(HORIZON))
-    seen = []
 
-    def after_validation(params: object, history: fr.History) -> None:
-        if len(history.validation["step"]) > len(seen):
-            seen.append(tick())
+    def at_report(params: object, history: fr.History) -> None:
+        if history.step % len(training) == 0:  # an epoch is 50 steps, and a report comes every 10
+            tick()
 
-    # Reports come every 10 steps, so the ticks are uneven; the mean over many epochs is right.
-    options = {"validation": validation, "patience": epochs, "callback": after_validation}
+    options = {"validation": validation, "patience": epochs, "callback": at_report}
     fr.fit("mse", model, optax.adam(0.01), training, epochs=epochs, **options)
 
 
@@ -67,16 +64,16 @@ def with_keras(epochs: int, tick: Tick, steps_per_execution: int) -> None:
 
 
 def epoch_ms(contender: str, epochs: int) -> float:
-    """The median over runs of ten epochs, after the first two, which compile."""
+    """The best run of ten epochs, after the first two, which compile."""
     ticks: list[float] = []
     backend, _, steps = contender.partition(":")
     if backend == "funcrnn":
-        with_funcrnn(epochs + 3, lambda: ticks.append(time.perf_counter()))
+        with_funcrnn(epochs + 2, lambda: ticks.append(time.perf_counter()))
     else:
         os.environ["KERAS_BACKEND"] = backend
         with_keras(epochs + 2, lambda: ticks.append(time.perf_counter()), int(steps or 1))
     run = min(10, epochs)
-    return 1e3 * statistics.median(b - a for a, b in itertools.pairwise(ticks[1::run])) / run
+    return 1e3 * min(b - a for a, b in itertools.pairwise(ticks[1::run])) / run
 
 
 def window_memory(rows: int) -> float:
@@ -96,7 +93,7 @@ def main() -> None:
         "--against", nargs="*", default=["jax", "jax:64", "torch"], help="BACKEND[:steps_per_execution]"
     )
     parser.add_argument("--tensorflow-python", default=sys.executable, help="a Python that has TensorFlow")
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--rows", type=int, default=10_000_000, help="for the memory; 0 leaves it out")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -23,6 +23,9 @@ from funcrnn.train.model_file import describe_model
 from funcrnn.train.run_file import claimed
 
 INTERRUPTED = 130
+_ABOUT_THE_TABLE = """\
+The table says how each layer runs over time, and how its gradient does. A fused loop is one native call for all steps,
+and the fastest; a scan is JAX's own loop; a layer with no memory takes all steps at once."""
 
 
 def train(options: argparse.Namespace) -> int:
@@ -40,7 +43,7 @@ def train(options: argparse.Namespace) -> int:
     print(f"{len(text.tokens):,} characters of {len(text.alphabet)} kinds, read as {text.encoding}")
     if options.encoding is None and not text.encoding.lower().startswith(("utf", "ascii")):
         complain(f"{text.encoding} is a guess: if it is wrong, name the encoding with --encoding")
-    print(language_model.explain(text, recipe))
+    print(f"{_ABOUT_THE_TABLE}\n{language_model.explain(text, recipe)}")
     if options.resume:
         complain(
             f"resuming from {options.out}" if os.path.exists(options.out) else f"no {options.out} yet: starting afresh"
