@@ -11,6 +11,7 @@ nav:
       - sequences.md
       - cells.md
       - layers.md
+      - language-models.md
       - own-cells.md
       - graphs.md
       - training.md

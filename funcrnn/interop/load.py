@@ -42,7 +42,8 @@ def load_model(source: Any) -> tuple[Layer, Params]:
 
     Args:
         source: A file that records an architecture: `.keras`, Keras `.h5`, TensorFlow.js's `model.json`, RTNeural's or
-            GuitarML's JSON, or Neural Amp Modeler's `.nam`. Or a live Keras model. For PyTorch and ONNX, use `load`.
+            GuitarML's JSON, or Neural Amp Modeler's `.nam`. Or a live Keras model. Or a Transformers folder of Mamba or
+            Mamba-2. For PyTorch and ONNX, use `load`.
 
     >>> import funcrnn as fr, json, pathlib
     >>> gru = {"type": "gru", "weights": [[[1, 2, 3]], [[4, 5, 6]]]}

@@ -47,7 +47,8 @@ def in_parallel(
 
 def _keeping_nan_in_place(chunked: Callable[..., Any], episodes: Episodes, state: State, inputs: PyTree) -> Any:
     """In a matrix product, 0 · NaN would carry NaN back in time and across a cut. So it is taken out, and put back."""
-    bad_state, bad = _not_finite(state, 1), _not_finite(inputs, 2)
+    # Without the barrier, XLA spends seconds on folding this test of a state of zeros.
+    bad_state, bad = _not_finite(lax.optimization_barrier(state), 1), _not_finite(inputs, 2)
     ys, state = chunked(episodes, where(bad_state, 0, state), *where(bad, 0, inputs))
     time = jnp.arange(bad.shape[1], dtype=jnp.int32)[None]
     last_bad = lax.cummax(jnp.where(bad, time, jnp.where(bad_state, -1, -2)[:, None]), 1)

@@ -127,3 +127,15 @@ def test_what_cannot_be_read_is_named(change, message, folder):
     change(folder) if callable(change) else configure(folder, **change)
     with pytest.raises(ValueError, match=message):
         fr.interop.load_model(folder)
+
+
+def test_a_tied_model_is_saved_whole_and_trains_its_table_from_both_ends(saved, tmp_path):
+    model, params = fr.interop.load_model(saved)
+    fr.save_model(tmp_path / "ours", model, params)
+    again, same = fr.load_model(tmp_path / "ours")
+    assert again == model
+    assert_close(same, params, 0)
+    gradient = jax.jit(jax.grad(lambda params: fr.unroll(model, params, TOKENS)[0].sum()))(params)
+    theirs = perturbed("mamba").requires_grad_()
+    theirs(torch.tensor(TOKENS)).logits.sum().backward()
+    assert_close(gradient["embeddings"]["w"], theirs.lm_head.weight.grad.numpy(), 1e-4)
