@@ -3,36 +3,47 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from funcrnn.atomic import write_atomically
-from funcrnn.cell import Layer, Params
+from funcrnn.cell import FunctionCell, Layer, Params, PyTree
+from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import require
 from funcrnn.interop.keras.versions import KERAS_3
 from funcrnn.interop.keras.write import weight_list
+from funcrnn.interop.network.example import signature_of
 from funcrnn.interop.network.layers import to_network
 from funcrnn.interop.network.recurrence import warn_of_namesakes
-from funcrnn.interop.onnx.write import onnx_model
 from funcrnn.interop.torch.write import TORCH_ACTIVATIONS, state_dict
+from funcrnn.sequence.arguments import as_layer
 
 
 def to_onnx(
-    layer: Layer,
+    layer: Layer | Callable[..., Any],
     params: Params,
     path: str | os.PathLike[str] | None = None,
     *,
     lengths: bool = False,
-    state: bool = True,
+    state: Any = True,
+    xs: PyTree = None,
 ) -> Any:
-    """An `onnx.ModelProto` of real RNN, GRU and LSTM nodes, in float32. It is also written to `path`, if one is given.
+    """Any layer or step function as an `onnx.ModelProto`, in float32. It is also written to `path`, if one is given.
 
-    The input `x` is (batch, time, D), or (batch, time) int64 before an embedding, and the output `y` is
-    (batch, time, width). Both axes are free. Each leaf of the state is an input named by its path, as in
-    `state.lstm_0.h`, and an output, `next_state.lstm_0.h`: start with zeros, and pass it on to stream.
-    With `lengths=True` there is also an int32 input `lengths`, (batch), with its meaning in `unroll`.
-    With `state=False` the model takes no state, and starts each call from zeros.
+    A cell that ONNX has becomes an RNN, GRU or LSTM node, and any other a `Scan` over its step.
+
+    The input `x` is (batch, time, ...), and int64 for tokens. The output `y` is what `unroll` gives. The batch size and
+    the length are free. Each leaf of the state is an input named by its path, as in `state.lstm_0.h`, and an output,
+    `next_state.lstm_0.h`: start with the layer's initial state, which is zeros for most, and pass it on to stream.
+    Inputs and outputs that are pytrees are named likewise, and a complex array is a pair, `.re` and `.im`.
+
+    Args:
+        lengths: Adds an int32 input `lengths`, (batch), with its meaning in `unroll`.
+        state: With False, the model takes no state, and starts each call from the initial one. For a bare function,
+            its first state, as for `unroll`.
+        xs: An example of the input, as for `unroll`. It is needed only where the parameters leave its shape open.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model = fr.stack(fr.lstm(8), fr.affine(2))
@@ -40,7 +51,15 @@ def to_onnx(
     >>> [value.name for value in exported.graph.input]
     ['x', 'state.lstm_0.h', 'state.lstm_0.c']
     """
-    model = onnx_model(to_network(layer, params, "ONNX"), lengths=lengths, takes_state=state)
+    from funcrnn.interop.onnx.write.model import onnx_model  # which imports the slow `jax.extend`
+
+    if isinstance(layer, Mapping):
+        raise Refusal("the layer comes first and its parameters second; got a dict as the layer")
+    layer, is_flag = as_layer(layer), state is None or isinstance(state, int | np.bool_)
+    if is_flag and isinstance(layer, FunctionCell):
+        raise Refusal("a bare function has no initial state; pass its first state, (B, ...), as `state=`")
+    signature = signature_of(layer, params, xs, None if is_flag else state)
+    model = onnx_model(layer, params, signature, lengths=lengths, takes_state=not is_flag or bool(state))
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model

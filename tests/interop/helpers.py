@@ -2,23 +2,25 @@ import functools
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import funcrnn as fr
+from tests.support import assert_close
 
 XS = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
 
 
 @functools.cache
-def _compiled(layer):
-    return jax.jit(functools.partial(fr.unroll, layer, backend="scan", backward="autodiff"))
+def _compiled(layer, batched):
+    return jax.jit(functools.partial(fr.unroll, layer, batched=batched, backend="scan", backward="autodiff"))
 
 
-def run(layer, params, xs=XS, state=None, **options):
-    return _compiled(layer)(params, xs, state, **options)
+def run(layer, params, xs=XS, state=None, batched=None, **options):
+    return _compiled(layer, batched)(params, xs, state, **options)
 
 
 def in_turn(layers):
@@ -78,6 +80,26 @@ def in_onnxruntime(model, **inputs):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def by_name(tree, prefix="state"):
+    """As an ONNX model names its inputs and outputs."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name, leaf = f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip("."), np.asarray(leaf)
+        if np.iscomplexobj(leaf):
+            named |= {f"{name}.re": leaf.real.copy(), f"{name}.im": leaf.imag.copy()}
+        elif leaf.size:
+            named[name] = leaf.astype(np.int64) if prefix == "x" and leaf.dtype.kind == "i" else leaf
+    return named
+
+
+def assert_onnx_agrees(model, layer, params, xs, state=None, tolerance=2e-5, **lengths):
+    """The exported model passes the checker, and gives the outputs and the final state of `unroll`."""
+    onnx.checker.check_model(model, full_check=True)
+    ys, final = run(layer, params, xs, state, None if isinstance(layer, fr.Layer) else True, **lengths)
+    results = in_onnxruntime(model, **by_name(xs, "x"), **by_name(state), **lengths)
+    assert_close(results, by_name(ys, "y") | by_name(final, "next_state"), tolerance)
 
 
 def written(path, content):

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import funcrnn as fr
-from funcrnn.interop.network.go_backwards import GoBackwards
-from tests.interop.helpers import XS, assert_same, in_onnxruntime, run
+from tests.interop.helpers import XS, assert_same, by_name, in_onnxruntime, run
 from tests.support import assert_close, random_params, randomized
 
 TOKENS = np.random.default_rng(0).integers(0, 7, (3, 5))
@@ -31,14 +30,6 @@ LAYERS = {
         fr.reverse(fr.gru(2, gate_activation="hard_sigmoid"), running_order=True),
     ),
 }
-
-
-def by_name(state, prefix="state"):
-    leaves = jax.tree.leaves_with_path(state)
-    return {
-        f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip("."): np.asarray(leaf)
-        for path, leaf in leaves
-    }
 
 
 @pytest.mark.parametrize("ragged", [False, True])
@@ -112,28 +103,28 @@ class MyGRU(fr.gru):
 @pytest.mark.parametrize(
     ("layer", "targets", "named"),
     [
-        (fr.lstm(4, projection=2), "onnx keras", "a projection"),
-        (fr.lstm(4, peephole="full"), "onnx keras torch", "full peepholes"),
+        (fr.lstm(4, projection=2), "keras", "a projection"),
+        (fr.lstm(4, peephole="full"), "keras torch", "full peepholes"),
         (fr.lstm(4, peephole="diagonal"), "keras torch", "diagonal peepholes"),
         (fr.lstm(4, coupled=True), "keras torch", "coupled gates"),
-        (fr.lstm(4, cell_clip=3.0), "onnx keras torch", "cell_clip=3.0"),
-        (fr.lstm(4, layer_norm=True), "onnx keras torch", "layer_norm=True"),
+        (fr.lstm(4, cell_clip=3.0), "keras torch", "cell_clip=3.0"),
+        (fr.lstm(4, layer_norm=True), "keras torch", "layer_norm=True"),
         (fr.lstm(4, output_activation="relu"), "keras torch", "activations"),
         (fr.gru(4, clip=1.0), "keras torch", "clipped gates"),
         (fr.stack(fr.affine(2), rnn=fr.gru(4, reset="before")), "torch", "member 'rnn'.*reset=\"before\""),
-        (fr.elman(4, activation=jnp.sin), "onnx torch", "sin"),
+        (fr.elman(4, activation=jnp.sin), "torch", "sin"),
         (fr.reverse(fr.gru(4)), "keras torch", "reverse"),
         (fr.bidirectional(fr.gru(4), merge="sum"), "torch", "merge='sum'"),
-        (fr.bidirectional(fr.gru(4), merge=jnp.maximum), "onnx keras torch", "maximum"),
+        (fr.bidirectional(fr.gru(4), merge=jnp.maximum), "keras torch", "maximum"),
         (fr.bidirectional(fr.gru(4), fr.lstm(4)), "torch", "same settings"),
-        (fr.stack(fr.gru(4), fr.layer_norm()), "onnx keras torch", "layer_norm"),
-        (fr.learned_state(fr.gru(4)), "onnx keras torch", "learned_state"),
-        (MyGRU(4), "onnx keras torch", "MyGRU"),
+        (fr.stack(fr.gru(4), fr.layer_norm()), "keras torch", "layer_norm"),
+        (fr.learned_state(fr.gru(4)), "keras torch", "learned_state"),
+        (MyGRU(4), "keras torch", "MyGRU"),
     ],
 )
 def test_what_a_target_cannot_express_is_named(layer, targets, named):
     params = random_params(layer, XS)
-    for target in ("onnx", "keras", "torch"):
+    for target in ("keras", "torch"):
         export = getattr(fr.interop, f"to_{target}")
         if target not in targets:
             assert export(layer, params)
@@ -149,7 +140,7 @@ def test_another_layers_parameters_are_refused():
     params = {name: random_params(fr.gru(4), XS) for name in "ab"}
     with pytest.raises(ValueError, match="the layer comes first"):
         fr.interop.to_torch(params["a"], fr.gru(4))
-    with pytest.raises(ValueError, match="take 3 features, but it is given 4"):
+    with pytest.raises(ValueError, match="parameters for 3 input features; received 4"):
         fr.interop.to_onnx(fr.stack(a=fr.gru(4), b=fr.gru(4)), params)
 
 
@@ -168,7 +159,7 @@ def test_an_export_with_no_state_and_with_jaxs_own_activations(lengths):
 def test_what_an_export_would_leave_out_is_named():
     cell = fr.gru(3)
     with pytest.raises(ValueError, match=r"the function <lambda>.*fr\.activation"):
-        fr.interop.to_onnx(fr.stack(cell, lambda y: 2 * y), {"gru_0": random_params(cell, XS)})
+        fr.interop.to_keras(fr.stack(cell, lambda y: 2 * y), {"gru_0": random_params(cell, XS)})
     with pytest.warns(UserWarning, match="gru_1"):
         fr.interop.to_torch(fr.stack(cell), random_params(fr.stack(cell, cell), XS))
 
@@ -199,10 +190,3 @@ def test_an_export_warns_where_the_target_would_compute_something_else(target, l
 def test_onnx_warns_of_lost_precision(float64):
     with pytest.warns(UserWarning, match="float32, not float64"):
         fr.interop.to_onnx(fr.elman(1, bias=False), {"w": np.ones((1, 1)), "u": np.ones((1, 1))})
-
-
-def test_a_go_backwards_layer_exports_to_onnx_and_warns_of_lengths():
-    layer, params = GoBackwards(fr.gru(2)), random_params(fr.gru(2), XS)
-    assert_close(in_onnxruntime(fr.interop.to_onnx(layer, params, state=False), x=XS)["y"], run(layer, params)[0])
-    with pytest.warns(UserWarning, match="go_backwards.*without `lengths`"):
-        fr.interop.to_onnx(layer, params, lengths=True)

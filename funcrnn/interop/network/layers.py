@@ -30,7 +30,7 @@ from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.embedding import Embedding
 from funcrnn.layers.function import Function
 
-_CELLS: dict[str, Any] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
+CELLS: dict[str, Any] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
 _ACTIVATION_SETTINGS = {
     "elman": ("activation",),
     "gru": ("gate_activation", "activation"),
@@ -73,7 +73,7 @@ def _cell(cell: Recurrence) -> Layer:
         settings["peephole"] = None if cell.peephole is None else "diagonal"
         settings["projection"] = None if cell.projection is None else cell.projection.shape[1]
         settings["coupled"] = cell.coupled
-    return _CELLS[cell.kind](cell.size, bias=cell.b is not None, clip=cell.clip, **settings)
+    return CELLS[cell.kind](cell.size, bias=cell.b is not None, clip=cell.clip, **settings)
 
 
 def _params(cell: Recurrence) -> Params:
@@ -100,7 +100,7 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         return BothDirections(forward, _member("backward", layer.backward_layer, params, target), layer.merge)
     if type(layer) in (Reverse, GoBackwards):
         return Backwards(to_network(layer.layer, params, target), layer.running_order, getattr(layer, "padding", None))
-    if type(layer) in _CELLS.values():
+    if type(layer) in CELLS.values():
         return _recurrence(layer, params, target)
     if type(layer) is Embedding:
         return Feedforward("embedding", _arrays(layer, params, {"w": (layer.vocabulary, layer.size)}))

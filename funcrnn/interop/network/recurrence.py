@@ -12,6 +12,7 @@ import numpy as np
 
 from funcrnn.interop.errors import Refusal, about, warn
 from funcrnn.layers.activation import Activation, as_activation
+from funcrnn.layers.base import storable
 
 TANH, SIGMOID, RELU = Activation("tanh"), Activation("sigmoid"), Activation("relu")
 KINDS = {1: "elman", 3: "gru", 4: "lstm"}
@@ -76,6 +77,7 @@ class BothDirections:
     merge: Any = "concat"
 
 
+@storable
 def both(forward: Any, backward: Any) -> tuple[Any, Any]:
     """The merge that keeps the two directions' outputs apart."""
     return forward, backward

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import funcrnn as fr
-from tests.interop.helpers import run, torch_module
+from tests.interop.helpers import assert_onnx_agrees, assert_same, run, torch_module
 from tests.support import assert_close
 
 SIGNAL = (0.5 * np.sin(0.3 * np.arange(100) + 1)).astype(np.float32).reshape(1, 100, 1)
@@ -81,6 +81,16 @@ def test_a_model_gives_what_pytorch_computes_from_its_definition(name, saved):
     assert jax.tree.map(np.shape, jax.eval_shape(layer.init, jax.random.key(0), WITH_KNOBS)) == jax.tree.map(
         np.shape, params
     )
+
+
+@pytest.mark.parametrize("name", ["nam", "aida-x"])
+def test_a_model_can_be_saved_and_exported(name, saved, tmp_path):
+    layer, params = fr.interop.load_model(saved(MADE[name]()[0]))
+    fr.save_model(tmp_path / "ours", layer, params)
+    assert_same(fr.load_model(tmp_path / "ours"), (layer, params))
+    model = fr.interop.to_onnx(layer, params, state=False)
+    assert_onnx_agrees(model, layer, params, WITH_KNOBS)
+    assert "Scan" not in [node.op_type for node in model.graph.node]
 
 
 @pytest.mark.parametrize(

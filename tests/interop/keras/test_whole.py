@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 import funcrnn as fr
-from tests.interop.helpers import assert_same, run
+from tests.interop.helpers import assert_onnx_agrees, assert_same, run
 from tests.interop.keras.models import TOKENS, XS, catalogue, randomized
 from tests.support import assert_close, weighted_sum
 
@@ -73,6 +73,15 @@ def test_files_from_tensorflow_js_give_its_predictions(folder):
 def test_trained_models(name, steps, expected, shared_data):
     ys, _ = fr.unroll(*fr.interop.load_model(shared_data / "models" / name), SIGNAL[:, :steps])
     assert_close(ys, np.array([expected]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_can_be_saved_and_exported(name, keras2, tmp_path):
+    (layer, params), xs = fr.interop.load_model(keras2 / f"{name}.h5"), MODELS[name][1]
+    fr.save_model(tmp_path / "model", layer, params)
+    assert_same(fr.load_model(tmp_path / "model"), (layer, params))
+    xs = xs[None] if name == "without_a_time_axis" else xs
+    assert_onnx_agrees(fr.interop.to_onnx(layer, params, state=False), layer, params, xs)
 
 
 def test_a_chain_is_a_stack_that_keeps_kerass_names_and_streams():

@@ -1,0 +1,107 @@
+"""Reductions, running totals, sorting and pooling."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
+from funcrnn.interop.onnx.write.primitive import operator, reshaped
+
+_REDUCTIONS = {"sum": "Sum", "max": "Max", "min": "Min", "prod": "Prod", "or": "Max", "and": "Min"}
+_RUNNING = {"cummax": jnp.maximum, "cummin": jnp.minimum, "cumprod": jnp.multiply, "cumlogsumexp": jnp.logaddexp}
+
+
+def _as_numbers(graph: OnnxGraph, x: OnnxValue) -> str:
+    return graph.cast(x, np.int32) if x.dtype == jnp.bool_ else x.name
+
+
+def _reduce(name: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any) -> str | OnnxValue:
+    if name in ("or", "and") and x.dtype != jnp.bool_:
+        raise Refusal(f"ONNX cannot express the operation `reduce_{name}` on the bits of integers")
+    if not axes:
+        return x
+    if name == "sum":
+        return graph.node("ReduceSum", x, axes, keepdims=0)
+    y = graph.node(f"Reduce{_REDUCTIONS[name]}", _as_numbers(graph, x), axes=[*map(int, axes)], keepdims=0)
+    return graph.cast(y, bool) if x.dtype == jnp.bool_ else y
+
+
+def _position(kind: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any, index_dtype: Any) -> str:
+    return graph.cast(graph.node(kind, _as_numbers(graph, x), axis=int(axes[0]), keepdims=0), index_dtype)
+
+
+def _top_k(graph: OnnxGraph, out: list[Any], x: OnnxValue, *, k: Any, axis: int = -1, is_stable: bool = True) -> Any:
+    values, positions = graph.node_of(2, "TopK", x, [k], axis=axis)
+    return [values, graph.cast(positions, out[1].dtype)]
+
+
+def _sort(graph: OnnxGraph, out: Any, *operands: OnnxValue, dimension: int, is_stable: bool, num_keys: int) -> Any:
+    if num_keys != 1:
+        raise Refusal("ONNX cannot express a sort by several keys")
+    keys, count = _as_numbers(graph, operands[0]), operands[0].shape[dimension]
+    _, order = graph.node_of(2, "TopK", keys, [count], axis=dimension, largest=0)  # which is stable
+    return [graph.node("GatherElements", x, order, axis=dimension) for x in operands]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{f"reduce_{name}": functools.partial(_reduce, name) for name in _REDUCTIONS},
+    "argmax": functools.partial(_position, "ArgMax"),
+    "argmin": functools.partial(_position, "ArgMin"),
+    "cumsum": lambda graph, out, x, *, axis, reverse: graph.node("CumSum", x, np.int64(axis), reverse=int(reverse)),
+    "top_k": _top_k,
+    "sort": _sort,
+}
+
+
+def _running(combine: Callable[[Array, Array], Array], x: Array, *, axis: int, reverse: bool) -> Array:
+    def step(carry: tuple[Array, Array], item: Array) -> tuple[tuple[Array, Array], Array]:
+        started, total = carry
+        total = jnp.where(started, combine(total, item), item)
+        return (jnp.ones((), bool), total), total
+
+    x = jnp.moveaxis(x, axis, 0)
+    first = jnp.zeros((), bool), jnp.zeros(x.shape[1:], x.dtype)
+    return jnp.moveaxis(lax.scan(step, first, x, reverse=reverse)[1], 0, axis)
+
+
+def _pool(
+    kind: str,
+    x: Array,
+    *,
+    window_dimensions: Any,
+    window_strides: Any,
+    padding: Any,
+    base_dilation: Any,
+    window_dilation: Any,
+) -> Array:
+    axes = [axis for axis in range(x.ndim) if (window_dimensions[axis], window_strides[axis]) != (1, 1)]
+    if len(axes) > 3 or max(window_dilation) > 1 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise Refusal("ONNX cannot express a pool that is dilated, of integers, or over more than three axes")
+    window, strides = ([each[axis] for axis in axes] for each in (window_dimensions, window_strides))
+    sign = -1 if kind == "min" else 1
+    gaps = [(*ends, dilation - 1) for ends, dilation in zip(padding, base_dilation, strict=True)]
+    x = lax.pad(sign * x, jnp.array(0 if kind == "sum" else -jnp.inf, x.dtype), gaps)
+    if not axes:
+        return sign * x
+    shape = lax.reduce_window_shape_tuple(x.shape, window_dimensions, window_strides, [(0, 0)] * x.ndim)
+    last = range(-len(axes), 0)
+    x, pooled = jnp.moveaxis(x, axes, last), [shape[axis] for axis in axes]
+    rest = x.shape[: -len(axes)]
+    images = reshaped(x, math.prod(rest), 1, *x.shape[-len(axes) :])
+    results, name = [((math.prod(rest), 1, *pooled), x.dtype)], "AveragePool" if kind == "sum" else "MaxPool"
+    (y,) = operator(name, [images], results, kernel_shape=window, strides=strides)
+    return jnp.moveaxis(reshaped(y, *rest, *pooled), last, axes) * (math.prod(window) if kind == "sum" else sign)
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_running, combine) for name, combine in _RUNNING.items()},
+    **{f"reduce_window_{kind}": functools.partial(_pool, kind) for kind in ("sum", "max", "min")},
+}

@@ -1,0 +1,120 @@
+"""`unroll` as it is traced for ONNX: a stock cell is one operator, and any other cell a plain scan."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, members
+from funcrnn.compose.direction import Bidirectional
+from funcrnn.compose.learned_state import NAME, LearnedState
+from funcrnn.compose.members import entries, masked
+from funcrnn.compose.weight_noise import DropConnect, RecurrentDropout
+from funcrnn.compose.zoneout import Zoneout
+from funcrnn.interop.errors import Refusal
+from funcrnn.interop.network.layers import CELLS, to_network
+from funcrnn.interop.network.recurrence import BothDirections, Recurrence
+from funcrnn.interop.onnx import layout
+from funcrnn.interop.onnx.write.primitive import operator
+from funcrnn.layers.base import Stateless
+from funcrnn.layers.conv import Conv
+from funcrnn.layers.products import over_features
+from funcrnn.sequence.states import first_state
+from funcrnn.sequence.timeline import Unrolling
+
+Results = tuple[PyTree, State]
+
+
+@dataclasses.dataclass(frozen=True)
+class OnnxTimeline(Unrolling):
+    """Sequences are (T, B, ...), the only layout that onnxruntime runs.
+
+    Attributes:
+        has_gaps: whether a mask may be other than one of `lengths`, which is all that a recurrent node takes.
+        finished: the results of the members, by their `names`, that a bidirectional node has already computed.
+    """
+
+    has_gaps: bool = False
+    finished: dict[tuple[str, ...], Results] = dataclasses.field(default_factory=dict)
+
+    def run(self, layer: Layer, params: Params, xs: PyTree, state: State) -> Results:
+        if self.names in self.finished:
+            return self.finished[self.names]
+        if type(layer) is Bidirectional:
+            return layer.over_time(self._with_both_directions(layer, params, xs, state), params, xs, state)
+        # A cell's own way over time is there for speed, and may not take a free length. A convolution's is one node.
+        if isinstance(layer, Cell) and not members(layer) and not isinstance(layer, Conv | Stateless):
+            return self.loop(layer, params, xs, state)
+        return layer.over_time(self, params, xs, state)
+
+    def loop(self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Any = None) -> Results:
+        state = self._first_state(cell, params, xs, state)
+        if stock := self._stock(cell, params):
+            return self._node([stock], xs, [state])[0]
+
+        def step(state: State, inputs: tuple[PyTree, Any]) -> tuple[State, PyTree]:
+            y, new = call_step(cell, params, inputs[0], state, None)
+            return new if self.mask is None else _where(inputs[1], new, state), y
+
+        if jax.tree.leaves(state):
+            state, ys = jax.lax.scan(step, state, (xs, self.mask), reverse=self.reverse)
+        else:
+            ys = jax.vmap(lambda x: call_step(cell, params, x, state, None)[0])(xs)
+        return masked(self, ys), state
+
+    def _first_state(self, cell: Cell, params: Params, xs: PyTree, state: State) -> State:
+        x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), xs)
+        return first_state(cell, params, x, state, self.rows, None)
+
+    def _stock(self, cell: Any, params: Params) -> Recurrence | None:
+        """The cell as ONNX's own, if it is one. Without a key, these wrappers change no step."""
+        while type(cell) in (LearnedState, Zoneout, DropConnect, RecurrentDropout):
+            cell = cell.layer
+        if type(cell) not in CELLS.values() or (self.has_gaps and self.mask is not None):
+            return None
+        try:
+            network: Any = to_network(cell, {name: params[name] for name in params if name != NAME}, "ONNX")
+            layout.to_node([network], backwards=False)
+        except (Refusal, jax.errors.TracerArrayConversionError):
+            return None
+        return network
+
+    def _with_both_directions(self, layer: Bidirectional, params: Params, xs: PyTree, state: State) -> OnnxTimeline:
+        cells: dict[str, Any] = {"forward": layer.forward_layer, "backward": layer.backward_layer}
+        own = entries(layer, cells, params, state)
+        stock: list[Any] = [self._stock(cell, own[name][0]) for name, cell in cells.items()]
+        if self.reverse or not layout.fit_one_node(BothDirections(*stock)):
+            return self
+        states = [self._first_state(cell, own[name][0], xs, own[name][1]) for name, cell in cells.items()]
+        results = zip(cells, self._node(stock, xs, states), strict=True)
+        return dataclasses.replace(self, finished={(*self.names, name): result for name, result in results})
+
+    def _node(self, cells: list[Recurrence], xs: jax.Array, states: list[State]) -> list[Results]:
+        """One RNN, GRU or LSTM node, and the results of each of its directions."""
+        node, size = layout.to_node(cells, backwards=self.reverse), cells[0].size
+        weights = {role: np.asarray(array, np.float32) for role, array in node.weights.items()}
+        firsts = [jnp.stack(parts) for parts in zip(*map(jax.tree.leaves, states), strict=True)]
+        lengths = "" if self.mask is None else self.mask.sum(0, jnp.int32)
+        inputs = [xs, weights["W"], weights["R"], weights.get("B", ""), lengths, *firsts]
+        shapes = [(self.steps, len(cells), self.rows, size), *(first.shape for first in firsts)]
+        ys, *lasts = operator(
+            node.operator,
+            inputs + ([weights["P"]] if "P" in weights else []),
+            [(shape, firsts[0].dtype) for shape in shapes],
+            name=".".join(self.names) or cells[0].kind,
+            **node.attributes,
+        )
+        results = []
+        for direction, state in enumerate(states):
+            last = jax.tree.structure(state).unflatten(part[direction] for part in lasts)
+            # onnxruntime zeroes the state of a row with no steps.
+            results.append((ys[:, direction], last if self.mask is None else _where(self.mask.any(0), last, state)))
+        return results
+
+
+def _where(rows: jax.Array, then: State, otherwise: State) -> State:
+    return jax.tree.map(lambda a, b: jnp.where(over_features(rows, a), a, b), then, otherwise)
