@@ -27,20 +27,22 @@ class Operations(Arithmetic):
         if operation in _FROM_LIBRARY and not vector_pow:
             listed = ", ".join(f"{{{i}}}" for i in range(len(arguments)))
             return self.each_lane(f"{_in_library(_FROM_LIBRARY[operation], dtype)}({listed})", *arguments)
-        return self.call(_defined(self.types, operation, dtype, len(arguments)), *arguments)
+        return self.call(defined(self.types, operation, dtype, len(arguments)), *arguments)
 
 
 def _in_library(name: str, dtype: np.dtype) -> str:
     return name + "f" * (dtype == ir.FLOAT32)
 
 
-def _defined(types: VectorTypes, operation: str, dtype: np.dtype, count: int) -> str:
+def defined(
+    types: VectorTypes, operation: str, dtype: np.dtype, count: int, kind: type[Arithmetic] = Arithmetic
+) -> str:
     name = f"{operation}_{types.vector(dtype)}"
     if name in types.definitions:
         return name
     if operation in _IN_FLOAT64 and dtype == ir.FLOAT32:
         return types.function(name, dtype, [dtype] * count, _in_halves(types, operation, count), inline=False)
-    ops = Arithmetic(Code(), types)
+    ops = kind(Code(), types)
     parameters = [Value(letter, (), dtype, False, ops.code.root) for letter in "ab"[:count]]
     result = getattr(maths, operation)(*(maths.Real(ops, parameter) for parameter in parameters)).value
     renderer = Renderer(types, ops.code, [result], {}, ())
@@ -54,7 +56,7 @@ def _defined(types: VectorTypes, operation: str, dtype: np.dtype, count: int) ->
 def _in_halves(types: VectorTypes, operation: str, count: int) -> str:
     half = VectorTypes(max(types.lanes // 2, 1), np.dtype("int64"), types.definitions)
     wide, single, double = (
-        _defined(half, operation, ir.FLOAT64, count),
+        defined(half, operation, ir.FLOAT64, count),
         half.vector(ir.FLOAT32),
         half.vector(ir.FLOAT64),
     )
@@ -77,6 +79,6 @@ def _for_large_angles(ops: Arithmetic, operation: str, dtype: np.dtype, result: 
     return [
         f"  {bytes_} far = __builtin_convertvector(({mask})(a * a > {limit} * {limit}), {bytes_});",
         "  uint64_t any[2] = {0, 0};",
-        "  memcpy(any, &far, sizeof far);",
+        "  __builtin_memcpy(any, &far, sizeof far);",
         f"  if (__builtin_expect((any[0] | any[1]) != 0, 0)) return {mend}(a, {result});",
     ]

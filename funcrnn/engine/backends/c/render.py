@@ -103,7 +103,7 @@ class Renderer:
     def text(self, argument: Any, lane: int = 0) -> str:
         if isinstance(argument, Value):
             return self._names.get(argument, argument.template)
-        return self._index(argument, lambda value: f"{self.text(value)}[{0 if value.uniform else lane}]")
+        return self._index(argument, lambda value: self._types.lane(self.text(value), 0 if value.uniform else lane))
 
     def _index(self, index: ir.Index, scalar: Callable[[Value], str]) -> str:
         def term(one: Any) -> str:
@@ -117,7 +117,7 @@ class Renderer:
     def _element(self, place: Place, lane: int) -> str:
         if place.buffer in self._slots:
             name, own, _ = self._slots[place.buffer][_elements(place)[lane]]
-            return f"{name}[{own}]"
+            return self._types.lane(name, own)
         return f"{self.name(place.buffer, 't')}[{self.text(place.address.plus(place.stride.times(lane)), lane)}]"
 
     def _variable(self, place: Place) -> str | None:
@@ -150,14 +150,14 @@ class Renderer:
             return f"*({vector}_in_memory *)&{self._element(place, 0)} = {text};"
         if place.lanes > 3 and place.is_contiguous and place.buffer not in self._slots:
             size = place.lanes * self._types.held_as(value.dtype).itemsize
-            return f"{{ {vector} part = {text}; memcpy(&{self._element(place, 0)}, &part, {size}); }}"
+            return f"{{ {vector} part = {text}; __builtin_memcpy(&{self._element(place, 0)}, &part, {size}); }}"
         statements = []
         for lane in range(place.lanes):
             slot = self._slots[place.buffer][_elements(place)[lane]] if place.buffer in self._slots else None
             if slot is not None and slot[2] == 1:
                 statements.append(f"{slot[0]} = {self._types.splat(value.dtype)}({text}[{lane}]);")
             else:
-                statements.append(f"{self._element(place, lane)} = {text}[{lane}];")
+                statements.append(f"{self._element(place, lane)} = {self._types.lane(text, lane)};")
         return " ".join(statements)
 
 

@@ -57,9 +57,19 @@ def plan(program: ir.TensorProgram, private: Collection[ir.Buffer], machine: Mac
     return tiled(without_copies(program), private, lanes_of(program, machine), machine.threads)
 
 
-def generate(tiling: Tiling, machine: Machine) -> TaskSource:
+class Scheduled(NamedTuple):
+    """A program's fused nests, each with its schedule. Those of up to `limit` instructions are written out."""
+
+    body: tuple[ir.Instruction, ...]
+    types: VectorTypes
+    schedules: dict[ir.Nest, NestSchedule]
+    limit: int
+
+
+def scheduled(tiling: Tiling, machine: Machine, fixed: Collection[ir.Buffer], most: float = math.inf) -> Scheduled:
+    """The `fixed` operands will be packed. No nest of over `most` instructions is written out."""
     program, itemsize = tiling.program, _widest_float(tiling.program)
-    lanes, fixed = machine.vector_bytes // itemsize, fixed_operands(program)
+    lanes = max(1, machine.vector_bytes // itemsize)
 
     def vector_axis(nest: ir.Nest) -> ir.Axis | None:
         shape = cost.shape_of(nest, lambda buffer: tiling.innermost.get(buffer, last_dimension(buffer)), fixed)
@@ -71,13 +81,17 @@ def generate(tiling: Tiling, machine: Machine) -> TaskSource:
     lanes = min(lanes, max(16 // itemsize, 1 << (longest - 1).bit_length()))
     body = fused(program.body, vector_of)
     lengths = {nest: length_in_full(nest, vector_of[nest], lanes) for nest in ir.nests_of(body)}
-    limit = next(n for n in _LONGEST_NESTS if not n or _length(body, lengths, n) <= _LONGEST_PROGRAM)
+    limit = next(n for n in _LONGEST_NESTS if not n or (n <= most and _length(body, lengths, n) <= _LONGEST_PROGRAM))
     schedules = {nest: schedule(nest, vector_of[nest], lanes, machine.registers, limit) for nest in lengths}
-    layouts = Layouts(tiling, schedules, lanes)
-    packing = Packing(tiling, schedules, layouts, lanes)
+    return Scheduled(body, VectorTypes(lanes, np.dtype(f"i{itemsize}")), schedules, limit)
+
+
+def generate(tiling: Tiling, machine: Machine) -> TaskSource:
+    body, types, schedules, limit = scheduled(tiling, machine, fixed_operands(tiling.program))
+    layouts = Layouts(tiling, schedules, types.lanes)
+    packing = Packing(tiling, schedules, layouts, types.lanes)
     body = packing.applied_to(body)
-    lengths = {nest: length_in_full(nest, own.vector, lanes) for nest, own in schedules.items()}
-    writer = _TaskWriter(tiling, VectorTypes(lanes, np.dtype(f"i{itemsize}")), layouts, schedules, lengths, limit)
+    writer = _TaskWriter(tiling, Operations(Code(), types), layouts, schedules, limit)
     return writer.source(packing.shared, (*packing.own, *body))
 
 
@@ -99,21 +113,18 @@ def _written_out(part: ir.Instruction, lengths: dict[ir.Nest, int], limit: int) 
     return part.count.offset if short and _length(part.body, lengths, limit) <= _LONGEST_REPEAT else None
 
 
-class _TaskWriter:
+class BodyWriter:
+    """Writes instructions as code, and notes from when to when each buffer is in use."""
+
     def __init__(
-        self,
-        tiling: Tiling,
-        types: VectorTypes,
-        layouts: Layouts,
-        schedules: dict[ir.Nest, NestSchedule],
-        lengths: dict[ir.Nest, int],
-        limit: int,
+        self, tiling: Tiling, ops: Operations, layouts: Layouts, schedules: dict[ir.Nest, NestSchedule], limit: int
     ) -> None:
-        self._tiling, self._types, self._layouts, self._schedules = tiling, types, layouts, schedules
-        self._lengths, self._limit = lengths, limit
+        self._tiling, self._types, self._layouts, self._schedules = tiling, ops.types, layouts, schedules
+        self._lengths = {nest: length_in_full(nest, own.vector, ops.types.lanes) for nest, own in schedules.items()}
+        self._limit = limit
         self._outside = (*tiling.program.operands, *tiling.program.results)
-        self._code = Code()
-        self._nests = NestWriter(Operations(self._code, types), layouts, set(self._outside))
+        self._code = ops.code
+        self._nests = NestWriter(ops, layouts, set(self._outside))
         self._clock = 0
         self._lives: dict[ir.Buffer, tuple[float, float]] = {}
 
@@ -152,11 +163,14 @@ class _TaskWriter:
                 code.floor = code.scope
                 self._use([part.flag])
                 flag = memory.load(Place(part.flag, ir.Index(), ir.Index(), 1))
-                with code.block("if ((again = {0}[0] != 0))" if isinstance(part, ir.While) else "if ({0}[0])", flag):
+                test = self._types.lane("{0}", 0)
+                with code.block(f"if ((again = {test} != 0))" if isinstance(part, ir.While) else f"if ({test})", flag):
                     self._write(part.body)
         memory.forget(written)
         self._use([buffer for buffer, (born, last) in self._lives.items() if born < start <= last])
 
+
+class _TaskWriter(BodyWriter):
     def source(self, shared: Sequence[ir.Nest], body: Sequence[ir.Instruction]) -> TaskSource:
         program, cuts, types = self._tiling.program, self._tiling.cuts, self._types
         kept = ir.written_by(shared)
@@ -189,7 +203,7 @@ class _TaskWriter:
         rest = "ptrdiff_t steps, ptrdiff_t task, int is_first"
         passed = "".join(f"buffers[{i}], " for i in range(len(pointers)))
         text = [
-            *(f"#include <{header}.h>" for header in ("math", "stddef", "stdint", "string")),
+            *(f"#include <{header}.h>" for header in ("math", "stddef", "stdint")),
             *types.definitions.values(),
             f"static __attribute__((noinline)) void run({', '.join([*pointers, 'char *restrict scratch', rest])}) {{",
             *head,

@@ -45,6 +45,9 @@ class VectorTypes:
             )
         return name
 
+    def lane(self, vector: str, lane: int) -> str:
+        return f"{vector}[{lane}]"
+
     def splat(self, dtype: np.dtype) -> str:
         name = f"splat_{self.vector(dtype)}"
         self.definitions.setdefault(

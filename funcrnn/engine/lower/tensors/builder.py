@@ -85,10 +85,10 @@ class Builder:
         )
         return target
 
-    def known(self, array: np.ndarray) -> Tensor:
+    def known(self, array: np.ndarray, name: str = "constant") -> Tensor:
         if array.tobytes() == array.reshape(-1)[:1].tobytes() * array.size:
             return filled(array.shape, array.flat[0] if array.size else 0, array.dtype)
-        buffer = ir.Buffer(array.shape, array.dtype, "constant")
+        buffer = ir.Buffer(array.shape, array.dtype, name)
         self.constants[buffer] = array
         return whole(buffer)
 
