@@ -145,9 +145,8 @@ def test_a_step_may_close_over_tracers(backend):
         return weighted_sum(fr.unroll(step, None, XS, jnp.ones((4, 2)), **options))
 
     def gradient(**options):
-        return jax.jit(jax.vmap(jax.grad(lambda *a: loss(*a, **options), (0, 1)), (None, 0)))(
-            normal(0, 2, 2), normal(1, 2)
-        )
+        each = jax.vmap(jax.grad(lambda *a: loss(*a, **options), (0, 1)), (None, 0))
+        return jit(each, options)(normal(0, 2, 2), normal(1, 2))
 
     assert_close(gradient(backend=backend), gradient(**ORACLE))
 
@@ -160,8 +159,9 @@ def test_shard_map_with_replicated_parameters_and_no_state(params, backend, chec
     def run(params, xs, lengths, **options):
         return fr.unroll(CELL, params, xs, lengths=lengths, **options)
 
-    def gradient(run):
-        return jax.jit(jax.value_and_grad(lambda *a: weighted_sum(run(*a)), (0, 1)))(params, XS, LENGTHS)
+    def gradient(run, **options):
+        loss = jax.value_and_grad(lambda *a: weighted_sum(run(*a, **options)), (0, 1))
+        return jit(loss, options)(params, XS, LENGTHS)
 
     sharded = jax.shard_map(
         lambda *a: run(*a, backend=backend),
@@ -170,7 +170,7 @@ def test_shard_map_with_replicated_parameters_and_no_state(params, backend, chec
         out_specs=rows,
         check_vma=check_vma,
     )
-    assert_close(gradient(sharded), gradient(lambda *a: run(*a, **ORACLE)))
+    assert_close(gradient(sharded), gradient(run, **ORACLE))
 
 
 @two_devices
@@ -180,19 +180,19 @@ def test_shard_map_around_a_step_that_closes_over_replicated_weights(backend):
     def run(u, xs, **options):
         return fr.unroll(lambda _, x, h: (h, jnp.tanh(x + h @ u)), None, xs, jnp.ones((len(xs), 2)), **options)
 
-    def gradient(run):
-        return jax.jit(jax.grad(lambda *a: weighted_sum(run(*a)), (0, 1)))(normal(0, 2, 2), XS)
+    def gradient(run, **options):
+        return jit(jax.grad(lambda *a: weighted_sum(run(*a, **options)), (0, 1)), options)(normal(0, 2, 2), XS)
 
     specs = {"in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P("rows")}
     sharded = jax.shard_map(lambda *a: run(*a, backend=backend, checkpoint=2), mesh=mesh, **specs)
-    assert_close(gradient(sharded), gradient(lambda *a: run(*a, **ORACLE)))
+    assert_close(gradient(sharded), gradient(run, **ORACLE))
 
 
 @two_devices
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)
 def test_a_sharded_batch_is_never_gathered(params, axis_type):
     def gradient(**options):
-        return jax.jit(jax.grad(lambda p, xs: squared_norm(fr.unroll(CELL, p, xs, **options)), (0, 1)))
+        return jit(jax.grad(lambda p, xs: squared_norm(fr.unroll(CELL, p, xs, **options)), (0, 1)), options)
 
     expected = gradient(**ORACLE)(params, XS)
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), (axis_type,))):

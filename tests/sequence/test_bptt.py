@@ -18,7 +18,7 @@ def problem(layer):
 
 @pytest.mark.parametrize("options", [{}, {"checkpoint": 3, "reverse": True}], ids=str)
 def test_it_equals_the_vjp_for_nested_layers(options):
-    model = fr.stack(fr.bidirectional(fr.stack(fr.gru(2), fr.lstm(2))), fr.affine(2))
+    model = fr.stack(fr.bidirectional(fr.stack(fr.gru(2), fr.affine(2)), fr.lstm(2)), fr.affine(2))
     params, d_outputs, state, d_state = problem(model)
 
     def pull_back(*arguments):

@@ -7,7 +7,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.trace import split
-from tests.support import ORACLE, assert_close, jit, normal, value_and_gradients, weighted_sum
+from tests.support import ORACLE, UNOPTIMISED, assert_close, jit, normal, value_and_gradients, weighted_sum
 
 TWO_LARGEST = {
     "top_k": lambda z: z >= jax.lax.top_k(z, 2)[0][:, 1:],
@@ -69,8 +69,9 @@ def test_noise_from_any_generator_is_the_same_outside_the_loop(name):
         return h, h / 2 + NOISE[name](seed[0])
 
     arguments = step, None, jnp.arange(8).reshape(2, 4), jnp.zeros((2, 3))
+    expected = jit(lambda: fr.unroll(*arguments, **ORACLE), ORACLE)()
     for backend in ("fused", "hoisted"):
-        assert_close(fr.unroll(*arguments, backend=backend), fr.unroll(*arguments, **ORACLE))
+        assert_close(fr.unroll(*arguments, backend=backend), expected)
 
 
 def test_a_generator_with_no_key_draws_at_every_step():
@@ -101,7 +102,7 @@ def test_a_wide_read_out_is_made_for_a_few_steps_at_a_time(backend, has_state, r
 
     u, w, xs, h = (jax.ShapeDtypeStruct(s, "float32") for s in [(8, 8), (8, 20_000), (3, 16, 3001, 8), (16, 8)])
     run = jax.vmap(lambda p, xs, h: fr.unroll(step, p, xs, h if has_state else (), backend=backend), (None, 0, None))
-    memory = jax.jit(run).lower({"u": u, "w": w}, xs, h).compile().memory_analysis()
+    memory = jax.jit(run).lower({"u": u, "w": w}, xs, h).compile(UNOPTIMISED).memory_analysis()
     assert memory.temp_size_in_bytes < 4 * split.MEMORY_BUDGET  # all steps at once would take 11 GB
 
 
