@@ -18,6 +18,7 @@ nav:
       - forecasting.md
       - rmsprop.md
       - interop.md
+      - onnx.md
       - plots.md
       - examples.md
       - coming-from.md

@@ -1,4 +1,4 @@
-"""The command line: `funcrnn train`, `funcrnn sample` and `funcrnn inspect`."""
+"""The command line: `funcrnn train`, `funcrnn sample`, `funcrnn inspect` and `funcrnn export`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import jax
 
-from funcrnn.cli import commands
+from funcrnn.cli import commands, export
 from funcrnn.cli.flags import parser
 from funcrnn.cli.terminal import complain
 
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain(str(message))
-            return getattr(commands, options.command)(options)
+            return getattr(export if options.command == "export" else commands, options.command)(options)
     except KeyboardInterrupt:
         return commands.INTERRUPTED
     except BrokenPipeError:

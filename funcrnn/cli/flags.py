@@ -7,6 +7,7 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from funcrnn.cli.export import TARGETS
 from funcrnn.cli.language_model import CELLS, Recipe
 from funcrnn.cli.terminal import complain
 
@@ -70,7 +71,7 @@ _RECIPE_FLAGS = {
 def parser() -> argparse.ArgumentParser:
     top = _OneLineParser(prog="funcrnn", description="Recurrent networks for JAX.")
     top.add_argument("--version", action="version", version=f"funcrnn {_version()}")
-    commands = top.add_subparsers(dest="command", required=True, metavar="{train,sample,inspect}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="{train,sample,inspect,export}")
 
     def command(name: str, summary: str) -> Callable[..., Any]:
         return commands.add_parser(name, help=summary, description=summary).add_argument
@@ -97,4 +98,11 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("inspect", "list the recurrent layers in another framework's file, or the contents of funcrnn's own")
     add("file", metavar="FILE")
+
+    add = command("export", "write a model in a form that runs without JAX")
+    add("model", metavar="MODEL", help="a file from `fr.save_model` or `funcrnn train`, or a Keras or audio model")
+    add("--to", required=True, choices=TARGETS, help="the form to write")
+    add("--out", metavar="PATH", help="where to write it (default: MODEL's name, in this folder)")
+    add("--lengths", action="store_true", help="ONNX: take each row's length as an input")
+    add("--no-state", action="store_true", help="ONNX: take no state, and start each call afresh")
     return top
