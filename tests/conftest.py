@@ -1,6 +1,9 @@
+import functools
 import gc
 import os
 import pathlib
+import shutil
+import tempfile
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -25,6 +28,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # Workers and subprocesses inherit it.
+        os.environ["FUNCRNN_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="funcrnn-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, folder))
     gc.set_threshold(50_000)  # Tracing makes many small objects, and few of them are garbage.
     os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
     # JAX 0.10's older emitters compile quicker, and can only be chosen for a whole process. JAX 0.12 refuses the flag.

@@ -28,7 +28,7 @@ ARITHMETIC = (
 FUNCTIONS = (
     *("exp", "expm1", "log", "log1p", "pow", "cbrt", "rem", "nextafter", "logistic", "tanh", "sinh", "cosh", "asinh"),
     *("acosh", "atanh", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "erf_inv", "lgamma"),
-    "digamma",
+    *("digamma", "exp2", "log2"),
 )
 
 

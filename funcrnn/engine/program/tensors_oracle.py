@@ -19,6 +19,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "round": np.rint},
     **{"add": np.add, "accumulate": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
     **{"max": np.maximum, "min": np.minimum, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
+    **{"exp2": np.exp2, "log2": np.log2},
     "select": lambda which, if_false, if_true: np.where(which, if_true, if_false),
     "fma": lambda a, b, c: a * b + c,
     "round_bfloat16": lambda a: a.astype(jnp.bfloat16),

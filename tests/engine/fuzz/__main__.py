@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import sys
+import tempfile
 import time
 
 from tests.engine.fuzz.cases import FAMILIES
@@ -23,7 +24,9 @@ def main():
     parser.add_argument("--backend", help="in place of each case's own")
     parser.add_argument("--optimise", action="store_true", help="let XLA optimise funcrnn's side, as it does for users")
     arguments = parser.parse_args()
-    return run_many(arguments) if arguments.seed is None else run_one(arguments)
+    with tempfile.TemporaryDirectory(prefix="funcrnn-fuzz-") as folder:
+        os.environ["FUNCRNN_CACHE_DIR"] = folder
+        return run_many(arguments) if arguments.seed is None else run_one(arguments)
 
 
 def family_of(arguments, seed):

@@ -123,6 +123,29 @@ class Blanks:
         numbers = f"lax.ScatterDimensionNumbers({tuple(range(self.rank))}, (), ({self.axis},))"
         return f"np.array([{self.place}]), {self.real_part}, {numbers}"
 
+    @cached_property
+    def sliding(self):
+        """The window, strides and padding of `lax.reduce_window`, along the axis."""
+        window, strides = (
+            tuple(own if axis == self.axis else 1 for axis in range(self.rank))
+            for own in (self.k, self.random.randint(1, 3))
+        )
+        return f"{window}, {strides}, {self.random.choice(['SAME', 'VALID'])!r}"
+
+    @cached_property
+    def convolution(self):
+        """In one or two dimensions, with any strides, padding, dilations and groups."""
+        draw, groups = self.random.randint, self.random.choice([1, 1, 2, 3])
+        space = [draw(5, 9) for _ in range(draw(1, 2))]
+        image = self.builder.resized(self.a, (draw(1, 2), groups * draw(1, 3), *space))
+        shape = groups * draw(1, 3), image.shape[1] // groups, *(draw(1, 3) for _ in space)
+        kernel = self.builder.param(shape, math.prod(shape[1:]) ** -0.5)
+        strides, spread, dilation = (tuple(draw(1, 2) for _ in space) for _ in range(3))
+        padding = [(draw(0, 2), draw(0, 2)) for _ in space]
+        return (
+            f"lax.conv_general_dilated({image}, {kernel}, {strides}, {padding}, {spread}, {dilation}, None, {groups})"
+        )
+
     # A small matrix; a symmetric positive definite one; one that needs pivoting; and a right-hand side.
     side = cached_property(lambda self: self.random.choice([1, 2, 2, 3, 3, 4, 5, 8]))
     matrix = cached_property(lambda self: self.builder.resized(self.unit, (self.side, self.side)))

@@ -35,6 +35,7 @@ class Options:
     padding: float = 0.5  # what padded inputs hold
     unused_state: float | None = None  # the first state of a row that is all padding
     time_major: bool = True
+    cores: int = 1  # generated code is cut into tasks for this many
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,12 +101,18 @@ def generate(family, seed):
 
 def _case(family, seed, draw, real):
     general = family == "scan" or draw.random() < 0.2
-    rows = draw.choice([1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 33, 40])
+    rows = draw.choice([1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 33, 40, 67, 130])
+    has_memory = draw.random() < 0.15
+    rows = min(rows, draw.choice([5, 5, 17])) if has_memory else rows
     batch = () if family == "scan" and draw.random() < 0.4 else (rows,)
     by_row = bool(batch) and draw.random() < 0.25
-    builder = Builder(draw, () if by_row else batch, real, SIZES[: draw.choice([3, 5, 7, 10, 10])])
+    builder = Builder(
+        draw, () if by_row else batch, real, SIZES[: draw.choice([3, 5, 7, 10, 10] if rows < 64 else [3, 5])]
+    )
     options = _options(family, builder)
-    state, xs = _inputs(builder, general)
+    if has_memory:
+        options = dataclasses.replace(options, steps=draw.choice([3, 16, 17, 21, 35]))
+    state, xs = _inputs(builder, general, 64 if has_memory else LARGEST_ROW)
     if not xs:
         options = dataclasses.replace(options, mapped=tuple(name for name in options.mapped if name != "xs"))
 
@@ -114,6 +121,9 @@ def _case(family, seed, draw, real):
         groups.append(templates.ACROSS_ROWS)
     latest = _first_lines(builder, state, xs)
     results = []
+    if has_memory:
+        memory, written, latest = _memory(builder, f"h{len(state)}", latest)
+        results.append(latest)
     for _ in range(draw.randint(1, 5)):
         operand = latest if builder.chance(0.75) else draw.choice([*state, *xs, *results])
         results.append(latest := _operation(builder, groups, operand))
@@ -127,6 +137,9 @@ def _case(family, seed, draw, real):
 
     new_state = [_updated(builder, old, (unused() or [draw.choice(results)])[-1]) for old in state]
     ys = dict.fromkeys([*unused(), *draw.sample([*results, *new_state, *state], draw.randint(1, 2))])
+    if has_memory:
+        state, new_state = (*state, memory), [*new_state, written]
+        ys = [y for y in ys if 4 * y.size <= memory.size] or [results[0]]
     lines = tuple(value for value in builder.values if value.expression)
     names = (tuple(map(str, values)) for values in (new_state, ys))
     return Case(family, seed, options, real, batch, by_row, builder.params, state, xs, lines, *names)
@@ -140,13 +153,14 @@ def _options(family, builder):
 
     options = Options(
         backend=draw.choice(["compiled"] * 7 + ["auto"]),
-        steps=draw.choice([1, 2, 3, 3, 4, 5, 5, 7]),
+        steps=draw.choice([1, 2, 3, 3, 4, 5, 5, 7, 9]),
         reverse=chance(0.3),
         checkpoint=draw.choice([1, 2, 3, True]) if chance(0.15) else None,
         gradients=() if chance(0.25) else ARGUMENTS if chance(0.6) else some(ARGUMENTS),
         loss_of=draw.choice(["both", "both", "ys", "state"]),
         mapped=some(ARGUMENTS) if chance(0.25) else (),
         gradient_of_each=chance(0.3),
+        cores=draw.choice([1, 2, 2, 3, 8]),
     )
     if family == "scan":
         return dataclasses.replace(options, key="threefry2x32" if chance(0.03) else None)
@@ -163,12 +177,12 @@ def _options(family, builder):
     )
 
 
-def _inputs(builder, general):
+def _inputs(builder, general, largest):
     draw = builder.random
     others = [*INTEGERS, "bool", builder.complex, builder.complex] if general else ["bool"]
 
     def shape():
-        return builder.shape(draw.choice([0, 0, 1, 1, 1, 2, 2, 3] if general else [0, 1, 1, 1, 1, 2, 2, 3]))
+        return builder.shape(draw.choice([0, 0, 1, 1, 1, 2, 2, 3] if general else [0, 1, 1, 1, 1, 2, 2, 3]), largest)
 
     def several(letter, count):
         dtypes = [draw.choice(others) if builder.chance(0.3 if i else 0.05) else builder.real for i in range(count)]
@@ -194,6 +208,23 @@ def _first_lines(builder, state, xs):
         x = builder.line(f"jnp.tanh({x} * {builder.param(h.shape)})")
         return _operation(builder, [templates.OWN_EXTREMES], x) if builder.chance(0.4) else x
     return builder.line(f"{x} + {h} * {builder.param(h.shape[-1:])}")
+
+
+def _memory(builder, name, source):
+    """A state that is a large matrix for each row or head, its next value, and something small that is read from it."""
+    draw, source = builder.random, builder.converted(source, builder.real)
+    heads, (n, m) = draw.choice([(), (), (2,), (3,)]), draw.choice([(16, 16), (17, 33), (64, 5), (8, 70)])
+    memory = builder.input(name, (*heads, n, m), builder.real)
+    k, q, v = (
+        builder.line(f"jnp.sin({builder.resized(source, (*heads, size))} + {builder.param((*heads, size))})")
+        for size in (n, n, m)
+    )
+    outer, decay = f"{k}[..., None] * {v}[..., None, :]", builder.param(draw.choice([(), (m,), (n, m)]))
+    written = builder.line(
+        draw.choice(templates.MEMORIES).format(S=memory, k=k, v=v, outer=outer, n=n, decay=f"jax.nn.sigmoid({decay})")
+    )
+    read = builder.line(f"jnp.einsum('...n,...nm->...m', {q}, {draw.choice([memory, written, written])}) / {n}")
+    return memory, written, read
 
 
 def _operation(builder, groups, operand):

@@ -9,6 +9,7 @@ import dataclasses
 import re
 import traceback
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -61,7 +62,8 @@ def with_options(case, **changes):
 
 
 def _compiled(case, run, data, flags):
-    executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
+    with mock.patch("funcrnn.engine.backends.c.cores", return_value=case.options.cores):
+        executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
     return lambda data: jax.tree.map(np.asarray, executable(data))
 
 

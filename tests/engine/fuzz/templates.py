@@ -108,6 +108,9 @@ lax.round(4 * {exact}, lax.RoundingMethod.<<AWAY_FROM_ZERO;TO_NEAREST_EVEN>>) / 
 lax.nextafter({exact} + 2, 0.0) < {exact} + 2
 {a} + lax.reduce_precision({exact} * 1.2345, 5, <<3;10>>)
 lax.select_n(jnp.abs({j}.astype("int32") % 3), {a}, {b}, -{a})
+lax.<<eq_to_p;lt_to_p;le_to_p>>.bind({exact}, <<-{exact};jnp.floor(2 * {b} + 0.37) / 2>>)
+{a} + (lambda s: s[0] * s[1].imag)(lax.optimization_barrier(({a}, <<{y};{b}>>)))
+lax.empty({shape}, {real}).at[...].set({a})
 """
 
 WHOLE_NUMBERS = """
@@ -127,7 +130,10 @@ COMPLEX = """
 {z} <<+;-;*>> <<{y};{w};(0.6 - 0.5j)>>
 {y} / (2 + jnp.exp(1j * {a}))
 jnp.<<exp;sin;cos;tanh;log1p;square>>({z} / (1 + jnp.abs({z} + 0.13)))
-jnp.<<log;sqrt;angle;abs>>(lax.complex({positive}, {b}))
+<<jnp.log;jnp.sqrt;jnp.angle;jnp.abs;jnp.sign;lax.rsqrt>>(lax.complex({positive}, {b}))
+lax.complex({positive}, {unit}) ** <<-2;0;3>> / 3
+jnp.expm1(lax.complex({unit}, {b}))
+lax.complex({exact}, -{exact}) <<==;!=>> 0
 jnp.<<conj;real;imag;negative>>({z})
 jnp.where({flag}, {z}, {y})
 """
@@ -140,7 +146,7 @@ jnp.cumprod(1 + {unit} / {n}, {axis})
 jnp.prod(1 + {unit} / {count}, {some_axes})
 jnp.<<sum;prod;max;min;cumsum>>({i}, {axis})
 lax.<<reduce_and;reduce_or;reduce_xor>>(<<{i};{m}>>, {some_axes})
-lax.top_k(jnp.moveaxis(<<{a};{exact}>>, {axis}, -1), {k})[<<0;1>>]
+lax.top_k(jnp.moveaxis(<<{a};{exact}>>, {axis}, -1), <<{k};min({n}, 11)>>)[<<0;1>>]
 jnp.<<sort;argsort>>(<<{a};{exact};{i}>>, {axis}, descending=<<True;False>>)
 jax.nn.one_hot({a}.argmax({axis}), {n}, dtype={real})
 {a} * jnp.linspace(-1, 1, {a}.shape[-1])
@@ -178,9 +184,22 @@ jax.scipy.linalg.solve_triangular({definite}, {right}, <<0;1>>, <<True;False>>, 
 jax.scipy.linalg.cho_solve((jnp.linalg.cholesky({definite}), True), {right})
 jnp.linalg.slogdet(<<{regular};{definite}>>)[<<0;1;1>>]
 jnp.linalg.det({regular} / 1.5)
+lax.linalg.lu_pivots_to_permutation(lax.linalg.lu({regular})[1], {side})
+lax.linalg.lu(<<{regular};{regular}[:, :3];{regular}[:3] + 0.5 * jnp.eye({side})[:3]>>)[<<0;2>>]
+"""
+
+WINDOWS = """
+lax.reduce_window({a}, <<0.0, lax.add;0.0, lax.add;-np.inf, lax.max;np.inf, lax.min>>, {sliding}) / 2
+jnp.convolve({a}.ravel(), <<{b};{w}>>.ravel()[:{k}], <<"full";"same";"valid">>) / 2
+{convolution}
+{convolution}
+jnp.fft.<<fft;ifft>>({z}, <<{k};{n} % 64 + 1>>, {axis}, "ortho")
+jnp.fft.rfft({a}, {n} % 64 + 1, {axis}, "ortho")
+jnp.fft.irfft({z}, {n} % 62 + 2, {axis}, "ortho")
 """
 
 CONTROL = """
+lax.scan(lambda s, t: (jnp.sin(t + s / 2), jnp.cumsum(s) * t), {b}.ravel()[:{k}], jnp.resize({a}, <<9;12>>))[1] / 2
 lax.fori_loop(<<0;1>>, <<1;3;4>>, lambda t, s: jnp.<<tanh;sin>>(s * {w} + {b} / (1 + t)), {a})
 lax.fori_loop(0, {k}, lambda t, s: s.at[{to}t].add(0.5 * jnp.sin(s[{to}t - 1])), {a})
 lax.scan(lambda s, t: (jnp.tanh(t + s * {scalar}), s * t), {b}[0], {a}, reverse=<<True;False>>)[<<0;1>>]
@@ -193,6 +212,8 @@ DRAWS = """
 {a} + jax.random.<<normal;uniform;gumbel>>(jax.random.fold_in(jax.random.key(1), {index}), {shape}, {real}) / 2
 jnp.where(jax.random.bernoulli(jax.random.fold_in(jax.random.PRNGKey(2), {index}), 0.7, {shape}), {a}, 0)
 jax.random.categorical(jax.random.fold_in(jax.random.key(3), {index}), {a}, {axis})
+jax.random.bits(jax.random.clone(jax.random.split(jax.random.fold_in(jax.random.key(4), {index}), 3)[{index}]), {shape})
+threefry.random_bits(jnp.stack([{index}, {index} * 3]).astype("uint32"), <<8;32>>, {shape})
 """
 
 ACROSS_ROWS = group(1, "{a} - 0.5 * {a}.<<mean;max>>(0)\njnp.roll({v}, 1, 0)\n{v}[::-1]\n{a} * {b}[:1]")
@@ -208,6 +229,17 @@ jnp.where({a} >= lax.top_k({a}, 1 + ({a}.shape[-1] > 2))[0][..., -1:], {a}, 0)
 jnp.where({a} >= jnp.sort({a}, {axis})[{to}{place}:{place} + 1], {a}, 0)
 """,
 )
+
+# The next value of a matrix `S`, from a key `k` and a value `v`. The backward pass replays most of these.
+MEMORIES = """
+{decay} * {S} + {outer}
+{decay} * {S} + {outer}
+jnp.exp(-({k} ** 2)[..., None] * {decay}) * {S} + {outer} / 2
+0.9 * {S} + {k}[..., None] * ({v} - jnp.einsum('...n,...nm->...m', {k}, {S}) / {n})[..., None, :]
+jnp.tanh({decay} * {S} + {outer})
+jnp.maximum({decay} * {S}, {outer})
+jnp.roll({S}, 1, -2).at[..., 0, :].set({v})
+""".strip().splitlines()
 
 # What cells are usually made of, and the rest.
 COMMON = [
@@ -227,6 +259,7 @@ GENERAL = [
     group(3, COMPUTED_INDICES, per_row=True),
     group(3, MATRICES, per_row=True),
     group(1.5, FACTORISATIONS, per_row=True),
-    group(2, CONTROL, per_row=True),
-    group(0.3, DRAWS, per_row=True),
+    group(1.5, WINDOWS, per_row=True),
+    group(2.5, CONTROL, per_row=True),
+    group(0.4, DRAWS, per_row=True),
 ]

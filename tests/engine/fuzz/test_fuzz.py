@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import funcrnn as fr
-from funcrnn.engine.lower.rows.analysis import OPERATIONS as WITH_A_RULE
+from funcrnn.engine.lower.rows import analysis
+from funcrnn.engine.lower.tensors import coverage
 from tests.engine.fuzz import runs, templates
 from tests.engine.fuzz.blanks import fill
 from tests.engine.fuzz.builder import Builder
@@ -20,11 +20,13 @@ from tests.engine.fuzz.check import check, differences, with_options
 from tests.engine.fuzz.shrink import shrink
 from tests.engine.fuzz.workers import in_workers
 
+WITH_A_RULE = analysis.OPERATIONS | coverage.OPERATIONS
+IN_THIS_JAX = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}  # before `gc.freeze`
 NEED_A_MESH = {"pvary", "reshard"}
 SAMPLE = {"unroll": [*range(26), 348], "scan": range(1, 25)}
 
 
-@pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() if hasattr(fr, f) for seed in seeds])
+@pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() for seed in seeds])
 def test_a_random_step_agrees_with_lax_scan(family, seed):
     case = generate(family, seed)
     outcome = check(case)
@@ -50,9 +52,8 @@ def test_every_primitive_with_a_rule_is_generated():
         return jax.grad(lambda x: x * jnp.tanh(x))(x)  # for the primitives that only derivatives use
 
     generated = primitives_in(jax.make_jaxpr(every_template)(1.0).jaxpr)
-    in_this_jax = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}
-    assert {"tanh", "gather", "dot_general"} <= WITH_A_RULE & in_this_jax
-    assert (WITH_A_RULE & in_this_jax) - NEED_A_MESH - generated == set()
+    assert {"tanh", "gather", "dot_general"} <= WITH_A_RULE & IN_THIS_JAX
+    assert (WITH_A_RULE & IN_THIS_JAX) - NEED_A_MESH - generated == set()
 
 
 def test_a_small_fault_in_a_gradient_is_found(monkeypatch):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.random import threefry_prng_impl
 
 
 @jax.custom_jvp
@@ -39,6 +40,7 @@ def noise(shape, dtype):
 
 fmuladd = getattr(lax, "fmuladd", lambda a, b, c: a * b + c)  # JAX 0.10 has none
 
-NAMES = {"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd} | {
-    function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise)
+NAMES = {
+    **{"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd, "threefry": threefry_prng_impl},
+    **{function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise)},
 }

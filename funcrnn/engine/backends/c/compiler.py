@@ -18,6 +18,7 @@ from funcrnn.engine.backends.cache import cached
 # The generator has done most of an optimiser's work. It also says where a product and a sum may round once.
 _FLAGS = ("-O2", "-fno-tree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-w")
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
+_INEXACT = ("FAST_MATH", "FINITE_MATH_ONLY", "ASSOCIATIVE_MATH", "RECIPROCAL_MATH", "NO_SIGNED_ZEROS")
 _PATIENCE = 120
 _LONGEST_MESSAGE = 400
 
@@ -86,8 +87,8 @@ def _probe(named: str, path: str) -> Compiler | str:
         except CompilerError as error:
             reason = str(error)
             continue
-        if "#define __FAST_MATH__ " in macros or "#define __FINITE_MATH_ONLY__ 1" in macros:
-            return "CC turns on -ffast-math, which changes results; leave that flag out"
+        if any(f"#define __{name}__ 1" in macros for name in _INEXACT):
+            return "CC turns on -ffast-math or a part of it, which changes results; leave that flag out"
         return Compiler(command, macros) if "#define __GNUC__ " in macros else f"{words[0]!r} is neither GCC nor Clang"
     return reason
 

@@ -139,6 +139,13 @@ def exp(x: Real, halved: bool = False) -> Real:
     return (excess + 1).using(x.ops.scaled, n - 1 if halved else n)
 
 
+def exp2(x: Real) -> Real:
+    x = x.at_least(-x.info.maxexp - 1).at_most(x.info.maxexp + 1)
+    whole, _ = _nearest(x, 1)
+    n, excess = _reduced((x - whole) * math.log(2))
+    return (excess + 1).using(x.ops.scaled, whole + n)
+
+
 def expm1(x: Real) -> Real:
     n, excess = _reduced(x.at_least(-50).at_most(_overflow(x) - 0.8))
     half = x.like(0.5).using(x.ops.scaled, n)
@@ -167,7 +174,7 @@ def cosh(x: Real) -> Real:
     return half + 0.25 / half
 
 
-def log(x: Real) -> Real:
+def log(x: Real, binary: bool = False) -> Real:
     """With x = 2^n (1 + f) and s = f / (2 + f), log x = n log 2 + 2 atanh s."""
     dtype, fraction = x.value.dtype, x.info.nmant
     one, root_half = (int(dtype.type(number).view(integer_like(dtype, "u"))) for number in (1, 0.5**0.5))
@@ -177,9 +184,14 @@ def log(x: Real) -> Real:
     f = ((moved & ((1 << fraction) - 1)) + root_half).real - 1
     s = f / (f + 2)
     series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if x.single else 10)])
-    result = n.fma(_LN2_HIGH, s.fma((s * s).fma(series, -f), n.fma(_LN2_LOW, f)))
+    rest = s.fma((s * s).fma(series, -f), f if binary else n.fma(_LN2_LOW, f))
+    result = rest.fma(1 / math.log(2), n) if binary else n.fma(_LN2_HIGH, rest)
     corner = where(x.apply("eq", 0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, corner)
+
+
+def log2(x: Real) -> Real:
+    return log(x, binary=True)
 
 
 def log1p(x: Real) -> Real:

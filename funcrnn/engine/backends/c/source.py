@@ -127,6 +127,7 @@ class BodyWriter:
         self._nests = NestWriter(ops, layouts, set(self._outside))
         self._clock = 0
         self._lives: dict[ir.Buffer, tuple[float, float]] = {}
+        self._blocks: list[tuple[int, int]] = []
 
     def _write(self, body: Sequence[ir.Instruction]) -> None:
         for part in body:
@@ -142,7 +143,11 @@ class BodyWriter:
                 self._write_block(part)
 
     def _use(self, buffers: Sequence[ir.Buffer]) -> None:
-        self._lives.update((b, (self._lives.get(b, (self._clock,))[0], self._clock)) for b in buffers)
+        """What is filled in a loop and read after it must outlast every turn, so it lives from the loop's start."""
+        for buffer in buffers:
+            born = self._lives.get(buffer, (self._clock,))[0]
+            starts = (start for start, end in self._blocks if start < born <= end)
+            self._lives[buffer] = min(starts, default=born), self._clock
 
     def _write_block(self, part: ir.Repeat | ir.While | ir.Branch) -> None:
         memory, code, written, start = self._nests.memory, self._code, ir.written_by(part.body), self._clock
@@ -168,6 +173,7 @@ class BodyWriter:
                     self._write(part.body)
         memory.forget(written)
         self._use([buffer for buffer, (born, last) in self._lives.items() if born < start <= last])
+        self._blocks.append((start, self._clock))
 
 
 class _TaskWriter(BodyWriter):

@@ -72,7 +72,8 @@ class VectorTypes:
             return f"({number + 1} - 1)" if lowest else f"{number}{'u' * (dtype.kind == 'u')}"
         if not math.isfinite(number):
             return "NAN" if math.isnan(number) else "-" * (number < 0) + "INFINITY"
-        return str(dtype.type(number)) + "f" * (dtype.itemsize == 4)
+        # NumPy's `str` follows its print options, some of which drop digits.
+        return repr(float(np.format_float_scientific(dtype.type(number)))) + "f" * (dtype.itemsize == 4)
 
 
 def integer_like(dtype: np.dtype, kind: str = "i") -> np.dtype:

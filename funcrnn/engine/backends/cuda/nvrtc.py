@@ -5,17 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import hashlib
 import importlib.util
-import os
 import pathlib
 from collections.abc import Iterator
 
-from funcrnn.atomic import write_atomically
+from funcrnn.engine.backends.cache import cached
 from funcrnn.engine.backends.cuda.cuts import Unsupported
 
 HEADERS = pathlib.Path(__file__).with_name("kernel")
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @functools.cache
@@ -37,17 +34,8 @@ def library() -> ctypes.CDLL:
 @functools.lru_cache(maxsize=64)
 def cubin_of(source: str, architecture: int) -> bytes:
     """Machine code for the source: from the cache folder, if it is there and whole."""
-    key = repr((source, _headers(), architecture, _version()))
-    path = _cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    cubin, _ = compile_source(source, architecture)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
-    return cubin
+    key = source, _headers(), architecture, _version()
+    return cached("cuda", key, lambda: compile_source(source, architecture)[0])
 
 
 def compile_source(source: str, architecture: int) -> tuple[bytes, str]:
@@ -104,9 +92,3 @@ def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
     buffer = ctypes.create_string_buffer(size.value)
     getattr(library(), f"nvrtcGet{what}")(program, buffer)
     return buffer.raw
-
-
-def _cache_folder() -> pathlib.Path:
-    if folder := os.environ.get("FUNCRNN_CACHE_DIR"):
-        return pathlib.Path(folder)
-    return pathlib.Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "funcrnn"

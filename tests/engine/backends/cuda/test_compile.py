@@ -48,7 +48,7 @@ def test_the_cache_outlives_the_process_and_survives_damage(cache_folder, monkey
     from_disk = nvrtc.cubin_of.__wrapped__
     cubin = from_disk(TINY % 1, 80)
     assert (from_disk(TINY % 1, 80), len(calls)) == (cubin, 1)
-    (path,) = cache_folder.iterdir()
+    (path,) = (cache_folder / "cuda").iterdir()
     path.write_bytes(path.read_bytes()[:-9])
     assert (from_disk(TINY % 1, 80), len(calls)) == (cubin, 2)
     assert len({cubin, from_disk(TINY % 1, 90), from_disk(TINY % 2, 80)}) == 3

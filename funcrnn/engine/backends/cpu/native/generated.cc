@@ -66,12 +66,13 @@ class PassingFile {
 Task task_in(const int64_t* words, size_t count) {
   static std::mutex mutex;
   static std::map<std::pair<int64_t, int64_t>, Task> loaded;
+  static size_t attempts = 0;
   if (count <= kDigestWords) throw std::runtime_error("it is empty");
   std::lock_guard<std::mutex> lock(mutex);
   Task& task = loaded[{words[0], words[1]}];
   if (task) return task;
   const char* bytes = reinterpret_cast<const char*>(words + kDigestWords);
-  void* library = PassingFile(loaded.size()).load(bytes, (count - kDigestWords) * sizeof *words);
+  void* library = PassingFile(++attempts).load(bytes, (count - kDigestWords) * sizeof *words);
   if (library) task = reinterpret_cast<Task>(dlsym(library, "funcrnn_task"));
   if (!task) throw std::runtime_error(dlerror());
   return task;

@@ -28,6 +28,8 @@ def flat(values: Iterable[Value]) -> list[Tensor]:
 def bodies_of(node: GraphNode) -> list[StepGraph]:
     """The graphs that a rule here lowers."""
     p = node.params
+    if node.name == "optimization_barrier":
+        return []
     if node.name == "cond":
         platforms = p.get("branches_platforms")
         jaxprs = [p["branches"][_for_cpu(platforms)]] if platforms else p["branches"]
@@ -120,4 +122,5 @@ RULES: dict[str, Callable[..., list[Value]]] = {
     "while": _while,
     "cond": _cond,
     "custom_linear_solve": _linear_solve,
+    "optimization_barrier": lambda b, _, *operands: _each(b.stored, operands),  # so a product is rounded by itself
 }

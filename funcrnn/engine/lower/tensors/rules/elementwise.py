@@ -32,6 +32,8 @@ def _add(a: Any, b: Any, operation: str = "add") -> ir.Expression:
 
 
 def _subtract(a: Any, b: Any) -> ir.Expression:
+    if a is b:
+        return apply("sub", a, b)
     if _is_product(b):
         return apply("fma", apply("neg", b.arguments[0]), b.arguments[1], a)
     return apply("fma", *a.arguments, apply("neg", b)) if _is_product(a) else apply("sub", a, b)
@@ -68,13 +70,12 @@ _FORMULAS: dict[str, Formula] = {
     "ge": lambda a, b: apply("le", b, a),
     "square": lambda a: apply("mul", a, a),
     "rsqrt": lambda a: apply("div", 1, apply("sqrt", a)),
-    "exp2": lambda a: apply("exp", apply("mul", a, math.log(2))),
-    "log2": lambda a: apply("mul", apply("log", a), 1 / math.log(2)),
     "pow": lambda a, b: apply("pow", a, cast(b, a.dtype)),
     "is_finite": lambda a: apply("lt", apply("abs", a), math.inf),
     "clamp": lambda low, a, high: apply("min", apply("max", low, a), high),
     "select_n": _select,
     "fmuladd": functools.partial(apply, "fma"),
+    "polynomial": lambda x, *factors: functools.reduce(lambda a, c: _add(c, apply("mul", a, x)), reversed(factors)),
     "one_minus_square": lambda a: apply("mul", apply("add", a, 1), apply("sub", 1, a)),
 }
 

@@ -76,7 +76,8 @@ def _gather(b: Builder, node: GraphNode, a: Tensor, indices: Tensor) -> Tensor:
         place, inside = windows.place(at)
         if p["mode"].name != "FILL_OR_DROP":
             return a.at(place)
-        return apply("select", inside, constant(p["fill_value"], a.dtype), a.at(place))
+        fill = constant(p["fill_value"], node.outputs[0].dtype).value  # which may have 16 bits
+        return apply("select", inside, constant(fill, a.dtype), a.at(place))
 
     return b.copy(Tensor(node.outputs[0].shape, a.dtype, element))
 

@@ -107,7 +107,7 @@ def is_view(node: GraphNode) -> bool:
 
 _VIEWS = frozenset({*IDENTITIES, "broadcast_in_dim", "squeeze", "transpose", "slice", "split", "unstack", "rev"})
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys((*IDENTITIES, "optimization_barrier"), lambda _, __, *tensors: list(tensors)),
+    **dict.fromkeys(IDENTITIES, lambda _, __, *tensors: list(tensors)),
     **dict.fromkeys(("reshape", "squeeze"), lambda b, node, a: reshaped(b, a, node.outputs[0].shape)),
     "broadcast_in_dim": _broadcast,
     "transpose": lambda _, node, a: transposed(a, node.params["permutation"]),
