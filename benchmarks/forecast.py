@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import math
 import os
 import pathlib
 import subprocess
@@ -93,19 +94,21 @@ def main() -> None:
         "--against", nargs="*", default=["jax", "jax:64", "torch"], help="BACKEND[:steps_per_execution]"
     )
     parser.add_argument("--tensorflow-python", default=sys.executable, help="a Python that has TensorFlow")
-    parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=10_000_000, help="for the memory; 0 leaves it out")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
         return print(epoch_ms(options.only, options.epochs))
-    times = {}
-    for contender in ["funcrnn", *options.against]:
+    times = dict.fromkeys(["funcrnn", *options.against], math.inf)
+    for contender in list(times) * options.rounds:
         python = options.tensorflow_python if contender.startswith("tensorflow") else sys.executable
         command = [python, __file__, "--only", contender, "--epochs", str(options.epochs)]
-        times[contender] = float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1])
-        ratio = times["funcrnn"] / times[contender]
-        print(f"{contender:16}{times[contender]:8.1f} ms an epoch; funcrnn takes {ratio:.2f} of that", flush=True)
+        printed = subprocess.run(command, check=True, capture_output=True).stdout
+        times[contender] = min(times[contender], float(printed.split()[-1]))
+    for contender, ms in times.items():
+        print(f"{contender:16}{ms:8.1f} ms an epoch; funcrnn takes {times['funcrnn'] / ms:.2f} of that")
     if options.rows:
         print(f"windows over {options.rows:,} rows: {window_memory(options.rows):.2f} times the series' memory")
 
