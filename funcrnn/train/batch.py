@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     @property
     def row_mask(self) -> np.ndarray:
         """(B,) booleans, false at the empty rows that fill up a short batch. Use it in a loss on each row's label."""
-        return self.mask if self.mask.ndim == 1 else self.mask.sum(1) > 0
+        return self.mask if self.mask.ndim == 1 else np.any(self.mask, 1)
 
 
 jax.export.register_namedtuple_serialization(Batch, serialized_name="funcrnn.Batch")

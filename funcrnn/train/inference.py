@@ -53,8 +53,11 @@ def predict(
     layer = as_layer(layer, "predict(layer, params, xs)")
     check_count("batch_size", batch_size)
     if isinstance(xs, Batch):
-        if xs.resets is not None or lengths is not None or mask is not None:
-            raise ValueError("`predict` takes a Batch with one example in each row, and reads its own mask.")
+        if xs.resets is not None or isinstance(xs.data, tuple) or lengths is not None or mask is not None:
+            raise ValueError(
+                "`predict` takes a Batch that holds only inputs, one example in each row, and reads its own mask. "
+                "For any other, pass the inputs from `batch.data`, with `mask=batch.mask`."
+            )
         xs, mask = xs.data, xs.mask if xs.mask.ndim == 2 else None
     if isinstance(xs, Batches | Iterator | list):
         if lengths is not None or mask is not None:
@@ -62,7 +65,7 @@ def predict(
         if isinstance(xs, Batches):
             return _outputs(layer, params, _window_inputs(xs))[0]
         return _for_ragged(layer, params, xs, batch_size)
-    xs = jax.tree.map(lambda x: as_floats(as_array(x, "xs")) if is_pandas(x) and x.ndim == 2 else as_array(x, "xs"), xs)
+    xs = jax.tree.map(lambda x: as_floats(as_array(x, "xs")) if is_pandas(x) else as_array(x, "xs"), xs)
     if is_one_sequence(xs):
         one = jax.tree.map(lambda x: x[None, :, None] if x.ndim == 1 and x.dtype.kind == "f" else x[None], xs)
         lengths, mask = (None if flags is None else np.asarray(flags)[None] for flags in (lengths, mask))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from funcrnn.cell import Layer, Params
+from funcrnn.compose.members import NamedMembers, entries
 from funcrnn.display import describe, printable, shortened
 from funcrnn.layers.function import as_layer
 from funcrnn.train import architecture, checkpoint
@@ -34,6 +35,8 @@ def save_model(path: FilePath, layer: Layer | Callable[..., Any], params: Params
     layer = as_layer(layer, "save_model(path, layer, params)")
     if isinstance(params, Checkpoint):
         raise TypeError("`save_model` takes the parameters, and received a whole Checkpoint. Pass its `.result`.")
+    if isinstance(layer, NamedMembers):
+        entries(layer, dict(layer.members), params, None)  # complains of another model's parameters
     checkpoint.write(path, Checkpoint(params, metadata=metadata), model=architecture.encode(layer))
 
 

@@ -140,5 +140,7 @@ def _shaped(targets: Array, shape: tuple[int, ...], valid: Array, ys: Array) -> 
 def _means(there: Array, **values: Array) -> Metrics:
     weight = there.sum(dtype=jnp.float32)
     dtype = values["loss"].dtype
-    means = {name: jnp.where(there, v, 0).sum(dtype=dtype) / weight.clip(1).astype(dtype) for name, v in values.items()}
+    means = {
+        name: jnp.where(there, v.astype(dtype), 0).sum() / weight.clip(1).astype(dtype) for name, v in values.items()
+    }
     return means | {"weight": weight}

@@ -109,7 +109,9 @@ def _column_names(item: Any) -> list[Any] | None:
 def _rows(item: Any, names: list[Any] | None, name: str) -> np.ndarray:
     if is_pandas(item):
         if item.index.dtype.kind == "M" and not item.index.is_monotonic_increasing:
-            raise ValueError(f"The dates of {name} must rise from row to row, and do not. Call `sort_index()` on it.")
+            raise ValueError(f"The dates of {name} must rise, with none missing. Call `sort_index()` on it.")
+        if item.ndim == 2 and not len(item.columns):
+            raise ValueError(f"{name} is a frame with no columns. If it came from `pd.read_csv`, check its `sep`.")
         if item.ndim == 2 and names is not None and list(item.columns) != names:
             raise ValueError(f"Every frame needs the first one's columns, {names}; {name} has {list(item.columns)}.")
     array = as_array(item, name)

@@ -175,6 +175,11 @@ def test_a_file_with_no_architecture_says_how_to_use_it(version):
         fr.load_model(FIXTURE.with_name(f"format_{version}.safetensors"))
 
 
+def test_another_models_parameters_get_a_warning(path):
+    with pytest.warns(UserWarning, match="gru_0"):
+        fr.save_model(path, fr.stack(fr.lstm(2)), {"gru_0": {"w": np.ones(2)}})
+
+
 def test_quantised_parameters_come_back_quantised(path):
     model, xs = fr.stack(fr.conv1d(128, 2), fr.gru(128), fr.last()), normal(0, 2, 3, 128)
     params = fr.quantize(random_params(model, xs))

@@ -68,6 +68,7 @@ def test_windows_copy_neither_the_series_nor_their_order():
     [
         (FRAME.reset_index(), {}, "column 'index' is datetime.*set_index"),
         (FRAME.assign(load="1,5"), {}, "column 'load'.*to_numeric"),
+        (FRAME[[]], {}, "no columns"),
         (FRAME[::-1], {}, "sort_index"),
         ([FRAME, FRAME[["count", "load"]]], {}, "first one's columns"),
         (FRAME.assign(load=np.nan), {}, "Every row"),
