@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +17,7 @@ from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
 from funcrnn.train.history import History
 from funcrnn.train.loop import Periods, TrainingLoop
-from funcrnn.train.progress import progress_bar, show
+from funcrnn.train.progress import progress_bar
 from funcrnn.train.run import START, TrainingRun, resumed
 from funcrnn.train.run_file import claimed
 from funcrnn.train.several_steps import steps_in_a_call
@@ -126,9 +125,8 @@ def fit(
         run = TrainingRun(history, task.loss, step, steps_in_a_call(batches, first) if mesh is None else 1)
         every = Periods(report_every, validate_every, save_every)
         with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
-            shown = functools.partial(show, bar, epochs=epochs)
             loop = TrainingLoop(
-                run, every, None if held_out is None else validate, patience, callback, path, mesh, shown, signals
+                run, every, None if held_out is None else validate, patience, callback, path, mesh, bar, epochs, signals
             )
             loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
     for message in _bad_news(run, steps if epochs is None else None, path):

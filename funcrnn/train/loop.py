@@ -14,6 +14,7 @@ from funcrnn.train import devices
 from funcrnn.train.checkpoint import FilePath
 from funcrnn.train.epochs import END_OF_EPOCH
 from funcrnn.train.history import History, validations_since_best
+from funcrnn.train.progress import show
 from funcrnn.train.run import TrainingRun
 from funcrnn.train.run_file import rescued, save_run
 from funcrnn.train.stopping import StopSignals
@@ -39,7 +40,8 @@ class TrainingLoop:
     callback: Callable[[Params, History], Any] | None
     path: FilePath | None
     mesh: Mesh | None
-    show: Callable[[History], None]
+    bar: Any
+    epochs: int | None
     signals: StopSignals
 
     def train(self, batches: Iterator[tuple[int, int, Any]], steps: float) -> None:
@@ -78,7 +80,7 @@ class TrainingLoop:
 
     def _finish(self) -> None:
         self.run.settle()
-        self.show(self.run.history)
+        show(self.bar, self.run.history, self.epochs)
         if self.path is not None:
             try:
                 save_run(self.path, self.run.history, self.mesh)
@@ -115,7 +117,7 @@ class TrainingLoop:
             except OSError as error:
                 message = f"The run could not be saved, and goes on until the next try: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self.show(history)
+        show(self.bar, history, self.epochs)
         enough = report and self.callback is not None and _is_true(self.callback(history.checkpoint.params, history))
         vote = _REASONS.index(self.signals.reason or ("callback" if enough else None))
         reason = _REASONS[max(devices.of_every_process(vote, self.mesh))]
