@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -39,27 +39,38 @@ def onnx_runtime(cell: str, shape: Shape, training: bool) -> Call | None:
     """It takes a first state and gives the last, as a streaming caller needs. It does not train."""
     if training:
         return None
-    import onnxruntime
+    columns = GATES[cell] * shape.size
+    sizes = (1, columns, shape.features), (1, columns, shape.size), (1, 2 * columns)
+    model, feed = onnx_model(cell, shape, [normal(*size) / columns**0.5 for size in sizes])
+    session = onnx_session(model.SerializeToString())
+    return lambda: session.run(None, feed)
+
+
+def onnx_model(cell: str, shape: Shape, weights: Sequence[np.ndarray]) -> tuple[Any, dict[str, np.ndarray]]:
+    """One node with ONNX's W, R and B, and inputs for it."""
     from onnx import TensorProto, helper, numpy_helper
 
-    columns, states = GATES[cell] * shape.size, ["h", "c"] if cell == "lstm" else ["h"]
-    weights = {"w": (1, columns, shape.features), "r": (1, columns, shape.size), "b": (1, 2 * columns)}
+    states = ["h", "c"] if cell == "lstm" else ["h"]
     feed = {"x": normal(shape.steps, shape.rows, shape.features)} | dict.fromkeys(
         states, normal(1, shape.rows, shape.size)
     )
     outputs, options = ["y", *(f"last_{name}" for name in states)], {"linear_before_reset": 1} if cell == "gru" else {}
     graph = helper.make_graph(
-        [helper.make_node(cell.upper(), ["x", *weights, "", *states], outputs, hidden_size=shape.size, **options)],
+        [helper.make_node(cell.upper(), ["x", *"wrb", "", *states], outputs, hidden_size=shape.size, **options)],
         cell,
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in feed.items()],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
-        [numpy_helper.from_array(normal(*size) / columns**0.5, name) for name, size in weights.items()],
+        list(map(numpy_helper.from_array, weights, "wrb")),
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), feed
+
+
+def onnx_session(model: bytes) -> Any:
+    import onnxruntime
+
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = cores()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, feed)
+    return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
 
 
 def flax(cell: str, shape: Shape, training: bool) -> Call:

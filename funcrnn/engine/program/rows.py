@@ -107,7 +107,8 @@ class Concat:
 class Product:
     """`operand @ matrices[matrix]`, or `operand @ matrices[matrix].T` if `transposed`. The operand is not repeated.
 
-    Where the matrix has a 16-bit type, a backend may round the operand to that type. `precise` forbids TF32.
+    `precise` forbids TF32. With `narrow`, a backend may round the operand to the matrix's type: for an int8 matrix, to
+    whole multiples of 1/127 of the row's largest magnitude.
     """
 
     operand: Span
@@ -115,6 +116,7 @@ class Product:
     transposed: bool
     width: int
     precise: bool = False
+    narrow: bool = False
 
 
 Value = Input | Carried | Context | Vector | Literal | Map | Reduce | Concat | Product
@@ -125,10 +127,12 @@ class Sum:
     """A sum over every row and step: of the outer product `left ⊗ right`, or with no `left`, of `right` itself.
 
     Neither is repeated. The result has shape (left.width, right.width), or (right.width,), and type `Program.dtype`.
+    With `narrow`, a backend may round both factors to bfloat16.
     """
 
     left: Span | None
     right: Span
+    narrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -181,7 +185,7 @@ class Operands(NamedTuple):
     vectors: Sequence[jax.Array]
     """(width,), in `Program.dtype`."""
     matrices: Sequence[jax.Array]
-    """Of rank 2, floating and no wider than `Program.dtype`."""
+    """Of rank 2, floating and no wider than `Program.dtype`; or int8, on the CPU."""
 
 
 class Results(NamedTuple):

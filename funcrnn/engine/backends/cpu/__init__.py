@@ -38,10 +38,12 @@ def run(program: Program, operands: Operands, tuned: tuning.Tuning | None = None
 def plan(translation: Translation, tuned: tuning.Tuning | None = None) -> np.ndarray:
     """Optimises the translation's code, in place, and encodes it."""
     code, program, (rows, steps, *_) = translation.code, translation.program, translation.operands
-    tuned = tuned or tuning.choose(program, rows, steps)
+    tuned = tuned or tuning.choose(program, rows, steps, translation.formats)
+    fuse.fuse_scales(code)
     fuse.fuse_products(code, hoist=tuned.hoist)
     fuse.fuse_outer_products(code)
     schedule.assign_phases(code, hoist=tuned.hoist, lean_loop=tuned.lean_loop)
+    schedule.narrow_left_factors(code, tuned.packs)
     fuse.fuse_maps(code, library.loaded().operations)
     schedule.order(code)
     schedule.expand_concatenations(code)

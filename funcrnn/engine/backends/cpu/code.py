@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program.rows import Span
 from funcrnn.engine.trace.reach import leading_to, reachable
 
@@ -81,10 +83,27 @@ class Join(Instruction):
 
 
 @dataclass(eq=False)
-class MatrixProducts(Instruction):
-    """A source for each matrix (an array's number, and whether it is transposed), and then perhaps an addend."""
+class Narrow(Instruction):
+    """Makes the words that a matrix unit takes for its left factor."""
 
-    matrices: list[tuple[int, bool]]
+    format: Format
+
+
+class Factor(NamedTuple):
+    """The right factor of a product. `scales` is the array, and the place in it, of a factor for each column."""
+
+    array: int
+    transposed: bool
+    depth: int
+    scales: tuple[int, int] | None = None
+
+
+@dataclass(eq=False)
+class MatrixProducts(Instruction):
+    """A source for each matrix, and then perhaps an addend."""
+
+    matrices: list[Factor]
+    format: Format
 
 
 @dataclass(eq=False)
@@ -99,6 +118,7 @@ class OuterProducts(Instruction):
     """The right factor, and then a left factor for each of the arrays to which a sum goes."""
 
     results: list[int]
+    format: Format
 
 
 @dataclass

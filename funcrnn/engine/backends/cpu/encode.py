@@ -9,16 +9,19 @@ from funcrnn.engine.backends.cpu.code import (
     BufferLayout,
     Code,
     ColumnSum,
+    Factor,
     Instruction,
     MatrixProducts,
+    Narrow,
     OuterProducts,
     Phase,
     RowOperation,
 )
+from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.backends.cpu.tuning import Tuning
 from funcrnn.engine.program import rows as ir
 
-_ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS = range(4)
+_ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS, _NARROW = range(5)
 
 
 def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: int) -> np.ndarray:
@@ -52,9 +55,12 @@ def _instruction(instruction: Instruction, regions: dict[int, int], tuning: Tuni
     first, *others = operands = [(regions[span.value], span.start) for span in instruction.spans]
     width = instruction.spans[0].width
 
-    def terms(matrices: list[tuple[int, bool]]) -> list[int]:
-        factors = zip(matrices, instruction.spans[1:], others, strict=False)
-        return [len(matrices), *(word for matrix, span, factor in factors for word in (*matrix, span.width, *factor))]
+    def terms(matrices: list[Factor], format: Format) -> list[int]:
+        words = [format, *first, len(matrices)]
+        for (*matrix, scales), left in zip(matrices, others, strict=False):
+            scaling = [] if format.widened != Format.INT8 else [1, *scales] if scales else [0]
+            words += [*matrix, *scaling, *left]
+        return words
 
     match instruction:
         case RowOperation():
@@ -62,10 +68,14 @@ def _instruction(instruction: Instruction, regions: dict[int, int], tuning: Tuni
             return [_ROWWISE, max(span.width for span in instruction.spans), number, *sum(operands, ())]
         case ColumnSum():
             return [_TOTAL, width, *first, instruction.result]
+        case Narrow():
+            return [_NARROW, instruction.sources[0].width, instruction.format, *first, *others[0]]
         case OuterProducts():
-            return [_OUTER_PRODUCTS, width, *first, *terms([(result, False) for result in instruction.results])]
+            lefts = zip(instruction.results, instruction.sources[1:], strict=True)
+            results = [Factor(result, False, left.width) for result, left in lefts]
+            return [_OUTER_PRODUCTS, width, *terms(results, instruction.format)]
         case MatrixProducts():
             addend = [1, *others[-1]] if len(others) > len(instruction.matrices) else [0]
-            packs = tuning.packs_in_loop if instruction.phase == Phase.LOOP else tuning.packs_outside
-            return [_PRODUCT, width, *first, *terms(instruction.matrices), packs, *addend]
+            packs = tuning.packs(instruction.phase)
+            return [_PRODUCT, width, *terms(instruction.matrices, instruction.format), packs, *addend]
     raise TypeError(f"The interpreter has no {type(instruction).__name__}.")

@@ -5,10 +5,27 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 
-from funcrnn.engine.backends.cpu.code import Code, Formula, Instruction, MatrixProducts, OuterProducts
+from funcrnn.engine.backends.cpu.code import BufferLayout, Code, Formula, Instruction, MatrixProducts, OuterProducts
+from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program.rows import Span
 
 _ADD = "add(_,_)"
+
+
+def fuse_scales(code: Code) -> None:
+    """A product with an 8-bit matrix scales its own columns, as it writes them."""
+    writers = code.private_writers()
+    for position, each in enumerate(code.instructions):
+        if not isinstance(each, Formula) or each.operation != "mul(_,_)":
+            continue
+        product, scales = writers.get(each.sources[0]), each.sources[1]
+        vector = code.buffers[scales.value]
+        eight_bits = isinstance(product, MatrixProducts) and product.format.widened == Format.INT8
+        if eight_bits and vector.layout == BufferLayout.SHARED and vector.array is not None:
+            assert isinstance(product, MatrixProducts)
+            matrix = product.matrices[0]._replace(scales=(vector.array, scales.start))
+            code.instructions[position] = MatrixProducts(each.target, product.sources, [matrix], product.format)
+    code.prune()
 
 
 def fuse_products(code: Code, *, hoist: bool) -> None:
@@ -29,10 +46,11 @@ def fuse_products(code: Code, *, hoist: bool) -> None:
         own, addends = [products[s] for s in spans if s in products], [s for s in spans if s not in products]
         while len(addends) > 1:
             addends[:2] = [emit(Formula(code.new_buffer(spans[0].width), addends[:2], _ADD))]
-        if not own:
-            return addends[0]
-        factors, matrices = [each.sources[0] for each in own], [each.matrices[0] for each in own]
-        return emit(MatrixProducts(code.new_buffer(spans[0].width), factors + addends, matrices))
+        for format in dict.fromkeys(each.format for each in own):
+            alike = [each for each in own if each.format == format]
+            factors, matrices = [each.sources[0] for each in alike], [each.matrices[0] for each in alike]
+            addends = [emit(MatrixProducts(code.new_buffer(spans[0].width), factors + addends, matrices, format))]
+        return addends[0]
 
     def emit(instruction: Instruction) -> Span:
         rewritten.append(instruction)
@@ -55,9 +73,9 @@ def fuse_products(code: Code, *, hoist: bool) -> None:
 def fuse_outer_products(code: Code) -> None:
     """Sums with the same right factor pack it once."""
     sums = [each for each in code.instructions if isinstance(each, OuterProducts)]
-    last = {each.sources[0]: each for each in sums}
+    last = {(each.sources[0], each.format): each for each in sums}
     for each in sums:
-        if (kept := last[each.sources[0]]) is not each:
+        if (kept := last[each.sources[0], each.format]) is not each:
             kept.sources.append(each.sources[1])
             kept.results += each.results
             code.instructions.remove(each)

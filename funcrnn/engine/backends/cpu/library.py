@@ -9,6 +9,7 @@ import os
 from typing import Any, NamedTuple
 
 from funcrnn.engine.backends import installed
+from funcrnn.engine.backends.cpu.formats import Format
 
 TARGET = installed.TARGETS["cpu"]
 
@@ -19,6 +20,8 @@ class Library(NamedTuple):
     instruction_sets: tuple[str, ...]
     """Those that this processor runs, widest first."""
     operations: tuple[str, ...]
+    formats: tuple[frozenset[Format], ...]
+    """Those of each instruction set, for float32."""
 
 
 @functools.cache
@@ -26,7 +29,9 @@ def load() -> Library | str:
     """The library, or the reason why there is none."""
     if isinstance(native := installed.register("cpu"), str):
         return native
-    return Library(_names(native.funcrnn_instruction_set), _names(native.funcrnn_operation))
+    sets = _names(native.funcrnn_instruction_set)
+    formats = tuple(frozenset(f for f in Format if native.funcrnn_has_format(i, f)) for i in range(len(sets)))
+    return Library(sets, _names(native.funcrnn_operation), formats)
 
 
 def loaded() -> Library:

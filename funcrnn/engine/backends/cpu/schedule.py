@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from funcrnn.engine.backends.cpu.code import Code, Copy, Instruction, Join, MatrixProducts, OuterProducts, Phase
+from collections.abc import Callable
+
+from funcrnn.engine.backends.cpu.code import Code, Copy, Instruction, Join, MatrixProducts, Narrow, OuterProducts, Phase
+from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program.rows import Span
 
 
@@ -46,6 +49,23 @@ def _keep_states_for_later(code: Code) -> None:
                     copies[span] = code.new_buffer(span.width)
                 each.sources[index] = copies[span]
     code.instructions[:0] = [Copy(copy, [span]) for span, copy in copies.items()]
+
+
+def narrow_left_factors(code: Code, packs: Callable[[Phase], bool]) -> None:
+    """Puts a `Narrow` before each product on a matrix unit. A unit cannot read a matrix that is not packed."""
+    narrowed: dict[tuple[Span, Phase, Format], Span] = {}
+    instructions: list[Instruction] = []
+    for each in code.instructions:
+        if isinstance(each, MatrixProducts) and not packs(each.phase):
+            each.format = each.format.widened
+        if isinstance(each, MatrixProducts) and each.format != each.format.widened:
+            for index, source in enumerate(each.sources[: len(each.matrices)]):
+                if (key := (source, each.phase, each.format)) not in narrowed:
+                    narrowed[key] = code.new_buffer(each.format.words(source.width))
+                    instructions.append(Narrow(narrowed[key], [source], each.format, phase=each.phase))
+                each.sources[index] = narrowed[key]
+        instructions.append(each)
+    code.instructions = instructions
 
 
 def order(code: Code) -> None:

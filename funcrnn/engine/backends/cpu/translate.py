@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from funcrnn.engine.backends.cpu import formats, library
 from funcrnn.engine.backends.cpu.code import (
     BufferLayout,
     Code,
     ColumnSum,
     Copy,
+    Factor,
     Formula,
     Instruction,
     Join,
@@ -41,7 +43,13 @@ class Translation:
         self._contexts = [self._argument(context, BufferLayout.PER_ROW) for context in operands.contexts]
         self._vectors = [self._argument(vector, BufferLayout.SHARED) for vector in operands.vectors]
         self._first_matrix = len(self.arguments)
-        self.arguments += [matrix.astype(program.dtype) for matrix in operands.matrices]
+        self._offered = library.loaded().formats[library.chosen_instruction_set()]
+        self.arguments += [m if program.dtype == np.float32 else m.astype(program.dtype) for m in operands.matrices]
+        self.formats = {
+            index: formats.of_product(value, self.arguments[self._first_matrix + value.matrix].dtype, self._offered)
+            for index, value in enumerate(program.values)
+            if isinstance(value, ir.Product)
+        }
         self._literals = self._literal_rows()
         self.code.active = None if program.active is None else self._streams[program.active].value
 
@@ -148,8 +156,8 @@ class Translation:
                 self._pieces[joined.value] = sources
                 return joined
             case ir.Product():
-                matrix = (self._first_matrix + value.matrix, value.transposed)
-                return self._compute(MatrixProducts, value.width, sources, [matrix])
+                matrix = Factor(self._first_matrix + value.matrix, value.transposed, value.operand.width)
+                return self._compute(MatrixProducts, value.width, sources, [matrix], self.formats[len(self._values)])
 
     def _output(self, stream: ir.Stream, source: Span) -> None:
         dtype = np.dtype(stream.dtype)
@@ -162,8 +170,9 @@ class Translation:
     def _sum(self, term: ir.Sum) -> None:
         factors = [self._read(span) for span in (term.right, term.left) if span]
         result = self._result(tuple(factor.width for factor in reversed(factors)), self.program.dtype)
+        format = formats.of_sum(term, self.program.dtype, self._offered)
         self.code.instructions.append(
-            OuterProducts(None, factors, [result]) if term.left else ColumnSum(None, factors, result)
+            OuterProducts(None, factors, [result], format) if term.left else ColumnSum(None, factors, result)
         )
 
     def _next_states(self) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 import pathlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from funcrnn.engine.backends.cpu import library
+from funcrnn.engine.backends.cpu.code import Phase
 from funcrnn.engine.backends.cpu.cores import cores
+from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program import rows as ir
 
 # Work is counted in multiply-adds, of which a core does some 50,000 in a microsecond.
@@ -51,9 +54,12 @@ class Tuning:
     hoist: bool
     lean_loop: bool
 
+    def packs(self, phase: Phase) -> bool:
+        return self.packs_in_loop if phase == Phase.LOOP else self.packs_outside
+
 
 class Load(NamedTuple):
-    """The size of a program, in numbers."""
+    """The size of a program, in numbers. A weight in a narrow format counts for its share of a number's bytes."""
 
     weights: int
     step_weights: int
@@ -67,10 +73,11 @@ class Load(NamedTuple):
     """With one for each piece that is joined."""
 
     @classmethod
-    def of(cls, program: ir.Program) -> Load:
+    def of(cls, program: ir.Program, formats: Mapping[int, Format] | None = None) -> Load:
         values = list(enumerate(program.values))
         recurrent, feeding = ir.recurrent(program.values), ir.needed_by(program.next_states, program.values)
         sizes = {index: value.operand.width * value.width for index, value in values if isinstance(value, ir.Product)}
+        sizes |= {index: sizes[index] // format.in_a_word for index, format in (formats or {}).items()}
         return cls(
             *(sum(sizes.get(index, 0) for index in among) for among in (sizes, feeding, feeding & recurrent)),
             sums=sum(term.left.width * term.right.width for term in program.sums if term.left),
@@ -107,8 +114,9 @@ def slower_than_scan(program: ir.Program, rows: int, steps: int) -> str | None:
     return None
 
 
-def choose(program: ir.Program, rows: int, steps: int) -> Tuning:
-    load, itemsize = Load.of(program), np.dtype(program.dtype).itemsize
+def choose(program: ir.Program, rows: int, steps: int, formats: Mapping[int, Format]) -> Tuning:
+    """`formats` has that of each product, by its place among the values."""
+    load, itemsize = Load.of(program, formats), np.dtype(program.dtype).itemsize
     threads = min(max(load.work(rows, steps) // _WORK_PER_THREAD, 1), cores(), _MOST_THREADS)
     groups = _groups(load, itemsize, rows, steps, threads)
     group_rows = math.ceil(rows / groups)

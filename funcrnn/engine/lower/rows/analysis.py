@@ -21,6 +21,7 @@ from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import DISCONTINUOUS, EXACT, IDENTITIES
+from funcrnn.engine.trace.quantized import quantized_block
 
 STORABLE = frozenset(map(jnp.dtype, ("bool", "bfloat16", "float16", "float32", "float64")))
 OPERATIONS = {*elementwise.RULES, *rearranging.RULES, *reductions.OPERATIONS, *indexing.DATA_OPERANDS, "dot_general"}
@@ -35,14 +36,24 @@ class RowSource(NamedTuple):
 
 
 class RowAnalysis:
-    """The analysis of an opened loop's step. Nodes in `outside` are left to JAX even if they would fit."""
+    """The analysis of an opened loop's step. Nodes in `outside` are left to JAX even if they would fit.
+
+    With `eight_bits`, the program reads a quantised matrix as its integers and its scales.
+    """
 
     def __init__(
-        self, loop: Loop, *, outside: Container[GraphNode] = (), always_true: Var | None = None, join: bool = False
+        self,
+        loop: Loop,
+        *,
+        outside: Container[GraphNode] = (),
+        always_true: Var | None = None,
+        join: bool = False,
+        eight_bits: bool = False,
     ) -> None:
         self.loop, self.count = loop, loop.rows
         self.first_axis = None if loop.rows == 1 else 0
         self.columns = Columns(join=join)
+        self._eight_bits = eight_bits
         self.sources: dict[RowSource, int] = {}
         self.matrices: dict[products.Matrix, int] = {}
         self._numbers: dict[Var, float | None] = {}
@@ -116,7 +127,11 @@ class RowAnalysis:
             raise Unfit("multiplies two arrays that both change from step to step")
         if weights.dtype not in STORABLE - {jnp.dtype(bool)} or not weights.aval.size or not row.columns.size:
             raise Unfit(f"has weights of {weights.aval.str_short()}")
-        return products.lower(self.columns, self.loop.body, node, side, row, self.matrices)
+        block = quantized_block(self.loop.body, weights) if self._eight_bits else None
+        if block is None or not products.is_plain(node, 1 - side):
+            return products.lower(self.columns, self.loop.body, node, side, row, self.matrices)
+        scales = self.read(block.scales, None).columns[block.columns]
+        return products.lower(self.columns, self.loop.body, node, side, row, self.matrices, (block, scales))
 
     def _in_range(self, var: Var, row: Row) -> Row:
         """A program may keep more digits than a value's type has, as XLA may, but it must overflow where that does."""

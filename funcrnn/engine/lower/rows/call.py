@@ -72,7 +72,8 @@ def _operands(lowering: RowLowering, values: AllSteps, carry: Sequence[jax.Array
         return _to_rows(source, rows, values.once(source.var)).astype(program.dtype)
 
     def matrix(m: Matrix) -> jax.Array:
-        blocks = jnp.transpose(values.once(m.var), m.order).reshape(m.shape)
+        part = jnp.asarray(values.once(m.var))[tuple(slice(r.start, r.stop, r.step) for r in m.part)]
+        blocks = jnp.transpose(part, m.order).reshape(m.shape)
         return blocks[m.block].astype(_matrix_dtype(m, lowering))
 
     accumulators = [jnp.zeros((rows, span.width), program.dtype) for span in program.next_states[len(carry) :]]

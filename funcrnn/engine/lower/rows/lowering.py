@@ -62,7 +62,8 @@ class RowLowering:
 
     def _analyse(self, outside: set[GraphNode], active: Var | None, recurrence_only: bool) -> LoopSplit:
         loop = self.loop
-        self.rows = rows = RowAnalysis(loop, outside=outside, always_true=active, join=not recurrence_only)
+        whole = not recurrence_only
+        self.rows = rows = RowAnalysis(loop, outside=outside, always_true=active, join=whole, eight_bits=whole)
         for var in (*loop.carry, *loop.next_carry):
             if var in rows.late:
                 raise Unfit(rows.late[var])
@@ -138,7 +139,7 @@ class RowLowering:
             streams=tuple(map(self._stream, self.streams)),
             next_states=tuple(map(moved, next_states)),
             outputs=tuple((stream, moved(span)) for stream, span in outputs),
-            sums=tuple(ir.Sum(total.left and moved(total.left), moved(total.right)) for total in sums),
+            sums=tuple(ir.Sum(total.left and moved(total.left), moved(total.right), total.narrow) for total in sums),
             reverse=self.loop.reverse,
             active=None if active is None else len(self.streams) - 1,
         )

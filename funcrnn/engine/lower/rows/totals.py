@@ -66,7 +66,8 @@ def _outer_sums(rows: RowAnalysis, node: GraphNode) -> ProgramTotal:
     blocks, shape = left.shape[:2], node.outputs[0].shape
     limit(math.prod(blocks))
     span = rows.columns.contiguous
-    sums = [ir.Sum(span(left[place]), span(right[place])) for place in np.ndindex(*blocks)]
+    narrow = all(var.dtype == jnp.bfloat16 for var in node.inputs)
+    sums = [ir.Sum(span(left[place]), span(right[place]), narrow) for place in np.ndindex(*blocks)]
     return ProgramTotal(sums, lambda totals: jnp.stack(totals).reshape(*blocks, -1).sum(1).reshape(shape))
 
 

@@ -16,6 +16,8 @@ Type type_of(ffi::DataType type) {
   switch (type) {
     case ffi::PRED:
       return Type::kBool;
+    case ffi::S8:
+      return Type::kInt8;
     case ffi::BF16:
       return Type::kBfloat16;
     case ffi::F16:
@@ -25,7 +27,7 @@ Type type_of(ffi::DataType type) {
     case ffi::F64:
       return Type::kFloat64;
     default:
-      throw std::invalid_argument("an array is neither boolean nor floating");
+      throw std::invalid_argument("an array is neither boolean nor floating, nor of 8 bits");
   }
 }
 
@@ -69,4 +71,10 @@ FUNCRNN_EXPORT const char* funcrnn_instruction_set(int i) {
 FUNCRNN_EXPORT const char* funcrnn_operation(int i) {
   const funcrnn::Kernels& kernels = funcrnn::instruction_set(0)->float32;
   return i >= 0 && i < kernels.operation_count ? kernels.operations[i].name : nullptr;
+}
+
+// Whether the i-th instruction set has this format for float32 products.
+FUNCRNN_EXPORT int funcrnn_has_format(int i, int format) {
+  const funcrnn::InstructionSet* set = funcrnn::instruction_set(i);
+  return set && format >= 0 && format < funcrnn::kFormats && set->float32.products[format];
 }

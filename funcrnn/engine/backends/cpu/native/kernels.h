@@ -11,7 +11,7 @@ namespace funcrnn {
 using Size = int64_t;
 
 // kReal is whichever of float32 and float64 the program computes in.
-enum class Type { kReal, kBool, kBfloat16, kFloat16, kFloat32, kFloat64 };
+enum class Type { kReal, kBool, kInt8, kBfloat16, kFloat16, kFloat32, kFloat64 };
 
 // Rows at any distance from each other: row i starts at base + index[i] * stride, in bytes.
 struct View {
@@ -49,12 +49,12 @@ struct RowOperation {
   Type source = Type::kReal, target = Type::kReal;
 };
 
-// A matrix is read in panels: strips of columns one cache line wide.
+// A matrix is read in panels: strips of columns whose sums fill one cache line.
 constexpr Size kPanelBytes = 64;
 constexpr Size kMostTerms = 4, kMostProductRows = 192;
 
 // One term `left @ right`. Element (i, k) of the left is at left.row(i) + k * left_step, and row k of the right's
-// panel p at right + p * panel_step + k * kPanelBytes. Every panel can be read in full.
+// panel p at right + p * panel_step + k * ProductKernels::row_bytes. Every panel can be read in full.
 struct Term {
   View left;
   Size left_step;
@@ -74,12 +74,13 @@ struct Prefetch {
   Size count;
 };
 
-// target = addend + the sum of the terms. The addend has no base if there is none, and may be the target.
+// target = addend + scales * the sum of the terms. The addend has no base if there is none, and may be the target.
 struct Multiplication {
   Term terms[kMostTerms];
   Size term_count;
   View target, addend;
-  Range rows;  // At most kMostProductRows.
+  const float* scales;  // One for each column, or null. Only 8-bit matrices have them.
+  Range rows;           // At most kMostProductRows.
   Size width;
   bool backwards;  // Reads the right factor from its end.
   Prefetch prefetch;
@@ -88,16 +89,39 @@ struct Multiplication {
 // Copies `depth` rows of `width` columns into panels that lie `panel_step` bytes apart, and pads the last with zeros.
 using PackFunction = void (*)(View source, Size depth, Size width, char* panels, Size panel_step);
 
+// How a product holds its factors. The first four multiply real numbers, and widen the matrix as they read it.
+// The last two are for the processor's matrix units. These take a group of neighbours in k from each factor, as one
+// 32-bit word, and add their dot product to a 32-bit sum. So the left factor must be narrowed first.
+enum Format { kRealFormat, kBfloat16Format, kFloat16Format, kInt8Format, kBfloat16Pairs, kInt8Quads, kFormats };
+
+// A row that is narrowed to kInt8Quads has these after its words.
+struct QuadsTrailer {
+  float scale;
+  int32_t offset;  // To add to each sum, where the instruction can only take the matrix unsigned.
+};
+
+struct ProductKernels {
+  Type stored;
+  Size group, row_bytes;  // A row of a panel holds `group` rows of the matrix.
+  void (*multiply)(const Multiplication&);
+  PackFunction pack;
+  PackFunction pack_transposed;  // The source has `width` rows of `depth` columns.
+  PackFunction pack_reals;       // From real numbers, for sums of outer products. Not every format has it.
+  // With a group of 1. These take one term, whose right factor is not packed but has its rows `panel_step` apart.
+  void (*multiply_in_place)(const Multiplication&);
+  void (*multiply_transposed)(const Multiplication&);
+  // With a larger group: makes the words of a left factor, and then `trailer` more.
+  RowFunction narrow;
+  Size trailer;
+
+  FUNCRNN_INLINE Size panel_rows(Size depth) const { return (depth + group - 1) / group; }
+};
+
 struct Kernels {
   const RowOperation* operations;
   Size operation_count;
-  void (*multiply)(const Multiplication&);
-  // These two take one term, whose right factor is not packed but has its rows `panel_step` apart.
-  void (*multiply_in_place)(const Multiplication&);
-  void (*multiply_transposed)(const Multiplication&);
-  PackFunction pack;
-  PackFunction pack_transposed;  // The source has `width` rows of `depth` columns.
   void (*add_rows)(View source, Range rows, Size width, double* totals);
+  const ProductKernels* products[kFormats];  // Null for a format that is not to be had.
 };
 
 struct InstructionSet {

@@ -104,25 +104,40 @@ class Decoder {
     return {index, column * size_of(resolved(type))};
   }
 
-  Matrix matrix(Size width, bool written) {
+  const ProductKernels* format() {
+    const ProductKernels* kernels = plan_.kernels->products[word(0, kFormats - 1, "a format")];
+    require(kernels, "this processor lacks the format");
+    return kernels;
+  }
+
+  const float* scales(Size width) {
+    const Array& vector = array();
+    require(vector.type == Type::kFloat32 && vector.shape.size() == 1, "scales must be a float32 vector");
+    return reinterpret_cast<const float*>(vector.data) + word(0, vector.shape[0] - width, "the first scale");
+  }
+
+  Matrix matrix(Size width, bool written, Type type) {
     Matrix read = {&array(), flag()};
     Size depth = word(1, kMostColumns, "a factor's width");
     require(read.transposed ? has_shape(*read.array, {width, depth}) : has_shape(*read.array, {depth, width}),
             "a matrix has the wrong shape");
-    require(read.array->type == plan_.real, "a matrix has the wrong type");
+    require(read.array->type == resolved(type), "a matrix has the wrong type");
     require(read.array->writable == written && !(written && read.transposed), "a sum is a result, and a factor is not");
+    if (type == Type::kInt8 && flag()) read.scales = scales(width);
     return read;
   }
 
   Instruction read_instruction() {
     Instruction read = {};
-    read.kind = Instruction::Kind(word(0, Instruction::kOuterProducts, "an instruction's kind"));
+    read.kind = Instruction::Kind(word(0, Instruction::kNarrow, "an instruction's kind"));
     read.width = word(1, kMostColumns, "an instruction's width");
     read.number = plan_.instruction_count++;
     if (read.kind == Instruction::kRowwise) {
       read_rowwise(read);
     } else if (read.kind == Instruction::kTotal) {
       read_total(read);
+    } else if (read.kind == Instruction::kNarrow) {
+      read_narrow(read);
     } else {
       read_products(read);
     }
@@ -141,6 +156,14 @@ class Decoder {
     }
   }
 
+  void read_narrow(Instruction& read) {
+    const ProductKernels& kernels = *format();
+    require(kernels.narrow, "the format takes real numbers");
+    read.kind = Instruction::kRowwise;
+    read.run = kernels.narrow;
+    read.operands = {operand(kernels.panel_rows(read.width) + kernels.trailer, true), operand(read.width)};
+  }
+
   void read_total(Instruction& read) {
     read.operands = {operand(read.width)};
     const Array& result = array();
@@ -151,14 +174,17 @@ class Decoder {
 
   void read_products(Instruction& read) {
     bool product = read.kind == Instruction::kProduct;
+    const ProductKernels& kernels = *(read.format = format());
+    require(product || kernels.pack_reals, "the format has no outer products");
     read.operands = {operand(read.width, product)};
     read.matrices.resize(length());
     require(!read.matrices.empty(), "a product needs a term");
     for (Matrix& each : read.matrices) {
-      each = matrix(read.width, !product);
-      read.operands.push_back(operand(each.depth()));
+      each = matrix(read.width, !product, product ? kernels.stored : Type::kReal);
+      read.operands.push_back(operand(product ? kernels.panel_rows(each.depth()) + kernels.trailer : each.depth()));
     }
     read.packs = product && flag();
+    require(!product || read.packs || kernels.multiply_in_place, "the format must be packed");
     if (product && flag()) read.operands.push_back(operand(read.width));
   }
 
@@ -170,7 +196,7 @@ class Decoder {
 }  // namespace
 
 Size size_of(Type type) {
-  return type == Type::kBool ? 1 : type == Type::kFloat64 ? 8 : type == Type::kFloat32 ? 4 : 2;
+  return type == Type::kBool || type == Type::kInt8 ? 1 : type == Type::kFloat64 ? 8 : type == Type::kFloat32 ? 4 : 2;
 }
 
 Plan decode(const int64_t* words, Size count, const std::vector<Array>& arrays) {

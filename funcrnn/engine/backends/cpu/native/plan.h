@@ -39,6 +39,7 @@ struct Region {
 struct Matrix {
   const Array* array;
   bool transposed;
+  const float* scales = nullptr;  // By which the columns of its product are multiplied.
 
   Size depth() const { return array->shape[transposed]; }
 };
@@ -49,11 +50,13 @@ struct Instruction {
     kTotal,          // operands: the source, whose rows are added to matrices[0], which has rank 1.
     kProduct,        // operands: the target, then the left factor of each of the matrices, then optionally an addend.
     kOuterProducts,  // operands: the right factor, then the left factor of the sum in each of the matrices.
+    kNarrow,         // operands: a left factor in a format's words, and its source. It is decoded as kRowwise.
   };
 
   Kind kind;
   Size width;
   RowFunction run;
+  const ProductKernels* format;
   std::vector<Operand> operands;
   std::vector<Matrix> matrices;
   bool packs;   // Whether a product packs its matrices, or reads them in place.

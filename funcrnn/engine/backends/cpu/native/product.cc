@@ -45,13 +45,16 @@ const Size* counting() {
 Product::Product(const Plan& plan, const Instruction& instruction, Size usual_rows, Arena& arena)
     : plan_(&plan), instruction_(&instruction) {
   if (!instruction.packs) return;
+  const ProductKernels& format = *instruction.format;
   const Size deepest = usual_rows > kRowsOfOneTile ? kDepthForSeveralTiles : kCounted;
+  // Each 8-bit term has scales of its own. The trailer of a left factor is for the whole of its row.
+  const Size most_terms = format.stored == Type::kInt8 ? 1 : kMostTerms;
   Size all_rows = 0;
   for (Size m = 0; m < Size(instruction.matrices.size()); ++m) {
-    const Size depth = instruction.matrices[m].depth();
-    for (Size i = 0, count = divide_up(depth, deepest); i < count; ++i) {
+    const Size depth = format.panel_rows(instruction.matrices[m].depth());
+    for (Size i = 0, count = format.trailer ? 1 : divide_up(depth, deepest); i < count; ++i) {
       Range rows = Share{i, count}.of({0, depth});
-      bool joins = !passes_.empty() && passes_.back().count < kMostTerms &&
+      bool joins = !passes_.empty() && passes_.back().count < most_terms &&
                    passes_.back().depth + rows.size() <= deepest * 3 / 2;
       Pass& pass = joins ? passes_.back() : passes_.emplace_back();
       pass.slices[pass.count++] = {m, rows, nullptr};
@@ -59,33 +62,37 @@ Product::Product(const Plan& plan, const Instruction& instruction, Size usual_ro
     }
     all_rows += depth;
   }
-  const Size row_bytes = round_up(plan.bytes(instruction.width), kPanelBytes);
+  const Size row_bytes = divide_up(plan.bytes(instruction.width), kPanelBytes) * format.row_bytes;
   char* panels = arena.take(all_rows * row_bytes);
   for (Pass& pass : passes_) {
     for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size())
-      pass.slices[s].panels = panels + row * kPanelBytes;
+      pass.slices[s].panels = panels + row * format.row_bytes;
     panels += pass.depth * row_bytes;
   }
 }
 
 char* Product::panel_at(const Pass& pass, const Slice& slice, Size column) const {
-  return slice.panels + plan_->bytes(column) * pass.depth;
+  return slice.panels + plan_->bytes(column) / kPanelBytes * panel_step(pass);
 }
 
 void Product::pack(Share share) const {
   for (const Pass& pass : passes_) {
-    Range columns = share.of_columns(*plan_, instruction_->width);
-    for (Size s = 0; s < pass.count; ++s) {
-      const Slice& slice = pass.slices[s];
-      const Matrix& matrix = instruction_->matrices[slice.matrix];
-      const PackFunction pack = matrix.transposed ? plan_->kernels->pack_transposed : plan_->kernels->pack;
-      const Size stride = plan_->bytes(matrix.array->shape[1]);
-      for (Size column = columns.begin; column < columns.end; column += kCounted) {
-        Size offset = matrix.transposed ? column * stride + plan_->bytes(slice.rows.begin)
-                                        : slice.rows.begin * stride + plan_->bytes(column);
-        pack({matrix.array->data + offset, counting(), stride}, slice.rows.size(),
-             std::min(kCounted, columns.end - column), panel_at(pass, slice, column), pass.depth * kPanelBytes);
-      }
+    for (Size s = 0; s < pass.count; ++s) pack(pass, pass.slices[s], share.of_columns(*plan_, instruction_->width));
+  }
+}
+
+void Product::pack(const Pass& pass, const Slice& slice, Range columns) const {
+  const ProductKernels& format = *instruction_->format;
+  const Matrix& matrix = instruction_->matrices[slice.matrix];
+  const Size bytes = size_of(matrix.array->type), stride = bytes * matrix.array->shape[1];
+  const Range rows = {slice.rows.begin * format.group, std::min(slice.rows.end * format.group, matrix.depth())};
+  for (Size row = rows.begin; row < rows.end; row += kCounted) {
+    for (Size column = columns.begin; column < columns.end; column += kCounted) {
+      Size offset = matrix.transposed ? column * stride + row * bytes : row * stride + column * bytes;
+      char* panels = panel_at(pass, slice, column) + (row - rows.begin) / format.group * format.row_bytes;
+      (matrix.transposed ? format.pack_transposed : format.pack)(
+          {matrix.array->data + offset, counting(), stride}, std::min(kCounted, rows.end - row),
+          std::min(kCounted, columns.end - column), panels, panel_step(pass));
     }
   }
 }
@@ -109,10 +116,11 @@ void Product::run_in_place(const View* views, Size column, Multiplication& produ
   product.term_count = 1;
   for (size_t m = 0; m < instruction_->matrices.size(); ++m) {
     const Matrix& matrix = instruction_->matrices[m];
-    const Size stride = plan_->bytes(matrix.array->shape[1]);
-    const char* right = matrix.array->data + (matrix.transposed ? column * stride : plan_->bytes(column));
+    const Size bytes = size_of(matrix.array->type), stride = bytes * matrix.array->shape[1];
+    const char* right = matrix.array->data + column * (matrix.transposed ? stride : bytes);
+    product.scales = matrix.scales ? matrix.scales + column : nullptr;
     product.terms[0] = {instruction_->operands[1 + m].in(views), plan_->bytes(1), right, stride, matrix.depth()};
-    (matrix.transposed ? plan_->kernels->multiply_transposed : plan_->kernels->multiply_in_place)(product);
+    (matrix.transposed ? instruction_->format->multiply_transposed : instruction_->format->multiply_in_place)(product);
     product.addend = product.target;
   }
 }
@@ -125,12 +133,13 @@ void Product::run_packed(const View* views, Size column, Multiplication& product
     for (Size s = 0; s < pass.count; ++s) {
       const Slice& slice = pass.slices[s];
       View left = instruction_->operands[1 + slice.matrix].in(views).shifted(plan_->bytes(slice.rows.begin));
-      product.terms[s] = {left, plan_->bytes(1), panel_at(pass, slice, column), pass.depth * kPanelBytes,
-                          slice.rows.size()};
+      product.terms[s] = {left, plan_->bytes(1), panel_at(pass, slice, column), panel_step(pass), slice.rows.size()};
     }
+    const float* scales = instruction_->matrices[pass.slices[0].matrix].scales;
+    product.scales = scales ? scales + column : nullptr;
     for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
       product.rows = {row, std::min(rows.end, row + step)};
-      plan_->kernels->multiply(product);
+      instruction_->format->multiply(product);
       product.prefetch = {};
     }
     product.addend = product.target;

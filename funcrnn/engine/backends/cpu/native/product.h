@@ -30,7 +30,7 @@ class Product {
   void run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const;
 
  private:
-  // Some rows of one matrix, packed.
+  // Some rows of one matrix's panels.
   struct Slice {
     Size matrix;
     Range rows;
@@ -42,9 +42,11 @@ class Product {
     Size count, depth;
   };
 
+  void pack(const Pass& pass, const Slice& slice, Range columns) const;
   void run_in_place(const View* views, Size column, Multiplication& product) const;
   void run_packed(const View* views, Size column, Multiplication& product) const;
   char* panel_at(const Pass& pass, const Slice& slice, Size column) const;
+  Size panel_step(const Pass& pass) const { return pass.depth * instruction_->format->row_bytes; }
 
   const Plan* plan_ = nullptr;
   const Instruction* instruction_ = nullptr;

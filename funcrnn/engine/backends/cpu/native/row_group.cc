@@ -16,7 +16,7 @@ bool is_rowwise(const Instruction& instruction) { return instruction.kind <= Ins
 Size multiply_adds(const Instruction& product, Range rows) {
   Size depth = 0;
   for (const Matrix& matrix : product.matrices) depth += matrix.depth();
-  return (rows.size() + 4) * depth * product.width;
+  return (rows.size() + 4) * product.format->panel_rows(depth) * product.width;
 }
 
 }  // namespace

@@ -57,12 +57,13 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
   if (columns.size() == 0) return;
   const Accumulator& accumulator = accumulators_[instruction.number];
 
-  const Size step = panel_step_for(rows.size()), row_bytes = plan_.bytes(instruction.width);
+  const ProductKernels& format = *instruction.format;
+  const Size panel_rows = format.panel_rows(rows.size());
+  const Size step = panel_step_for(panel_rows), row_bytes = plan_.bytes(instruction.width);
   char *left = left_panels_[share.piece], *right = right_panels_ + plan_.bytes(columns.begin) / kPanelBytes * step;
   auto pack = [&](const Operand& operand, Range part, char* target) {
     View source = operand.in(views).shifted(plan_.bytes(part.begin));
-    plan_.kernels->pack({source.base, source.index + rows.begin, source.stride}, rows.size(), part.size(), target,
-                        step);
+    format.pack_reals({source.base, source.index + rows.begin, source.stride}, rows.size(), part.size(), target, step);
   };
   pack(instruction.operands[0], columns, right);
 
@@ -70,7 +71,7 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
   for (Size i = 0; i < kLeftColumns; ++i)
     left_index[i] = plan_.bytes(i) / kPanelBytes * step + plan_.bytes(i) % kPanelBytes;
   Multiplication product = {};
-  product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, step, rows.size()};
+  product.terms[0] = {{left, left_index, 1}, kPanelBytes, right, step, panel_rows};
   product.term_count = 1;
   product.width = columns.size();
   for (size_t m = 0; m < accumulator.matrices.size(); ++m) {
@@ -80,7 +81,7 @@ void Sums::add_outer_products(const Instruction& instruction, const View* views,
       product.target = {accumulator.matrices[m] + first * row_bytes + plan_.bytes(columns.begin), counting(),
                         row_bytes};
       product.addend = accumulator.begun ? product.target : View{};
-      plan_.kernels->multiply(product);
+      format.multiply(product);
     }
   }
 }

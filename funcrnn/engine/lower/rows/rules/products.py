@@ -6,12 +6,14 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.quantized import QuantizedBlock
 
 _PRESETS = jax.lax.DotAlgorithmPreset
 _FAST = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _PRESETS.TF32_TF32_F32)
@@ -19,12 +21,16 @@ _FULL = (jax.lax.Precision.HIGHEST, _PRESETS.DEFAULT, _PRESETS.F32_F32_F32, _PRE
 
 
 class Matrix(NamedTuple):
-    """A matrix that the program reads: block `block` of `var`, transposed to `order` and reshaped to `shape`."""
+    """A matrix that the program reads: block `block` of `var`, transposed to `order` and reshaped to `shape`.
+
+    If there is a `part`, `var` is first sliced to those ranges.
+    """
 
     var: Var
     order: tuple[int, ...]
     shape: tuple[int, int, int]
     block: int
+    part: tuple[range, ...] = ()
 
 
 class DotAxes(NamedTuple):
@@ -33,8 +39,19 @@ class DotAxes(NamedTuple):
     summed: tuple[int, ...]
 
 
-def lower(columns: Columns, graph: StepGraph, node: GraphNode, side: int, row: Row, matrices: dict[Matrix, int]) -> Row:
-    """`row` is operand `side` of the product. The other is numbered in `matrices`."""
+def lower(
+    columns: Columns,
+    graph: StepGraph,
+    node: GraphNode,
+    side: int,
+    row: Row,
+    matrices: dict[Matrix, int],
+    quantized: tuple[QuantizedBlock, np.ndarray] | None = None,
+) -> Row:
+    """`row` is operand `side` of the product. The other is numbered in `matrices`.
+
+    If that is `quantized`, to this block with scales in these columns, the program multiplies by its integers.
+    """
     own, other, weights = dot_axes(node, side), dot_axes(node, 1 - side), node.inputs[1 - side]
     if row.axis is not None and row.axis not in own.free:
         raise Unfit("has a matrix for each row" if row.axis in own.batch else MIXES_ROWS)
@@ -44,10 +61,13 @@ def lower(columns: Columns, graph: StepGraph, node: GraphNode, side: int, row: R
     limit(blocks.shape[0] * blocks.shape[1])
     width = math.prod(weights.shape[i] for i in other.free)
     products = np.empty((*blocks.shape[:2], width), int)
+    narrow = not precise if quantized else all(var.dtype == jnp.bfloat16 for var in node.inputs)
     for block, i in np.ndindex(*blocks.shape[:2]):
-        matrix, transposed = _matrix(graph, weights, other, block)
-        operand, number = columns.contiguous(blocks[block, i]), matrices.setdefault(matrix, len(matrices))
-        products[block, i] = columns.emit(ir.Product(operand, number, transposed, width, precise))
+        matrix, transposed = _integers(quantized[0], other) if quantized else _matrix(graph, weights, other, block)
+        operand = columns.map("mul", blocks[block, i], quantized[1]) if quantized and transposed else blocks[block, i]
+        number = matrices.setdefault(matrix, len(matrices))
+        result = columns.emit(ir.Product(columns.contiguous(operand), number, transposed, width, precise, narrow))
+        products[block, i] = columns.map("mul", result, quantized[1]) if quantized and not transposed else result
     axis = None if row.axis is None else len(own.batch) + side * len(other.free) + own.free.index(row.axis)
     products = products.swapaxes(1, 2) if side else products
     return Row(products.reshape(one_row(node.outputs[0].shape, axis)), axis)
@@ -56,6 +76,11 @@ def lower(columns: Columns, graph: StepGraph, node: GraphNode, side: int, row: R
 def dot_axes(node: GraphNode, side: int) -> DotAxes:
     summed, batch = (tuple(map(int, pair[side])) for pair in node.params["dimension_numbers"])
     return DotAxes(batch, tuple(i for i in range(len(node.inputs[side].shape)) if i not in batch + summed), summed)
+
+
+def is_plain(node: GraphNode, side: int) -> bool:
+    """Whether this operand of a product is one matrix, of which one axis is summed."""
+    return tuple(map(len, dot_axes(node, side))) == (0, 1, 1)
 
 
 def grouped(columns: np.ndarray, *groups: tuple[int, ...]) -> np.ndarray:
@@ -71,6 +96,11 @@ def check_algorithm(node: GraphNode) -> None:
     widest = 4 if isinstance(precision, _PRESETS) and precision != _PRESETS.DEFAULT else node.outputs[0].dtype.itemsize
     if any(var.dtype.itemsize > widest for var in node.inputs):
         raise Unfit("narrows its operands")
+
+
+def _integers(block: QuantizedBlock, axes: DotAxes) -> tuple[Matrix, bool]:
+    shape = (1, len(block.rows), len(block.columns))
+    return Matrix(block.values, (0, 1), shape, 0, (block.rows, block.columns)), block.transposed != (axes.free == (0,))
 
 
 def _matrix(graph: StepGraph, var: Var, axes: DotAxes, block: int) -> tuple[Matrix, bool]:

@@ -9,19 +9,29 @@
 namespace funcrnn {
 namespace {
 
-template <class T>
+template <class F, class S = typename F::Stored, Size kWidth = kPanelWidth<typename F::Real>>
+constexpr ProductKernels kProducts = {F::kStored,
+                                      1,
+                                      F::kRowBytes,
+                                      multiply<F>,
+                                      pack<S, kWidth>,
+                                      pack_transposed<S, kWidth>,
+                                      F::kStored == Type::kReal ? pack<S, kWidth> : nullptr,
+                                      multiply_in_place<F>,
+                                      multiply_transposed<F>,
+                                      nullptr,
+                                      0};
+
+template <class T, class... Narrow>
 constexpr Kernels kKernels = {kOperations<T>,
                               sizeof(kOperations<T>) / sizeof(RowOperation),
-                              multiply<T>,
-                              multiply_in_place<T>,
-                              multiply_transposed<T>,
-                              pack<T>,
-                              pack_transposed<T>,
-                              add_rows<T>};
+                              add_rows<T>,
+                              {&kProducts<Plain<T>>, &kProducts<Widened<Narrow>>...}};
 
 }  // namespace
 
 extern const InstructionSet FUNCRNN_SET;
-const InstructionSet FUNCRNN_SET = {FUNCRNN_NAME(FUNCRNN_SET), kKernels<float>, kKernels<double>};
+const InstructionSet FUNCRNN_SET = {FUNCRNN_NAME(FUNCRNN_SET), kKernels<float, Bfloat16, Float16, Int8>,
+                                    kKernels<double>};
 
 }  // namespace funcrnn

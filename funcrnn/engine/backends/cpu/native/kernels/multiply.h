@@ -7,13 +7,14 @@ namespace funcrnn {
 namespace {
 
 // A tile leaves a few of the 16 or 32 registers for its operands. It is 6 x 4 vectors on AVX-512 and NEON, and 6 x 2 on
-// AVX2.
-constexpr int kAccumulators = FUNCRNN_ACCUMULATORS;
-constexpr int kTallest = smaller(6, kAccumulators / kPanelVectors);
+// AVX2. F is a format, as formats.h describes.
+template <class F>
+constexpr int kTallest = smaller(6, F::kAccumulators / kPanelVectors);
 
 // A short tile spans more panels, since it takes eight independent sums to keep the multipliers busy.
+template <class F>
 constexpr int panels_of_tile(int height) {
-  return height == 1 ? 8 / kPanelVectors : smaller(4, smaller(kAccumulators / height, 8) / kPanelVectors);
+  return height == 1 ? 8 / kPanelVectors : smaller(4, smaller(F::kAccumulators / height, 8) / kPanelVectors);
 }
 
 // A Multiplication with the address of every row worked out, for all of its tiles to share.
@@ -37,32 +38,32 @@ struct Lookahead {
 };
 
 // Adds the outer product of one column of the left and one row of the right.
-template <class T, int kHeight, int kVectors>
-FUNCRNN_INLINE void add_outer_product(Register<T> (&sums)[kHeight][kVectors], const char* const (&left)[kHeight],
+template <class F, int kHeight, int kVectors>
+FUNCRNN_INLINE void add_outer_product(typename F::Vector (&sums)[kHeight][kVectors], const char* const (&left)[kHeight],
                                       Size k, const char* right, Size panel_step) {
-  auto from_left = [&](int i) FUNCRNN_LAMBDA { return splat(*reinterpret_cast<const T*>(left[i] + k)); };
+  auto from_left = [&](int i) FUNCRNN_LAMBDA { return F::left(left[i] + k); };
   auto from_right = [&](int j) FUNCRNN_LAMBDA {
-    return load(reinterpret_cast<const T*>(right + j / kPanelVectors * panel_step + j % kPanelVectors * kVectorBytes));
+    return F::right(right + j / kPanelVectors * panel_step + j % kPanelVectors * (F::kRowBytes / kPanelVectors));
   };
   // The shorter side of the tile stays in registers while the longer one passes by.
   constexpr bool kWide = kVectors > kHeight;
   constexpr int kHeld = kWide ? kHeight : kVectors, kPassing = kWide ? kVectors : kHeight;
-  Register<T> held[kHeld];
+  typename F::Vector held[kHeld];
   FUNCRNN_UNROLL
   for (int h = 0; h < kHeld; ++h) held[h] = kWide ? from_left(h) : from_right(h);
   FUNCRNN_UNROLL
   for (int p = 0; p < kPassing; ++p) {
-    Register<T> passing = kWide ? from_right(p) : from_left(p);
+    auto passing = kWide ? from_right(p) : from_left(p);
     FUNCRNN_UNROLL
     for (int h = 0; h < kHeld; ++h) {
-      Register<T>& sum = sums[kWide ? h : p][kWide ? p : h];
-      sum = multiply_add(held[h], passing, sum);
+      auto& sum = sums[kWide ? h : p][kWide ? p : h];
+      sum = F::add_product(kWide ? held[h] : passing, kWide ? passing : held[h], sum);
     }
   }
 }
 
-template <class T, int kHeight, int kVectors>
-FUNCRNN_INLINE void accumulate(Register<T> (&sums)[kHeight][kVectors], const Term& term, const char* const* rows,
+template <class F, int kHeight, int kVectors>
+FUNCRNN_INLINE void accumulate(typename F::Vector (&sums)[kHeight][kVectors], const Term& term, const char* const* rows,
                                Size panel, Lookahead& ahead) {
   const char* left[kHeight];
   FUNCRNN_UNROLL
@@ -70,49 +71,58 @@ FUNCRNN_INLINE void accumulate(Register<T> (&sums)[kHeight][kVectors], const Ter
   const Size left_step = term.left_step, panel_step = term.panel_step;
   const char* right = term.right + panel * panel_step;
   Size k = 0;
-  if constexpr (kHeight > 3 && sizeof(T) == 4) {
-    for (Size end = (term.depth & -kRowsPerTurn) * left_step; k != end; right += kRowsPerTurn * kPanelBytes) {
+  if constexpr (kHeight > 3 && sizeof(typename F::Real) == 4) {
+    for (Size end = (term.depth & -kRowsPerTurn) * left_step; k != end; right += kRowsPerTurn * F::kRowBytes) {
       FUNCRNN_UNROLL
       for (Size row = 0; row < kRowsPerTurn; ++row) {
-        add_outer_product<T>(sums, left, k, right + row * kPanelBytes, panel_step);
+        add_outer_product<F>(sums, left, k, right + row * F::kRowBytes, panel_step);
         k += left_step;
         asm volatile(
             ""
             : "+r"(k));  // Or the compiler keeps a pointer for every row and column, and runs out of registers.
       }
       FUNCRNN_UNROLL
-      for (int line = 0; line < 2 * kVectors / kPanelVectors; ++line)
+      for (int line = 0; line < 2 * kVectors / kPanelVectors * F::kRowBytes / kPanelBytes; ++line)
         __builtin_prefetch(ahead.address + line * kPanelBytes, 0, 2);
       ahead.address += ahead.step;
     }
   }
-  for (Size end = term.depth * left_step; k != end; k += left_step, right += kPanelBytes) {
-    add_outer_product<T>(sums, left, k, right, panel_step);
+  for (Size end = term.depth * left_step; k != end; k += left_step, right += F::kRowBytes) {
+    add_outer_product<F>(sums, left, k, right, panel_step);
   }
 }
 
 template <class T>
-__attribute__((noinline)) void write_ragged(const T* sums, Size count, const T* addend, T* target) {
+__attribute__((noinline)) void write_ragged(const T* sums, Size count, const T* scales, const T* addend, T* target) {
+  auto finished = [&](Size lane, auto read) FUNCRNN_LAMBDA {
+    Register<T> sum = scales ? load(sums + lane) * read(scales + lane) : load(sums + lane);
+    keep_rounded(sum);
+    return addend ? sum + read(addend + lane) : sum;
+  };
   Size lane = 0;
-  for (; lane + kLanes<T> <= count; lane += kLanes<T>) {
-    store(target + lane, addend ? load(sums + lane) + load(addend + lane) : load(sums + lane));
-  }
+  for (; lane + kLanes<T> <= count; lane += kLanes<T>) store(target + lane, finished(lane, load<T>));
   if (lane == count) return;
-  Register<T> last = addend ? load(sums + lane) + load_first(addend + lane, count - lane) : load(sums + lane);
-  store_first(target + lane, last, count - lane);
+  auto read_last = [&](const T* source) FUNCRNN_LAMBDA { return load_first(source, count - lane); };
+  store_first(target + lane, finished(lane, read_last), count - lane);
 }
 
-template <class T, int kHeight, int kPanels>
+template <class F, class T = typename F::Real>
+FUNCRNN_INLINE const T* scales_from(const Multiplication& product, Size column) {
+  if constexpr (F::kStored == Type::kInt8) return product.scales ? product.scales + column : nullptr;
+  return nullptr;
+}
+
+template <class F, int kHeight, int kPanels, class T = typename F::Real>
 void tile(const Addresses<T>& at, Size row, Size panel, Lookahead ahead) {
   constexpr int kVectors = kPanels * kPanelVectors;
   const Multiplication& product = *at.product;
   const Size column = panel * kPanelWidth<T>;
   const bool adds = product.addend.base;
-  Register<T> sums[kHeight][kVectors];
+  typename F::Vector sums[kHeight][kVectors];
   FUNCRNN_UNROLL
   for (int i = 0; i < kHeight; ++i) {
     FUNCRNN_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Register<T>{};
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = F::start(at.left[0][row + i], product.terms[0]);
     FUNCRNN_UNROLL
     for (int p = 0; p < (kHeight > 3 ? kPanels : 0); ++p) {
       __builtin_prefetch(at.target[row + i] + column + p * kPanelWidth<T>);
@@ -120,45 +130,52 @@ void tile(const Addresses<T>& at, Size row, Size panel, Lookahead ahead) {
     }
   }
   Size t = 0;
-  do accumulate<T>(sums, product.terms[t], at.left[t] + row, panel, ahead);
+  do accumulate<F>(sums, product.terms[t], at.left[t] + row, panel, ahead);
   while (++t < product.term_count);
 
+  const T* scales = scales_from<F>(product, column);
+  auto real = [&](int i, int j) FUNCRNN_LAMBDA { return F::real(sums[i][j], at.left[0][row + i], product.terms[0]); };
   if (Size present = product.width - column; present < kVectors * kLanes<T>) {
     T spilled[kHeight][kVectors * kLanes<T>];
     FUNCRNN_UNROLL
     for (int n = 0; n < kHeight * kVectors; ++n)
-      store(spilled[n / kVectors] + n % kVectors * kLanes<T>, sums[n / kVectors][n % kVectors]);
+      store(spilled[n / kVectors] + n % kVectors * kLanes<T>, real(n / kVectors, n % kVectors));
     for (int i = 0; i < kHeight; ++i) {
-      write_ragged<T>(spilled[i], present, adds ? at.addend[row + i] + column : nullptr, at.target[row + i] + column);
+      write_ragged<T>(spilled[i], present, scales, adds ? at.addend[row + i] + column : nullptr,
+                      at.target[row + i] + column);
     }
     return;
   }
   FUNCRNN_UNROLL
   for (int i = 0; i < kHeight; ++i) {
-    T* target = at.target[row + i] + column;
+    Register<T> results[kVectors];
+    FUNCRNN_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      results[j] = scales ? real(i, j) * load(scales + j * kLanes<T>) : real(i, j);
+      if constexpr (F::kStored == Type::kInt8) keep_rounded(results[j]);
+    }
     if (adds) {
       const T* addend = at.addend[row + i] + column;
       FUNCRNN_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += load(addend + j * kLanes<T>);
+      for (int j = 0; j < kVectors; ++j) results[j] += load(addend + j * kLanes<T>);
     }
+    T* target = at.target[row + i] + column;
     FUNCRNN_UNROLL
-    for (int j = 0; j < kVectors; ++j) store(target + j * kLanes<T>, sums[i][j]);
+    for (int j = 0; j < kVectors; ++j) store(target + j * kLanes<T>, results[j]);
   }
 }
 
-template <class T>
-using Tile = void (*)(const Addresses<T>&, Size row, Size panel, Lookahead);
-
-template <class T>
+template <class F>
 struct Tiles {
-  Tile<T> of[kTallest + 1][panels_of_tile(1) + 1] = {};
+  using Tile = void (*)(const Addresses<typename F::Real>&, Size row, Size panel, Lookahead);
+  Tile of[kTallest<F> + 1][panels_of_tile<F>(1) + 1] = {};
 
   template <int kHeight = 1, int kPanels = 1>
   constexpr Tiles filled() {
-    of[kHeight][kPanels] = tile<T, kHeight, kPanels>;
-    if constexpr (kPanels < panels_of_tile(kHeight)) {
+    of[kHeight][kPanels] = tile<F, kHeight, kPanels>;
+    if constexpr (kPanels < panels_of_tile<F>(kHeight)) {
       return filled<kHeight, kPanels + 1>();
-    } else if constexpr (kHeight < kTallest) {
+    } else if constexpr (kHeight < kTallest<F>) {
       return filled<kHeight + 1, 1>();
     } else {
       return *this;
@@ -175,9 +192,10 @@ FUNCRNN_INLINE void fetch_some(Prefetch& prefetch, Size count) {
 }
 
 // Each strip of panels stays in the cache while every row passes over it, and the next strip is fetched meanwhile.
-template <class T>
+template <class F>
 void multiply(const Multiplication& product) {
-  static constexpr Tiles<T> kTiles = Tiles<T>().filled();
+  using T = typename F::Real;
+  static constexpr Tiles<F> kTiles = Tiles<F>().filled();
   const int rows = product.rows.size();
   Addresses<T> at;
   at.product = &product;
@@ -187,12 +205,12 @@ void multiply(const Multiplication& product) {
     at.target[i] = reinterpret_cast<T*>(product.target.row(row));
     at.addend[i] = product.addend.base ? reinterpret_cast<T*>(product.addend.row(row)) : nullptr;
   }
-  const int tiles = (rows + kTallest - 1) / kTallest, height = rows / tiles, taller = rows % tiles;
-  const int strip = panels_of_tile(height + (taller > 0));
+  const int tiles = (rows + kTallest<F> - 1) / kTallest<F>, height = rows / tiles, taller = rows % tiles;
+  const int strip = panels_of_tile<F>(height + (taller > 0));
   const int panels = (product.width + kPanelWidth<T> - 1) / kPanelWidth<T>, strips = (panels + strip - 1) / strip;
   const Term& first = product.terms[0];
   const Size share = strip * int(first.panel_step) / tiles,
-             step = strip * int(kRowsPerTurn * kPanelBytes) / (tiles > 2 ? tiles : 2);
+             step = strip * int(kRowsPerTurn * F::kRowBytes) / (tiles > 2 ? tiles : 2);
   Prefetch prefetch = product.prefetch;
   const int ranges_per_tile = prefetch.count ? int(prefetch.count - 1) / (strips * tiles) + 1 : 0;
   for (int s = 0; s < strips; ++s) {

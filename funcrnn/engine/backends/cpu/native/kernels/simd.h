@@ -1,4 +1,4 @@
-// Vectors of FUNCRNN_VECTOR_BYTES bytes. This is the only file that names an instruction.
+// Vectors of FUNCRNN_VECTOR_BYTES bytes. Only this file, formats.h, pairs.cc and quads.cc name an instruction.
 #pragma once
 
 #include "../kernels.h"
@@ -18,6 +18,9 @@
 #include <immintrin.h>
 #define FUNCRNN_X86(name) _mm256_##name
 #define FUNCRNN_AVX2
+#elif FUNCRNN_VECTOR_BYTES == 16 && defined(__aarch64__)
+#include <arm_neon.h>
+#define FUNCRNN_NEON
 #endif
 
 #ifdef FUNCRNN_SANITIZE  // Inlining and unrolling the sanitizers' checks would take the compiler minutes.
@@ -51,6 +54,9 @@ template <class T>
 using Register = typename Lanes<T>::Real;
 template <class T>
 constexpr Size kLanes = kVectorBytes / sizeof(T);
+
+using Words = Lanes<float>::Bits;
+typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
 
 constexpr Size smaller(Size a, Size b) { return a < b ? a : b; }
 
@@ -103,6 +109,16 @@ FUNCRNN_INLINE void store_first(T* target, Register<T> x, Size count) {
     if (count & piece) __builtin_memcpy(target + done, lanes + done, piece * sizeof(T));
     done += count & piece;
   }
+#endif
+}
+
+// Stops the compiler from fusing the product that made x with a sum, as it might in one path and not in another.
+template <class V>
+FUNCRNN_INLINE void keep_rounded([[maybe_unused]] V& x) {
+#if defined(FUNCRNN_X86)
+  asm("" : "+v"(x));
+#elif defined(FUNCRNN_NEON)
+  asm("" : "+w"(x));
 #endif
 }
 

@@ -20,14 +20,21 @@ struct Bool {
   static FUNCRNN_INLINE Stored encode(double x) { return x != 0; }
 };
 
+struct Int8 {
+  using Stored = int8_t;
+  static constexpr Type kType = Type::kInt8;
+};
+
 struct Bfloat16 {
   using Stored = uint16_t;
+  static constexpr Type kType = Type::kBfloat16;
   static FUNCRNN_INLINE float decode(Stored x) { return same_bits<float>(uint32_t{x} << 16); }
   static FUNCRNN_INLINE Stored encode(float x) { return same_bits<uint32_t>(x) >> 16 | (x != x) << 6; }
 };
 
 struct Float16 {
   using Stored = uint16_t;
+  static constexpr Type kType = Type::kFloat16;
   static constexpr int32_t kRebias = (127 - 15) << 10, kSmallestNormal = 0x400, kInfinite = 0x7c00, kNan = 0x7e00;
 
   static FUNCRNN_INLINE float decode(Stored x) {
