@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) 
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	@echo "Training an LSTM for $(DEMO_STEPS) steps to guess the next character of Python's help pages. A lower loss is better."
@@ -77,6 +77,10 @@ sanitize: $(VENV)/.group-test
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so \
 	$(BIN)/python -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
+
+# Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user or their like.
+arm-check: $(VENV)/.group-test
+	$(BIN)/python -m pytest -q --fail-on-skip tests/engine/backends/cpu/arm_check.py
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

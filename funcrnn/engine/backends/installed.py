@@ -13,7 +13,10 @@ import jax
 TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
 GENERATED = "funcrnn_generated_loop"
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-_SYMBOLS = {"cpu": {TARGETS["cpu"]: "funcrnn_run", GENERATED: GENERATED}, "cuda": {TARGETS["cuda"]: TARGETS["cuda"]}}
+_SYMBOLS = {
+    "cpu": {TARGETS["cpu"]: {"execute": "funcrnn_run"}, GENERATED: {"execute": GENERATED}},
+    "cuda": {TARGETS["cuda"]: {"initialize": "funcrnn_cuda_initialize", "execute": TARGETS["cuda"]}},
+}
 
 
 @functools.cache
@@ -24,8 +27,9 @@ def register(room: str) -> ctypes.CDLL | str:
         return "the native library was not built: install a C++ compiler, then install funcrnn again"
     try:
         library = ctypes.CDLL(path)
-        for target, symbol in _SYMBOLS[room].items():
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, symbol)), platform=_PLATFORMS[room])
+        for target, stages in _SYMBOLS[room].items():
+            handlers = {stage: jax.ffi.pycapsule(getattr(library, symbol)) for stage, symbol in stages.items()}
+            jax.ffi.register_ffi_target(target, handlers, platform=_PLATFORMS[room])
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         return f"the native library does not load: {error}"
     return library

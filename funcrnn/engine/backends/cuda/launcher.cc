@@ -78,20 +78,28 @@ struct Kernel {
   bool cooperative;
 };
 
-// Each kernel is loaded once for each GPU, and stays.
-Handle Load(Handle context, const Kernel& kernel) {
-  static std::mutex mutex;
-  static std::map<std::pair<Handle, std::string>, Handle> loaded;
-  const std::lock_guard<std::mutex> lock(mutex);
-  Handle& known = loaded[{context, std::string(kernel.digest)}];
-  if (known) return known;
+Handle Load(const Kernel& kernel) {
   const std::string aligned(kernel.cubin);
   Handle module = nullptr, function = nullptr;
   Call("cuModuleLoadData", &module, aligned.data());
   Call("cuModuleGetFunction", &function, module, "loop");
   Call("cuFuncSetAttribute", function, kMostSharedBytes, int(kernel.shared_bytes));
   if (kernel.cluster > kLargestPortableCluster) Call("cuFuncSetAttribute", function, kAllowLargeClusters, 1);
-  return known = function;
+  return function;
+}
+
+// Each kernel is loaded once for each GPU, and stays. Loading can wait for a GPU whose collective waits for another
+// GPU, so no lock is held meanwhile.
+Handle Function(Handle context, const Kernel& kernel) {
+  static std::mutex mutex;
+  static std::map<std::pair<Handle, std::string>, Handle> loaded;
+  const std::pair<Handle, std::string> key(context, kernel.digest);
+  std::unique_lock<std::mutex> lock(mutex);
+  if (auto known = loaded.find(key); known != loaded.end()) return known->second;
+  lock.unlock();
+  Handle function = Load(kernel);
+  lock.lock();
+  return loaded.emplace(key, function).first->second;
 }
 
 void Launch(Handle stream, const Kernel& kernel, std::vector<void*> arrays, int rows, int steps) {
@@ -110,7 +118,25 @@ void Launch(Handle stream, const Kernel& kernel, std::vector<void*> arrays, int 
                             unsigned(attributes.size())};
 
   const InContext current(stream);
-  Call("cuLaunchKernelEx", &config, Load(current.context, kernel), parameters.data(), static_cast<void**>(nullptr));
+  Call("cuLaunchKernelEx", &config, Function(current.context, kernel), parameters.data(), static_cast<void**>(nullptr));
+}
+
+ffi::Error Reported(const Failure& failure) {
+  return ffi::Error::Internal("funcrnn's CUDA loop: " + failure.message + ". backend=\"hoisted\" runs without it.");
+}
+
+// XLA runs this stage for the whole program before it launches any of it. So a kernel is never first loaded beside a
+// collective of that program, which would be waiting for this GPU.
+ffi::Error Initialize(Handle stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view cubin,
+                      std::string_view digest, int64_t blocks, int64_t threads, int64_t shared_bytes, int64_t cluster,
+                      bool cooperative, int64_t /*rows*/, int64_t /*steps*/) {
+  try {
+    const InContext current(stream);
+    Function(current.context, {cubin, digest, blocks, threads, shared_bytes, cluster, cooperative});
+  } catch (const Failure& failure) {
+    return Reported(failure);
+  }
+  return ffi::Error::Success();
 }
 
 // The kernel takes every operand, every result, B and T. In a cooperative launch the last result starts as all ones.
@@ -127,26 +153,33 @@ ffi::Error Loop(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets r
     }
     Launch(stream, {cubin, digest, blocks, threads, shared_bytes, cluster, cooperative}, arrays, int(rows), int(steps));
   } catch (const Failure& failure) {
-    return ffi::Error::Internal("funcrnn's CUDA loop: " + failure.message + ". backend=\"hoisted\" runs without it.");
+    return Reported(failure);
   }
   return ffi::Error::Success();
 }
 
+// Both stages take the same arguments.
+template <ffi::ExecutionStage stage>
+auto Binding() {
+  return ffi::Ffi::Bind<stage>()
+      .template Ctx<ffi::PlatformStream<Handle>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("cubin")
+      .template Attr<std::string_view>("digest")
+      .template Attr<int64_t>("blocks")
+      .template Attr<int64_t>("threads")
+      .template Attr<int64_t>("shared_bytes")
+      .template Attr<int64_t>("cluster")
+      .template Attr<bool>("cooperative")
+      .template Attr<int64_t>("rows")
+      .template Attr<int64_t>("steps");
+}
+
 }  // namespace
 
+extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* funcrnn_cuda_initialize(XLA_FFI_CallFrame* frame);
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* funcrnn_cuda_loop(XLA_FFI_CallFrame* frame);
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_cuda_loop, Loop,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::PlatformStream<Handle>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("cubin")
-                                  .Attr<std::string_view>("digest")
-                                  .Attr<int64_t>("blocks")
-                                  .Attr<int64_t>("threads")
-                                  .Attr<int64_t>("shared_bytes")
-                                  .Attr<int64_t>("cluster")
-                                  .Attr<bool>("cooperative")
-                                  .Attr<int64_t>("rows")
-                                  .Attr<int64_t>("steps"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_cuda_initialize, Initialize, Binding<ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_cuda_loop, Loop, Binding<ffi::ExecutionStage::kExecute>());

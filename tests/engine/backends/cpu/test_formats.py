@@ -52,7 +52,8 @@ def sum_of_products(xs, matrices, transposed, narrow, scales, bias):
     return program, ir.Operands(*xs[0].shape[:2], xs, [], [], [bias, scales], stored)
 
 
-def check_random_products(seed, run=lambda *case: compiled(*case)()):
+@pytest.mark.parametrize("seed", range(24))
+def test_random_products(instruction_set, seed):
     rng = np.random.default_rng(seed)
     rows, steps, width = (
         int(rng.choice(sizes)) for sizes in ([1, 2, 3, 4, 5, 13], [1, 3, 21], [1, 7, 16, 45, 64, 150])
@@ -67,7 +68,7 @@ def check_random_products(seed, run=lambda *case: compiled(*case)()):
     scales, bias = np.float32(rng.normal(size=width + 4) / 70), np.float32(rng.normal(size=width))
     transposed, narrow, packs = (rng.random(4) < 0.4).tolist(), (rng.random(4) < 0.7).tolist(), seed % 4 > 0
     tuned = dataclasses.replace(random_tuning(rng, rows), packs_in_loop=packs, packs_outside=packs)
-    results = run(*sum_of_products(xs, matrices, transposed, narrow, scales, bias), tuned)
+    results = compiled(*sum_of_products(xs, matrices, transposed, narrow, scales, bias), tuned)()
 
     expected = bias.astype(np.float64)
     for i, (x, matrix, kind) in enumerate(zip(xs, matrices, kinds, strict=True)):
@@ -78,25 +79,16 @@ def check_random_products(seed, run=lambda *case: compiled(*case)()):
     assert_close(results.sums[0], x.T @ x[:, :width])
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_products(instruction_set, seed):
-    check_random_products(seed)
-
-
-def check_extreme_rows(run=lambda *case: compiled(*case)()):
+def test_rows_that_are_huge_tiny_or_not_finite(instruction_set):
     x = np.ones((7, 1, 4099), np.float32) * np.float32([1, -3e30, 1e-30, 0, 1, 1, 1e-37])[:, None, None]
     x[4, 0, 4098], x[5, 0, 7] = np.nan, -np.inf
     matrix = np.tile(np.int8([127, -128]), (4099, 1))
     case = sum_of_products([x], [matrix], [False], [True], np.full(2, 2**-12, np.float32), np.zeros(2, np.float32))
     tuned = dataclasses.replace(random_tuning(np.random.default_rng(0), 7), packs_in_loop=True, packs_outside=True)
-    y = run(dataclasses.replace(case[0], sums=()), case[1], tuned).outputs[0][:, 0]
+    y = compiled(dataclasses.replace(case[0], sums=()), case[1], tuned)().outputs[0][:, 0]
     rows = [0, 1, 2, 3, 6]
     np.testing.assert_allclose(y[rows], x[rows, 0] @ matrix.astype(np.float64) / 4096, rtol=1e-4, atol=2e-35)
     assert not np.isfinite(y[4:6]).any()
-
-
-def test_rows_that_are_huge_tiny_or_not_finite(instruction_set):
-    check_extreme_rows()
 
 
 @pytest.fixture

@@ -147,12 +147,14 @@ DEVICE void expect_bytes(int counter, int bytes) {
                : "memory");
 }
 
+// Other blocks write the bytes, so the wait acquires for the whole cluster. The default is the block alone.
 DEVICE bool phase_has_ended(int counter, unsigned parity) {
   unsigned ended;
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(ended)
-               : "r"(shared_address(counter)), "r"(parity)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+      : "=r"(ended)
+      : "r"(shared_address(counter)), "r"(parity)
+      : "memory");
   return ended;
 }
 
