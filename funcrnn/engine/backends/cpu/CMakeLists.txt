@@ -7,7 +7,8 @@ if(FUNCRNN_SANITIZE)
   add_compile_definitions(FUNCRNN_SANITIZE)
 endif()
 
-set(sources ffi generated instruction_sets interpreter memory plan product row_group step_order sums threads workspace)
+set(sources
+  ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})
 set_target_properties(funcrnn_cpu PROPERTIES SUFFIX ".so")

@@ -5,6 +5,7 @@
 
 #include "interpreter.h"
 #include "memory.h"
+#include "panels.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -78,3 +79,6 @@ FUNCRNN_EXPORT int funcrnn_has_format(int i, int format) {
   const funcrnn::InstructionSet* set = funcrnn::instruction_set(i);
   return set && format >= 0 && format < funcrnn::kFormats && set->float32.products[format];
 }
+
+// How many products have found their matrices packed already. Nothing else shows it but the time.
+FUNCRNN_EXPORT int funcrnn_times_reused() { return funcrnn::Panels::times_reused(); }

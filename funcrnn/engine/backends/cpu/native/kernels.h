@@ -117,10 +117,14 @@ struct ProductKernels {
   FUNCRNN_INLINE Size panel_rows(Size depth) const { return (depth + group - 1) / group; }
 };
 
+constexpr Size kHashedBytes = 4096;
+
 struct Kernels {
   const RowOperation* operations;
   Size operation_count;
   void (*add_rows)(View source, Range rows, Size width, double* totals);
+  // Two hashes of at most kHashedBytes. The key is one cache line longer than that.
+  void (*hash)(ByteRange block, const uint32_t* key, uint64_t* results);
   const ProductKernels* products[kFormats];  // Null for a format that is not to be had.
 };
 

@@ -69,6 +69,8 @@ enum Phase { kStart, kBefore, kLoop, kAfter, kFinish, kPhases };
 // How the work is cut up. ../tuning.py explains each field.
 struct Tuning {
   Size groups, members, pipelined, rows_at_once, block_rows, tile_rows;
+
+  Size threads() const { return groups > 1 ? groups : members; }  // Of the team that starts the call.
 };
 
 struct Plan {

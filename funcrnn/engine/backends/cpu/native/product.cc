@@ -42,7 +42,7 @@ const Size* counting() {
   return numbers.data();
 }
 
-Product::Product(const Plan& plan, const Instruction& instruction, Size usual_rows, Arena& arena)
+Product::Product(const Plan& plan, const Instruction& instruction, Size usual_rows, ThreadTeam& team, Arena& arena)
     : plan_(&plan), instruction_(&instruction) {
   if (!instruction.packs) return;
   const ProductKernels& format = *instruction.format;
@@ -63,7 +63,8 @@ Product::Product(const Plan& plan, const Instruction& instruction, Size usual_ro
     all_rows += depth;
   }
   const Size row_bytes = divide_up(plan.bytes(instruction.width), kPanelBytes) * format.row_bytes;
-  char* panels = arena.take(all_rows * row_bytes);
+  panels_ = Panels(plan, instruction, deepest, all_rows * row_bytes, team, arena);
+  char* panels = panels_.data();
   for (Pass& pass : passes_) {
     for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size())
       pass.slices[s].panels = panels + row * format.row_bytes;
@@ -76,6 +77,7 @@ char* Product::panel_at(const Pass& pass, const Slice& slice, Size column) const
 }
 
 void Product::pack(Share share) const {
+  if (!needs_packing()) return;
   for (const Pass& pass : passes_) {
     for (Size s = 0; s < pass.count; ++s) pack(pass, pass.slices[s], share.of_columns(*plan_, instruction_->width));
   }

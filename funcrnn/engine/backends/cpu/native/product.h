@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "memory.h"
+#include "panels.h"
 #include "plan.h"
 
 namespace funcrnn {
@@ -23,10 +24,12 @@ const Size* counting();
 class Product {
  public:
   Product() = default;
-  Product(const Plan& plan, const Instruction& instruction, Size usual_rows, Arena& arena);
+  Product(const Plan& plan, const Instruction& instruction, Size usual_rows, ThreadTeam& team, Arena& arena);
 
   // Every share must be packed before the first `run`.
+  bool needs_packing() const { return !passes_.empty() && !panels_.packed(); }
   void pack(Share share) const;
+  void mark_packed() { panels_.mark_packed(); }
   void run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const;
 
  private:
@@ -51,6 +54,7 @@ class Product {
   const Plan* plan_ = nullptr;
   const Instruction* instruction_ = nullptr;
   std::vector<Pass> passes_;
+  Panels panels_;
 };
 
 }  // namespace funcrnn

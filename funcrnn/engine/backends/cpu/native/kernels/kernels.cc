@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which FUNCRNN_SET names.
+#include "hash.h"
 #include "in_place.h"
 #include "multiply.h"
 #include "operations.h"
@@ -25,7 +26,7 @@ constexpr ProductKernels kProducts = {F::kStored,
 template <class T, class... Narrow>
 constexpr Kernels kKernels = {kOperations<T>,
                               sizeof(kOperations<T>) / sizeof(RowOperation),
-                              add_rows<T>,
+                              add_rows<T>, hash,
                               {&kProducts<Plain<T>>, &kProducts<Widened<Narrow>>...}};
 
 }  // namespace

@@ -6,18 +6,28 @@
 namespace funcrnn {
 namespace {
 
-// Calls write(k, column, count, target) for each row of each panel, where `count` of its columns exist.
-template <Size kWidth, Size kRowBytes, class Write>
-FUNCRNN_INLINE void fill_panels(Size rows, Size width, char* panels, Size panel_step, Write write) {
+// Calls write(sources, column, count, target) for each row of each panel, where `count` of its columns exist.
+// `sources` are the kGroup rows that go into it, with null for those past the last.
+template <Size kWidth, Size kRowBytes, Size kGroup, class Write>
+FUNCRNN_INLINE void fill_panels(View from, Size depth, Size width, char* panels, Size panel_step, Write write) {
   constexpr Size kRowsAtOnce = 8;  // Few enough streams to read for the prefetcher, and whole runs of lines to write.
-  for (Size first = 0; first < rows; first += kRowsAtOnce) {
-    const Size end = smaller(rows, first + kRowsAtOnce);
-    char* panel = panels;
+  for (Size first = 0; first < depth; first += kRowsAtOnce) {
+    const char* sources[kRowsAtOnce];
+    for (Size k = 0; k < kRowsAtOnce; ++k) sources[k] = first + k < depth ? from.row(first + k) : nullptr;
+    char* panel = panels + first / kGroup * kRowBytes;
     Size column = 0;
-    for (; column + kWidth <= width; column += kWidth, panel += panel_step) {
-      for (Size k = first; k < end; ++k) write(k, column, kWidth, panel + k * kRowBytes);
+    for (; sources[kRowsAtOnce - 1] && column + kWidth <= width; column += kWidth, panel += panel_step) {
+      FUNCRNN_UNROLL
+      for (Size k = 0; k < kRowsAtOnce; ++k) {
+        if (!sources[k]) __builtin_unreachable();
+      }
+      FUNCRNN_UNROLL
+      for (Size k = 0; k < kRowsAtOnce; k += kGroup) write(sources + k, column, kWidth, panel + k / kGroup * kRowBytes);
     }
-    for (Size k = first; column < width && k < end; ++k) write(k, column, width - column, panel + k * kRowBytes);
+    for (; column < width; column += kWidth, panel += panel_step) {
+      for (Size k = 0; k < kRowsAtOnce && sources[k]; k += kGroup)
+        write(sources + k, column, smaller(kWidth, width - column), panel + k / kGroup * kRowBytes);
+    }
   }
 }
 
@@ -25,10 +35,10 @@ FUNCRNN_INLINE void fill_panels(Size rows, Size width, char* panels, Size panel_
 template <class S, Size kWidth>
 void pack(View from, Size depth, Size width, char* panels, Size panel_step) {
   constexpr Size kRowBytes = kWidth * sizeof(S);
-  auto write = [&](Size k, Size column, Size count, char* target) FUNCRNN_LAMBDA {
-    copy_padded<kRowBytes>(from.row(k) + column * sizeof(S), count * sizeof(S), target);
+  auto write = [](const char* const* sources, Size column, Size count, char* target) FUNCRNN_LAMBDA {
+    copy_padded<kRowBytes>(*sources + column * sizeof(S), count * sizeof(S), target);
   };
-  fill_panels<kWidth, kRowBytes>(depth, width, panels, panel_step, write);
+  fill_panels<kWidth, kRowBytes, 1>(from, depth, width, panels, panel_step, write);
 }
 
 // Transposes four columns of four rows.

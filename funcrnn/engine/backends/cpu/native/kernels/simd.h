@@ -1,4 +1,4 @@
-// Vectors of FUNCRNN_VECTOR_BYTES bytes. Only this file, formats.h, pairs.cc and quads.cc name an instruction.
+// Vectors of FUNCRNN_VECTOR_BYTES bytes. Most of kernels/ names no instruction, and needs only this.
 #pragma once
 
 #include "../kernels.h"

@@ -24,12 +24,12 @@ struct InWords {
 template <class Source, Size kGroup, uint32_t kFlipped, Words (*bits)(const Source*)>
 void pack_words(View from, Size depth, Size width, char* panels, Size panel_step) {
   constexpr Size kWidth = kPanelWidth<float>;
-  auto write = [&](Size row, Size column, Size count, char* target) FUNCRNN_LAMBDA {
+  auto write = [](const char* const* sources, Size column, Size count, char* target) FUNCRNN_LAMBDA {
     Words words[kPanelVectors] = {};
     FUNCRNN_UNROLL
     for (Size g = 0; g < kGroup; ++g) {
-      if (g && row * kGroup + g >= depth) break;
-      const Source* source = reinterpret_cast<const Source*>(from.row(row * kGroup + g)) + column;
+      if (!sources[g]) break;
+      const Source* source = reinterpret_cast<const Source*>(sources[g]) + column;
       Source padded[kWidth];
       if (count < kWidth) copy_padded<sizeof(padded)>(source, count * sizeof(Source), padded);
       FUNCRNN_UNROLL
@@ -39,7 +39,7 @@ void pack_words(View from, Size depth, Size width, char* panels, Size panel_step
     FUNCRNN_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) reinterpret_cast<UnalignedWords*>(target)[v] = words[v] ^ kFlipped;
   };
-  fill_panels<kWidth, kPanelBytes>((depth + kGroup - 1) / kGroup, width, panels, panel_step, write);
+  fill_panels<kWidth, kPanelBytes, kGroup>(from, depth, width, panels, panel_step, write);
 }
 
 template <class S>
