@@ -44,6 +44,7 @@ class ConvLSTM(Recurrent):
     u_init: Initializer = orthogonal
 
     gates = 4
+    reads_input_itself = True
     state_type = LSTMState
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Any]:

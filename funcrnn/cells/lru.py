@@ -64,6 +64,7 @@ class LRU(LinearRecurrent):
     w_init: Initializer = half_lecun
 
     gates = 2
+    reads_input_itself = True
     state_type = Complex
     outputs_state = False
 

@@ -45,6 +45,7 @@ class Recurrent(Builtin, Cell):
 
     gates: ClassVar[Any] = 1
     state_type: ClassVar[Any] = None  # a named tuple, for a state of several arrays
+    reads_input_itself: ClassVar[bool] = False  # other than as the product xW
     outputs_state = True
     sizes = ("size",)
 
@@ -58,6 +59,11 @@ class Recurrent(Builtin, Cell):
                 as_activation(value)
             if "choices" in field.metadata:
                 check_choice(self, field.name, value, field.metadata["choices"])
+
+    @property
+    def projects_input(self) -> bool:
+        """Whether xW is all that the step needs of x. Nothing is known of a user's subclass."""
+        return not self.reads_input_itself and type(self).__module__.startswith("funcrnn.cells.")
 
     def layout(self, width: int) -> dict[str, Parameter]:
         """Every parameter, for inputs of this width."""

@@ -37,6 +37,7 @@ class SRU(Recurrent):
     skip_scale: float = 1.0
 
     gates = 3
+    reads_input_itself = True
     outputs_state = False
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, Array]:

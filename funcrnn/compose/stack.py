@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, Timeline, member_key
+from funcrnn.compose.folding import with_embeddings_folded
 from funcrnn.compose.members import NamedMembers, blaming, entries, member_noise, present
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.display import Table, shortened
@@ -77,7 +79,9 @@ class Stack(NamedMembers):
         return present({name: layer.initial_state(own, x) for name, layer, own, x, _ in inputs}) or None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        return self.run(functools.partial(timeline.member, marks=True), params, xs, state)
+        members, params = with_embeddings_folded(self.members, params, xs)
+        folded = dataclasses.replace(self, members=members)
+        return folded.run(functools.partial(timeline.member, marks=True), params, xs, state)
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.members[0][1].check_values(xs, mask)

@@ -45,12 +45,15 @@ class Embedding(Stateless):
         return {"w": draw(self.w_init, key, self.dtype, self.vocabulary, self.size)}
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
-        check_params(self, params, {"w": (self.vocabulary, self.size)})
-        self.check_values(x, None)
-        x = checkpoint_name(x, cast(str, _IdCheck(self)))
+        x = self.checked_ids(params, x)
         # Looking up in the widened table makes the gradient's sums float32.
         rows = widened(params["w"]).at[x].get(mode="fill", wrap_negative_indices=False)
         return rows.astype(jnp.result_type(params["w"])), None
+
+    def checked_ids(self, params: Params, x: Array) -> Array:
+        check_params(self, params, {"w": (self.vocabulary, self.size)})
+        self.check_values(x, None)
+        return checkpoint_name(x, cast(str, _IdCheck(self)))
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         if not hasattr(xs, "dtype") or not jnp.issubdtype(xs.dtype, jnp.integer):

@@ -76,7 +76,8 @@ Fingerprint fingerprint_of(const Plan& plan, const Instruction& product, ThreadT
       for (Size block = blocks * piece / pieces; block < blocks * (piece + 1) / pieces; ++block) {
         const Size start = block * kHashedBytes;
         Fingerprint hash;
-        plan.kernels->hash({matrix.array->data + start, std::min(kHashedBytes, bytes - start)}, hash_key(), hash.data());
+        plan.kernels->hash({matrix.array->data + start, std::min(kHashedBytes, bytes - start)}, hash_key(),
+                           hash.data());
         for (int i = 0; i < 2; ++i) own[i] += mixed(hash[i] + mixed(first_block + block));
       }
       first_block += blocks;

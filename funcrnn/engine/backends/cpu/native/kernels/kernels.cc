@@ -26,7 +26,8 @@ constexpr ProductKernels kProducts = {F::kStored,
 template <class T, class... Narrow>
 constexpr Kernels kKernels = {kOperations<T>,
                               sizeof(kOperations<T>) / sizeof(RowOperation),
-                              add_rows<T>, hash,
+                              add_rows<T>,
+                              hash,
                               {&kProducts<Plain<T>>, &kProducts<Widened<Narrow>>...}};
 
 }  // namespace

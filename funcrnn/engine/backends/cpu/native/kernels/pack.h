@@ -35,9 +35,8 @@ FUNCRNN_INLINE void fill_panels(View from, Size depth, Size width, char* panels,
 template <class S, Size kWidth>
 void pack(View from, Size depth, Size width, char* panels, Size panel_step) {
   constexpr Size kRowBytes = kWidth * sizeof(S);
-  auto write = [](const char* const* sources, Size column, Size count, char* target) FUNCRNN_LAMBDA {
-    copy_padded<kRowBytes>(*sources + column * sizeof(S), count * sizeof(S), target);
-  };
+  auto write = [](const char* const* sources, Size column, Size count, char* target)
+                   FUNCRNN_LAMBDA { copy_padded<kRowBytes>(*sources + column * sizeof(S), count * sizeof(S), target); };
   fill_panels<kWidth, kRowBytes, 1>(from, depth, width, panels, panel_step, write);
 }
 
