@@ -56,6 +56,7 @@ from funcrnn.layers.pool import pool
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.bptt import Gradients, bptt
+from funcrnn.sequence.compile_step import compile_step
 from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.generate import generate
 from funcrnn.sequence.scan import explain_scan, scan
@@ -99,6 +100,7 @@ __all__ = [
     "bptt",
     "bucket_batches",
     "combiner",
+    "compile_step",
     "conv1d",
     "conv_lstm",
     "drop_connect",

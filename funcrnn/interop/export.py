@@ -1,15 +1,17 @@
-"""funcrnn's layers as ONNX models, PyTorch state dicts and Keras weights."""
+"""funcrnn's layers as C files, ONNX models, PyTorch state dicts and Keras weights."""
 
 from __future__ import annotations
 
 import os
+import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from funcrnn.atomic import write_atomically
-from funcrnn.cell import FunctionCell, Layer, Params, PyTree
+from funcrnn.cell import FunctionCell, Layer, Params, PyTree, State
+from funcrnn.interop.c.write import write_c
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import require
 from funcrnn.interop.keras.versions import KERAS_3
@@ -19,6 +21,35 @@ from funcrnn.interop.network.layers import to_network
 from funcrnn.interop.network.recurrence import warn_of_namesakes
 from funcrnn.interop.torch.write import TORCH_ACTIVATIONS, state_dict
 from funcrnn.sequence.arguments import as_layer
+
+
+def to_c(
+    layer: Layer | Callable[..., Any],
+    params: Params,
+    xs: PyTree,
+    folder: str | os.PathLike[str],
+    *,
+    state: State = None,
+    name: str = "model",
+) -> tuple[pathlib.Path, pathlib.Path]:
+    """Writes a model as `NAME.h` and `NAME.c`: C99 for one stream, with constant weights. Returns the two paths.
+
+    The header declares `NAME_state`, `NAME_reset`, `NAME_step` and `NAME_run`, and states the shapes, memory and
+    operations of a step. Dropout is off. With `last()` in a stack, each output is that for the sequence so far.
+
+    Args:
+        layer: Any layer that has a step, or a function `(params, x, state) -> (y, state)`.
+        xs: An example of the input, as for `unroll`. Up to 32 steps of its first row go into the file's self-test.
+        folder: Is made if it does not exist.
+        state: What `NAME_reset` sets, as for `unroll`; of a batch, the first row. A bare function needs it.
+        name: Starts the names of the files and functions, so that several models link into one program.
+
+    >>> import funcrnn as fr, jax, jax.numpy as jnp
+    >>> model, xs = fr.stack(fr.gru(8), fr.affine(1)), jnp.ones((100, 1))
+    >>> [path.name for path in fr.interop.to_c(model, model.init(jax.random.key(0), xs), xs, "build", name="pedal")]
+    ['pedal.h', 'pedal.c']
+    """
+    return write_c(layer, params, xs, pathlib.Path(folder), state, name)
 
 
 def to_onnx(

@@ -1,0 +1,139 @@
+"""Builds a stream for this machine, as a function of one frame that Python calls through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import pathlib
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from funcrnn.engine.backends.c import compiler
+from funcrnn.engine.backends.c.source import Machine
+from funcrnn.engine.backends.c.stream.constants import Packed, packed
+from funcrnn.engine.backends.c.stream.kernel import Kernel, c_type, kernel, padded_length, scratch_name
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.stream import Stream
+
+_LINE = 64
+_LARGEST_STACK = 32 << 10
+_MOST_ARGUMENTS = 1024  # of a call through ctypes
+
+_SOURCE = """\
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+{definitions}
+static __attribute__((noinline)) void loop({parameters}) {{
+  const ptrdiff_t steps = 1;
+{lines}
+}}
+void funcrnn_frame({parameters}) {{
+#if defined(__SSE2__)
+  const unsigned mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(mode | 0x8040);
+  loop({arguments});
+  __builtin_ia32_ldmxcsr(mode);
+#else
+  loop({arguments});
+#endif
+}}
+"""
+
+
+class CompiledFrame:
+    """Raises `CompilerError`. The weights are not in the source, so other weights find the same code in the cache.
+
+    `results` has the shape and the type of each new state and each output, as NumPy is to see it.
+    """
+
+    def __init__(self, stream: Stream, results: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
+        found, ready = compiler.find(), packed(stream)
+        stream = ready.stream
+        given, made = (*stream.states, *stream.inputs), (*stream.states, *stream.outputs)
+        if len(given) + len(made) + 2 > _MOST_ARGUMENTS:
+            raise compiler.CompilerError(f"the step takes and gives over {_MOST_ARGUMENTS - 2} arrays")
+        names = {buffer: f"a{i}" for i, buffer in enumerate((*made, *stream.inputs, *stream.constants))}
+        own = kernel(ready, Machine(found.vector_bytes, found.registers, 1), names)
+        self._weights, lines = _weights(ready, own.lanes, names)
+        self._scratch_bytes, declarations = _scratch(own)
+        lines += declarations
+        lines += (
+            f"  __builtin_memcpy({names[s]}, old_{names[s]}, {s.size * s.dtype.itemsize});" for s in stream.states
+        )
+        parameters = {
+            "weights": "const char",
+            "scratch": "char",
+            **{"old_" * (buffer in stream.states) + names[buffer]: f"const {c_type(buffer.dtype)}" for buffer in given},
+            **{names[buffer]: c_type(buffer.dtype) for buffer in made},
+        }
+        source = _SOURCE.format(
+            definitions="\n".join(own.definitions),
+            parameters=", ".join(f"{kind} *restrict {name}" for name, kind in parameters.items()),
+            lines="\n".join([*lines, *own.lines]),
+            arguments=", ".join(parameters),
+        )
+        self._function = _loaded(found.library(source))
+        self._results = results
+        self._pointers = [(ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_buffer for shape, dtype in results]
+
+    def __call__(self, given: Sequence[bytes]) -> list[np.ndarray]:
+        """From the bytes of each state and each input. Several threads may call it at once."""
+        results: list[Any] = [np.empty(shape, dtype) for shape, dtype in self._results]
+        scratch = _aligned(self._scratch_bytes) if self._scratch_bytes else None
+        pointers = [pointer(result) for pointer, result in zip(self._pointers, results, strict=True)]
+        self._function(self._weights, scratch, *given, *pointers)
+        return results
+
+
+def _aligned(size: int) -> Any:
+    memory: Any = np.empty(size + _LINE, np.uint8)
+    return (ctypes.c_char * size).from_buffer(memory, -memory.ctypes.data % _LINE)
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate((padded_length(size, _LINE) for size in sizes), initial=0))
+
+
+def _weights(ready: Packed, lanes: int, names: Mapping[ir.Buffer, str]) -> tuple[Any, list[str]]:
+    """All constants in one block of memory, and the lines that point into it."""
+    constants = ready.stream.constants
+    shapes = {
+        b: (*b.shape[:-1], padded_length(b.shape[-1], lanes)) if b in ready.padded else b.shape for b in constants
+    }
+    *offsets, total = _offsets([math.prod(shape) * buffer.dtype.itemsize for buffer, shape in shapes.items()])
+    memory, lines = _aligned(total), []
+    ctypes.memset(memory, 0, total)
+    for (buffer, shape), offset in zip(shapes.items(), offsets, strict=True):
+        np.ndarray(shape, buffer.dtype, memory, offset)[tuple(map(slice, buffer.shape))] = constants[buffer]
+        rows = f"[{shape[-1]}]" if buffer in ready.padded and len(shape) > 1 else ""
+        lines.append(f"  const {c_type(buffer.dtype)} (*{names[buffer]}){rows} = (const void *)(weights + {offset});")
+    return memory, lines
+
+
+def _scratch(own: Kernel) -> tuple[int, list[str]]:
+    """The bytes that each call must bring, and the lines that declare the scratch."""
+    *offsets, total = _offsets([length * dtype.itemsize for dtype, length in own.scratch.items()])
+    on_stack = total <= _LARGEST_STACK
+    return 0 if on_stack else total, [
+        f"  {c_type(dtype)} {scratch_name(dtype)}[{length}] __attribute__((aligned({_LINE})));"
+        if on_stack
+        else f"  {c_type(dtype)} *{scratch_name(dtype)} = (void *)(scratch + {offset});"
+        for (dtype, length), offset in zip(own.scratch.items(), offsets, strict=True)
+    ]
+
+
+def _loaded(library: bytes) -> Any:
+    try:
+        with tempfile.TemporaryDirectory(prefix="funcrnn-") as folder:
+            path = pathlib.Path(folder, "frame.so")
+            path.write_bytes(library)
+            function = ctypes.CDLL(str(path)).funcrnn_frame
+    except OSError as error:
+        raise compiler.CompilerError(f"what the C compiler built does not load ({error}); set TMPDIR") from None
+    function.restype = None
+    return function

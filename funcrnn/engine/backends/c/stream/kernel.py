@@ -1,0 +1,137 @@
+"""The loop of a stream, for one width of vector."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from funcrnn.engine.backends.c.code import Code
+from funcrnn.engine.backends.c.functions import Operations
+from funcrnn.engine.backends.c.layout import BufferLayout, Layouts
+from funcrnn.engine.backends.c.source import BodyWriter, Machine, scheduled
+from funcrnn.engine.backends.c.stream.constants import Packed
+from funcrnn.engine.backends.c.stream.printing import ReadableRenderer
+from funcrnn.engine.backends.c.stream.scalars import ScalarOperations, ScalarTypes
+from funcrnn.engine.backends.c.tiles import Tiling
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.stream import Stream
+
+PLAIN = Machine(vector_bytes=0, registers=16, threads=1)
+_LONGEST_PLAIN_NEST = 24  # Flash is scarce.
+_MOST_VECTORS_COPIED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """Attributes:
+    lines: the body of a function that has `steps`, the buffers by their names, and the scratch.
+    scratch: for each type, the length of an array that is named by `scratch_name`.
+    """
+
+    lanes: int
+    definitions: tuple[str, ...]
+    lines: tuple[str, ...]
+    scratch: dict[np.dtype, int]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(dtype.itemsize * length for dtype, length in self.scratch.items())
+
+
+def c_type(dtype: np.dtype) -> str:
+    """Of an array that is not a temporary."""
+    return ScalarTypes().scalar(ir.UINT8 if dtype == ir.BOOL else dtype)
+
+
+def scratch_name(dtype: np.dtype) -> str:
+    return f"scratch_{dtype.name}"
+
+
+def padded_length(length: int, lanes: int) -> int:
+    return -(-length // lanes) * lanes
+
+
+def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str]) -> Kernel:
+    """Each constant is declared as a vector; or, if it is padded and has several dimensions, as a matrix."""
+    stream, plain = packed.stream, not machine.vector_bytes
+    body, homes = _with_large_states_in_place(stream, _MOST_VECTORS_COPIED * max(machine.vector_bytes // 4, 1))
+    operands = (*stream.inputs, *(buffer for buffer in stream.constants if buffer not in packed.padded))
+    tiling = Tiling(ir.TensorProgram(operands, (*stream.states, *stream.outputs), body), (), {}, {}, 0)
+    body, types, schedules, limit = scheduled(tiling, machine, (), _LONGEST_PLAIN_NEST if plain else math.inf)
+    ops = ScalarOperations(Code(), ScalarTypes()) if plain else Operations(Code(), types)
+    layouts = Layouts(tiling, schedules, types.lanes)
+    layouts.update((buffer, BufferLayout(tuple(range(len(buffer.shape))), types.lanes)) for buffer in packed.padded)
+    row_lengths = {b: padded_length(b.shape[-1], types.lanes) for b in packed.padded if len(b.shape) > 1}
+    stems = {
+        own: "state_" + names[state].rpartition(">")[2].removeprefix("state_") + "_" for own, state in homes.items()
+    }
+    return _KernelWriter(tiling, ops, layouts, schedules, limit).kernel(body, names, row_lengths, stems)
+
+
+def _with_large_states_in_place(
+    stream: Stream, largest: int
+) -> tuple[tuple[ir.Instruction, ...], dict[ir.Buffer, ir.Buffer]]:
+    """The body, and the state of which each temporary is a copy. A copy of a small one stays in registers."""
+    homes = {
+        store.target.buffer: load.buffer
+        for part in stream.body
+        if isinstance(part, ir.Nest) and (store := part.stores[0]).target.buffer not in stream.states
+        for load in store.loads
+    }
+    large = {own: state for own, state in homes.items() if own.shape == state.shape and own.size > largest}
+
+    def moved(nest: ir.Nest) -> ir.Nest:
+        stores = (
+            ir.rewritten(s, {}, lambda _, a: ir.Load(large.get(a.buffer, a.buffer), a.indices)) for s in nest.stores
+        )
+        return ir.Nest(nest.axes, tuple(stores))
+
+    needed = [p for p in stream.body if not isinstance(p, ir.Nest) or all(a.buffer not in large for a in p.accesses)]
+    return ir.map_nests(needed, moved), homes
+
+
+class _KernelWriter(BodyWriter):
+    def kernel(
+        self,
+        body: Sequence[ir.Instruction],
+        names: Mapping[ir.Buffer, str],
+        row_lengths: Mapping[ir.Buffer, int],
+        stems: Mapping[ir.Buffer, str],
+    ) -> Kernel:
+        types, results = self._types, self._tiling.program.results
+        self._write(body)
+        renderer = ReadableRenderer(types, self._code, {**names, ir.STEPS: "steps"}, results, row_lengths, stems)
+        lines, head, scratch = renderer.lines(), [], {}
+        for dtype in dict.fromkeys(types.held_as(buffer.dtype) for buffer in renderer.in_memory):
+            offsets, scratch[dtype] = self._offsets([b for b in renderer.in_memory if types.held_as(b.dtype) == dtype])
+            head += (
+                f"  {types.scalar(dtype)} *const {renderer.name(buffer, 't')} = {scratch_name(dtype)} + {offset};"
+                for buffer, offset in offsets.items()
+            )
+        words, definitions = _words("\n".join(lines)), []
+        for name, definition in reversed(types.definitions.items()):
+            if {name, f"{name}_in_memory"} & words:
+                words |= _words(definition)
+                definitions.append(definition)
+        stems_of_names = dict.fromkeys(["steps", *(name.partition("-")[0] for name in names.values())])
+        head += (f"  (void){name};" for name in stems_of_names if name not in words)
+        return Kernel(types.lanes, tuple(reversed(definitions)), (*head, *lines), scratch)
+
+    def _offsets(self, buffers: Sequence[ir.Buffer]) -> tuple[dict[ir.Buffer, int], int]:
+        """Each takes the first gap among those in use with it. A load may run a vector past the end."""
+        lanes, spans = self._types.lanes, dict[ir.Buffer, tuple[int, int]]()
+        lives = {buffer: self._lives.get(buffer, (0, math.inf)) for buffer in buffers}
+        for buffer in sorted(buffers, key=lives.__getitem__):
+            start, size = 0, padded_length(self._layouts[buffer].elements(buffer), lanes)
+            for low, high in sorted(span for other, span in spans.items() if lives[other][1] >= lives[buffer][0]):
+                start = start if start + size <= low else max(start, high)
+            spans[buffer] = start, start + size
+        return {buffer: span[0] for buffer, span in spans.items()}, max(end for _, end in spans.values()) + lanes - 1
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text))

@@ -1,0 +1,29 @@
+"""A tensor program that stands alone: it holds its weights, and keeps a state from one call to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from funcrnn.engine.program import tensors as ir
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The body copies the states to temporaries, runs `STEPS` steps, and copies them back.
+
+    Inputs and outputs have time first. An array of complex numbers, or of keys, has a last dimension of 2.
+    A buffer's name is the user's own text.
+    """
+
+    states: tuple[ir.Buffer, ...]
+    inputs: tuple[ir.Buffer, ...]
+    outputs: tuple[ir.Buffer, ...]
+    constants: Mapping[ir.Buffer, np.ndarray]
+    body: tuple[ir.Instruction, ...]
+
+    @property
+    def program(self) -> ir.TensorProgram:
+        return ir.TensorProgram((*self.inputs, *self.constants), (*self.states, *self.outputs), self.body)

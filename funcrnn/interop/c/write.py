@@ -1,0 +1,62 @@
+"""Writes a model as a header and a source file."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from funcrnn.atomic import check_writable, write_atomically
+from funcrnn.cell import Cell, Layer, Params, PyTree, State
+from funcrnn.compose.stack import CellStack, Stack
+from funcrnn.interop.errors import Refusal, printable
+from funcrnn.layers.pool import Last
+from funcrnn.sequence.arguments import as_layer
+from funcrnn.sequence.stream import c_files, cell_of
+
+# On the compiler's search path, a header of ours would hide the standard one.
+_HEADERS = ("math", "stddef", "stdint", "stdio", "stdlib", "string", "float", "limits", "time", "features", "signal")
+
+
+def write_c(
+    layer: Layer | Callable[..., Any], params: Params, xs: PyTree, folder: pathlib.Path, state: State, name: str
+) -> tuple[pathlib.Path, pathlib.Path]:
+    if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name.lower() in _HEADERS:
+        raise Refusal(
+            "`name` starts the names of the files and functions, so it must be a letter and then up to 63 letters, "
+            f"digits or underscores, and no standard header's; got {printable(repr(name))}"
+        )
+    try:
+        cell = cell_of(_without_last(as_layer(layer)), "to_c")
+    except TypeError as error:
+        raise _NoStep(*error.args) from None
+    texts = c_files(cell, params, xs, state, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = folder / f"{name}.h", folder / f"{name}.c"
+    for path in paths:
+        check_writable(path)
+    for path, text in zip(paths, texts, strict=True):
+        write_atomically(path, text.encode("ascii"))
+    return paths
+
+
+class _NoStep(Refusal, TypeError):
+    """As `step` itself raises a `TypeError`, and the other exporters a `Refusal`."""
+
+
+def _without_last(layer: Layer) -> Layer:
+    """A stack's output at each step is then what it gives for the sequence so far."""
+    if isinstance(layer, Last):
+        return _Unchanged()
+    if type(layer) is not Stack:
+        return layer
+    members = tuple((name, _without_last(member)) for name, member in layer.members)
+    return (CellStack if all(isinstance(member, Cell) for _, member in members) else Stack)(members)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unchanged(Cell):
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Any = None) -> tuple[PyTree, None]:
+        return x, None
