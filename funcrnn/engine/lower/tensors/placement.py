@@ -109,7 +109,7 @@ class Placement:
             rows, inner, columns = product_sizes(node)
             fixed = [(inner, n) for var, n in zip(node.inputs, (rows, columns), strict=True) if var not in loop.varying]
             matrices = [(rows, columns)] if result in self._terms else fixed
-            return any(math.prod(sides) >= _LARGE_MATRIX and max(sides) >= _SHORTEST_SIDE for sides in matrices)
+            return any(math.prod(sides) >= _LARGE_MATRIX and min(sides) >= _SHORTEST_SIDE for sides in matrices)
         if node.name == "scatter-add":
             return result in self._terms and result.aval.size > _LARGE_TABLE
         # XLA fills its vectors with steps.
