@@ -85,7 +85,14 @@ def why_plain_scan(loop: Loop) -> str | None:
             return None
     if reason := first_obstacle(loop.opened()) or worth.why_not_compile(loop):
         return reason
-    return (missing := c.unavailable()) and _warn_once(missing)
+    if missing := c.unavailable():
+        return _warn_once(missing)
+    if not worth.may_need_threads(loop):
+        return None
+    try:
+        return c.CompiledLoop(TensorLowering(loop).program).slower_than_scan()
+    except Unfit as unfit:
+        return str(unfit)
 
 
 def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) -> Derivative:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from funcrnn.engine.lower.tensors.placement import large_states, product_sizes
+from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop, pick
 
 _FEWEST_STEPS, _FEWEST_STEPS_FOR_INTERPRETED = 16, 48
@@ -22,7 +24,10 @@ def why_not_compile(loop: Loop) -> str | None:
 
 
 def compiling_beats_interpreter(loop: Loop) -> bool:
-    if large_states(loop):
+    recurrent = (node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried)
+    if sum(var.aval.size for var in large_states(loop)) > sum(
+        matrix.aval.size for _, matrix in _products(loop, recurrent)
+    ):
         return not why_not_compile(loop)
     return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not has_shared_matrices(loop)
 
@@ -31,18 +36,27 @@ def has_shared_matrices(loop: Loop) -> bool:
     """Whether the step is mostly large products with weights that all rows share, which the interpreter is made for."""
     graph = loop.body
     own = graph.downstream(var for level in loop.maps for var in pick(graph.inputs, level.operands))
-    weights = products = 0
-    for node in graph.nodes:
-        if node.name == "dot_general" and sum(var in loop.varying for var in node.inputs) == 1:
-            matrix = next(var for var in node.inputs if var not in loop.varying)
-            weights += matrix.aval.size
-            products += math.prod(product_sizes(node)) * (1 if matrix in own else _copies(loop))
+    pairs = _products(loop, graph.nodes)
+    weights = sum(matrix.aval.size for _, matrix in pairs)
+    products = sum(math.prod(product_sizes(node)) * (1 if matrix in own else _copies(loop)) for node, matrix in pairs)
     return weights >= _MANY_WEIGHTS or (products >= _MANY_PRODUCTS and weights >= 1024)
+
+
+def may_need_threads(loop: Loop) -> bool:
+    """Whether a step can be so long that it matters if it has rows to share among threads."""
+    products = (node for node in loop.body.nodes if node.name in ("dot_general", "conv_general_dilated"))
+    return any(var.aval.size >= _LARGE_STEP / 4 for var in (*loop.varying, *(v for n in products for v in n.inputs)))
 
 
 def replays(loop: Loop) -> bool:
     """Whether the backward pass should make large states again from snapshots."""
     return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
+
+
+def _products(loop: Loop, nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, Var]]:
+    """The products of something that changes with a matrix that does not."""
+    products = (node for node in nodes if node.name == "dot_general" and node.outputs[0] in loop.varying)
+    return [(node, var) for node in products for var in node.inputs if var not in loop.varying]
 
 
 def _copies(loop: Loop) -> int:

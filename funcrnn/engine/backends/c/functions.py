@@ -23,10 +23,14 @@ class Operations(Arithmetic):
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
         if dtype.kind != "f" or (operation not in ir.FUNCTIONS and not operation.startswith("round_")):
             return super().apply(operation, dtype, *arguments)
-        vector_pow = operation == "pow" and dtype == ir.FLOAT32 and not all(a.uniform for a in arguments)
-        if operation in _FROM_LIBRARY and not vector_pow:
+        uniform = all(a.uniform for a in arguments)
+        # The library is quicker on one number, unless there are wide registers to save around the call.
+        lone_angle = operation in _PERIODIC and uniform and dtype.itemsize * self.types.lanes <= 16
+        if lone_angle or (operation in _FROM_LIBRARY and (operation != "pow" or dtype != ir.FLOAT32 or uniform)):
             listed = ", ".join(f"{{{i}}}" for i in range(len(arguments)))
-            return self.each_lane(f"{_in_library(_FROM_LIBRARY[operation], dtype)}({listed})", *arguments)
+            return self.each_lane(
+                f"{_in_library(_FROM_LIBRARY.get(operation, operation), dtype)}({listed})", *arguments
+            )
         return self.call(defined(self.types, operation, dtype, len(arguments)), *arguments)
 
 

@@ -157,6 +157,11 @@ def logistic(x: Real) -> Real:
 
 
 def tanh(x: Real) -> Real:
+    if x.single:  # A minimax ratio up to 9.1. Past that it rises above 1, where it is cut off.
+        size = abs(x).at_most(14)
+        above = size * _polynomial(size * size, (1, 0.133775065, 0.00349129843, 2.05342263e-05, 1.32430494e-08))
+        below = _polynomial(size * size, (1, 0.467108267, 0.0258609446, 0.000327843418, 7.73254079e-07))
+        return (above / above.using(x.ops.larger, below)).signed_as(x)
     size = abs(x).at_most(20)
     n, excess = _reduced(size + size)
     scale = x.like(1).using(x.ops.scaled, n)

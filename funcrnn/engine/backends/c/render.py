@@ -11,7 +11,7 @@ from funcrnn.engine.backends.c.memory import MOST_SHUFFLED
 from funcrnn.engine.backends.c.vectors import VectorTypes
 from funcrnn.engine.program import tensors as ir
 
-_MOST_VARIABLES = 32
+_MOST_VARIABLES, _LINE = 32, 64
 Slot = tuple[str, int, int]
 """Where an element is: the variable, the lane, and how many lanes the variable holds."""
 
@@ -29,8 +29,13 @@ class Renderer:
         names: Mapping[Any, str],
         outputs: Sequence[ir.Buffer],
         never_variables: Container[ir.Buffer] = (),
+        ahead: Mapping[Any, int] | None = None,
     ) -> None:
-        """`names` has the axes that the function is given, and the operands and results."""
+        """`names` has the axes that the function is given, and the operands and results.
+
+        `ahead` has the counters of steps, each with how far ahead of it those arrays are fetched into the cache.
+        """
+        self._ahead = ahead or {}
         self._types, self._root, self._names = types, code.root, dict(names)
         self._live = live_statements(code.root, results, outputs)
         self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
@@ -84,8 +89,10 @@ class Renderer:
         return [*self._declarations, *self._scope(self._root)]
 
     def _scope(self, scope: Scope) -> list[str]:
-        lines, margin = [], "  " * (scope.depth + 1)
+        lines, margin, fetched = [], "  " * (scope.depth + 1), set[Any]()
         for statement in self._statements(scope):
+            place = statement.place if isinstance(statement, Write) else next(iter(statement.arguments), None)
+            lines += [margin + line for line in self._prefetch(place, fetched)] if isinstance(place, Place) else []
             if isinstance(statement, Scope):
                 header = statement.header.format(*map(self.text, statement.arguments))
                 lines += [f"{margin}{header} {{", *self._scope(statement), f"{margin}}}"]
@@ -98,6 +105,24 @@ class Renderer:
                 else:
                     text = statement.template.format(*map(self.text, statement.arguments))
                 lines.append(f"{margin}{self._types.vector(statement.dtype)} {self.name(statement, 'v')} = {text};")
+        return lines
+
+    def _prefetch(self, place: Place, fetched: set[Any]) -> list[str]:
+        """A task's part of an array jumps at each step, which the processor does not foresee."""
+        size, step = place.buffer.dtype.itemsize, [pair for pair in place.address.terms if pair[0] in self._ahead]
+        if None not in place.buffer.shape or not step or abs(step[0][1]) * size <= 2 * _LINE or place.is_gathered:
+            return []
+        lines = []
+        for lane in range(place.lanes) if abs(place.stride.offset) * size < _LINE and not place.stride.terms else ():
+            line = (
+                place.buffer,
+                place.address.terms,
+                (place.address.offset + lane * place.stride.offset) * size // _LINE,
+            )
+            if line not in fetched:
+                fetched.add(line)
+                distance = step[0][1] * self._ahead[step[0][0]] * size
+                lines.append(f"__builtin_prefetch((void *)((uintptr_t)&{self._element(place, lane)} + {distance}));")
         return lines
 
     def text(self, argument: Any, lane: int = 0) -> str:

@@ -18,12 +18,14 @@ from funcrnn.engine.backends.c.layout import Layouts, Packing
 from funcrnn.engine.backends.c.nests import NestWriter
 from funcrnn.engine.backends.c.render import Renderer
 from funcrnn.engine.backends.c.reuse import without_copies
-from funcrnn.engine.backends.c.schedule import NestSchedule, length_in_full, schedule
+from funcrnn.engine.backends.c.schedule import NestSchedule, length_in_full, schedule, turns_of
 from funcrnn.engine.backends.c.tiles import Tiling, fixed_operands, last_dimension, tiled
 from funcrnn.engine.backends.c.vectors import VectorTypes
 from funcrnn.engine.program import tensors as ir
 
 _LINE = 64
+_MEMORY_LATENCY, _FURTHEST_AHEAD = 800, 16
+_LONGEST_SCALAR_STEP, _MOST_VECTORS_ONCE = 250, 24
 # The C compiler's time grows faster than the code's length, so the longest nests keep their loops.
 _LONGEST_PROGRAM, _LONGEST_NESTS, _LONGEST_REPEAT = 6000, (160, 64, 24, 8, 0), 600
 _IS_FIRST = ir.Axis()
@@ -77,13 +79,37 @@ def scheduled(tiling: Tiling, machine: Machine, fixed: Collection[ir.Buffer], mo
         return None if place is None else nest.axes[place]
 
     vector_of = {nest: vector_axis(nest) for nest in ir.nests_of(program.body)}
-    longest = max((axis.extent or 1 for axis in vector_of.values() if axis), default=1)
+    if _is_better_in_scalars(nests := _of_steps(program.body), vector_of):
+        vector_of |= dict.fromkeys(nests)
+    longest = max((axis.extent or 1 for nest in nests if (axis := vector_of[nest])), default=1)
     lanes = min(lanes, max(16 // itemsize, 1 << (longest - 1).bit_length()))
     body = fused(program.body, vector_of)
     lengths = {nest: length_in_full(nest, vector_of[nest], lanes) for nest in ir.nests_of(body)}
     limit = next(n for n in _LONGEST_NESTS if not n or (n <= most and _length(body, lengths, n) <= _LONGEST_PROGRAM))
-    schedules = {nest: schedule(nest, vector_of[nest], lanes, machine.registers, limit) for nest in lengths}
+    repeated = set(_of_steps(body))
+
+    def scheduled_nest(nest: ir.Nest) -> NestSchedule:
+        turns = turns_of(nest, vector_of[nest], lanes)
+        if nest in repeated or nest.stores[0].combine or math.prod(turns.values()) <= _MOST_VECTORS_ONCE:
+            return schedule(nest, vector_of[nest], lanes, machine.registers, limit)
+        return NestSchedule(vector_of[nest], dict.fromkeys(turns, 1))
+
+    schedules = {nest: scheduled_nest(nest) for nest in lengths}
     return Scheduled(body, VectorTypes(lanes, np.dtype(f"i{itemsize}")), schedules, limit)
+
+
+def _of_steps(body: Sequence[ir.Instruction]) -> list[ir.Nest]:
+    """The nests that run at every step."""
+    return ir.nests_of([part for part in body if isinstance(part, ir.Repeat) and part.count.terms] or body)
+
+
+def _is_better_in_scalars(nests: Sequence[ir.Nest], vector_of: dict[ir.Nest, ir.Axis | None]) -> bool:
+    """A short step that builds its vectors a number at a time would spend its time on shuffles."""
+    by_number = ir.written_by(nest for nest in nests if vector_of[nest] is None)
+    loads = (load for nest in nests if vector_of[nest] for load in nest.stores[0].loads)
+    joins = any(load.buffer in by_number and load.buffer.size > 1 for load in loads)
+    points = (math.prod(axis.extent or 1 for axis in nest.axes) * cost.instructions_of(nest) for nest in nests)
+    return joins and sum(points) <= _LONGEST_SCALAR_STEP and max(a.buffer.size for n in nests for a in n.accesses) <= 16
 
 
 def generate(tiling: Tiling, machine: Machine) -> TaskSource:
@@ -195,7 +221,7 @@ class _TaskWriter(BodyWriter):
             head.append(f"  ptrdiff_t tile{i} = task / {below} % {cut.number.extent};")
             head.append(f"  ptrdiff_t row{i} = tile{i} * {cut.size} < {last} ? tile{i} * {cut.size} : {last};")
             below *= cut.number.extent or 1
-        renderer = Renderer(types, self._code, [], names, program.results, kept)
+        renderer = Renderer(types, self._code, [], names, program.results, kept, self._lookahead(body))
         lines = renderer.lines()
         offsets, total = self._offsets(renderer.in_memory)
         for buffer, offset in offsets.items():
@@ -220,6 +246,11 @@ class _TaskWriter(BodyWriter):
             "}\n",
         ]
         return TaskSource("\n".join(text), total, self._layouts)
+
+    def _lookahead(self, body: Sequence[ir.Instruction]) -> dict[ir.Axis, int]:
+        steps = min(math.ceil(_MEMORY_LATENCY * self._tiling.tasks / max(self._tiling.cycles, 1)), _FURTHEST_AHEAD)
+        loops = (part for part in ir.walk(body) if isinstance(part, ir.Repeat) and part.count.terms and part.per == 1)
+        return {part.counter: -steps if part.reverse else steps for part in loops}
 
     def _offsets(self, buffers: Sequence[ir.Buffer]) -> tuple[dict[ir.Buffer, int], int]:
         """A buffer takes the place of one of its size that is done with. A load may run a vector past the end."""

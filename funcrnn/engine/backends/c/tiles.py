@@ -144,7 +144,8 @@ class _Model:
         return math.prod(-(-d.extent // size) for d, size in zip(self.directions, sizes, strict=True))
 
     def time(self, sizes: tuple[int, ...]) -> float:
-        return -(-self.tasks(sizes) // self.threads) * self.task_cycles(sizes)
+        """Work counts a little even on a spare thread, or tasks would repeat nearly all of it for a trifling gain."""
+        return (-(-self.tasks(sizes) // self.threads) + self.tasks(sizes) / self.threads / 2) * self.task_cycles(sizes)
 
     @functools.cache  # noqa: B019
     def task_cycles(self, sizes: tuple[int, ...]) -> float:
@@ -158,7 +159,7 @@ class _Model:
         live = sum(size * (count if fixed else min(count, 4)) for size, count, fixed in arrays)
         memory = 1 if live <= _FIRST_CACHE else 2 if live <= _SECOND_CACHE else 4
         return sum(
-            weight * (cost.cheapest(shape, extents(axes), self.lanes, memory)[0] + self._latency)
+            weight * math.hypot(cost.cheapest(shape, extents(axes), self.lanes, memory)[0], self._latency)
             for (shape, axes), weight in self._nests.items()
         )
 

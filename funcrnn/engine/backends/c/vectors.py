@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.engine.backends.c.code import Code, Value
+from funcrnn.engine.backends.c.code import Code, Place, Value
 from funcrnn.engine.program import tensors as ir
 
 _SHUFFLE = """#if defined(__clang__) || __GNUC__ >= 12
@@ -99,28 +99,48 @@ class Vectors:
     def _listed(self, dtype: np.dtype, lanes: Any) -> str:
         return f"({self.types.vector(dtype)})" + "{{" + ", ".join(lanes) + "}}"
 
+    def _on_integers(self, template: str, dtype: np.dtype, *arguments: Value) -> Value | None:
+        """Counters and indices are computed in the processor's integer registers, where addresses need them."""
+        if not all(a.dtype.kind != "f" and a.uniform and _is_from_scalar(a) for a in arguments):
+            return None
+        scalar = template.format(*(self.types.lane(f"{{{i}}}", 0) for i in range(len(arguments))))
+        return self.code.value(f"{self.types.splat(dtype)}({scalar})", dtype, *arguments)
+
     def infix(self, operator: str, a: Value, b: Value) -> Value:
+        widened = "(uint64_t)" * (operator in ("+", "-", "*", "<<"))
+        if scalar := self._on_integers(f"{widened}{{0}} {operator} {{1}}", a.dtype, a, b):
+            return scalar
         if a.dtype.kind == "i" and operator in ("+", "-", "*", "<<"):  # signed overflow is undefined in C
             signed, unsigned = self.types.vector(a.dtype), self.types.vector(integer_like(a.dtype, "u"))
             return self.code.value(f"({signed})(({unsigned}){{0}} {operator} ({unsigned}){{1}})", a.dtype, a, b)
         return self.code.value(f"{{0}} {operator} {{1}}", a.dtype, a, b)
 
     def compare(self, operator: str, a: Value, b: Value) -> Value:
+        if scalar := self._on_integers(f"-({{0}} {operator} {{1}})", ir.BOOL, a, b):
+            return scalar
         own, mask = integer_like(self.types.held_as(a.dtype)), self.types.vector(ir.BOOL)
         template = f"({self.types.vector(own)})({{0}} {operator} {{1}})"
         return self.code.value(template if own == self.types.mask else _converted(template, mask), ir.BOOL, a, b)
 
     def cast(self, a: Value, dtype: np.dtype) -> Value:
         """As C converts. A boolean counts as the integer that holds it."""
-        return self.code.value(_converted("{0}", self.types.vector(dtype)), dtype, a)
+        vector = _converted("{0}", self.types.vector(dtype))
+        return self._on_integers("{0}", dtype, a) or self.code.value(vector, dtype, a)
 
     def bits(self, a: Value, dtype: np.dtype) -> Value:
-        return a if a.dtype == dtype else self.code.value(f"({self.types.vector(dtype)}){{0}}", dtype, a)
+        if a.dtype == dtype:
+            return a
+        if a.template == f"({self.types.vector(a.dtype)}){{0}}" and a.arguments[0].dtype == dtype:
+            return a.arguments[0]
+        scalar = self._on_integers("{0}", dtype, a) if dtype.kind != "f" else None
+        return scalar or self.code.value(f"({self.types.vector(dtype)}){{0}}", dtype, a)
 
     def select(self, which: Value, if_false: Value, if_true: Value) -> Value:
         if which.number is not None or if_false is if_true:
             return if_true if which.number else if_false
         dtype = if_true.dtype
+        if scalar := self._on_integers("{0} ? {2} : {1}", dtype, which, if_false, if_true):
+            return scalar
         own, vector = integer_like(self.types.held_as(dtype)), self.types.vector(dtype)
         mask = self.types.vector(own)
         body = f"  return ({vector})((a & ({mask})c) | (~a & ({mask})b));"
@@ -225,6 +245,11 @@ class Vectors:
             body = f"#if{cases}#else\n  {otherwise}\n#endif" if cases else f"  {otherwise}"
             self.types.function(name, dtype, [dtype] * len(arguments), body)
         return self.call(name, *arguments)
+
+
+def _is_from_scalar(a: Value) -> bool:
+    is_load = a.dtype.kind != "b" and any(isinstance(argument, Place) for argument in a.arguments)
+    return is_load or a.template.startswith("splat_")
 
 
 def _converted(template: str, vector: str) -> str:

@@ -15,6 +15,7 @@ from funcrnn.engine.trace.graph import GraphNode
 
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}
 REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **random.REWRITES}
+TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
 _MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty"}
 _ADVICE = {

@@ -12,9 +12,9 @@ import numpy as np
 
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.builder import Builder
+from funcrnn.engine.lower.tensors.pieces import piece_by_piece
 from funcrnn.engine.lower.tensors.rules import control
 from funcrnn.engine.lower.tensors.rules.control import Value
-from funcrnn.engine.lower.tensors.rules.rearranging import TAKE_PIECES
 from funcrnn.engine.lower.tensors.tensor import Tensor, apply, filled, mapped
 from funcrnn.engine.lower.tensors.types import NARROW_FLOATS, parts_of, taken_apart
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
@@ -54,7 +54,9 @@ class GraphLowering(Builder):
         keep(graph.inputs, arguments)
         for node in graph.nodes:
             made = self._lower(node, [read(var) for var in node.inputs])
-            keep(node.outputs, [_rounded(node, var, value) for var, value in zip(node.outputs, made, strict=True)])
+            keep(
+                node.outputs, [_rounded(self, node, var, value) for var, value in zip(node.outputs, made, strict=True)]
+            )
         return [read(var) for var in graph.outputs]
 
     def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:
@@ -73,7 +75,7 @@ class GraphLowering(Builder):
     def _on_one_part(self, node: GraphNode, tensors: list[Tensor]) -> list[Tensor]:
         if node.name in coverage.REWRITES:
             return control.flat(self._inline(coverage.REWRITES[node.name], node, [[t] for t in tensors], parts=1))
-        ready = {t: t if node.name in TAKE_PIECES else self.readable(t) for t in dict.fromkeys(tensors)}
+        ready = {t: t if node.name in coverage.TAKE_PIECES else self.readable(t) for t in dict.fromkeys(tensors)}
         made = coverage.RULES[node.name](self, node, *(ready[tensor] for tensor in tensors))
         return [made] if isinstance(made, Tensor) else made
 
@@ -95,9 +97,10 @@ class GraphLowering(Builder):
         return list(split(made, *(parts or len(parts_of(var.dtype)) for var in node.outputs))[:-1])
 
 
-def _rounded(node: GraphNode, var: Var, value: Value) -> Value:
+def _rounded(b: Builder, node: GraphNode, var: Var, value: Value) -> Value:
     """A 16-bit result is computed in float32, and then rounded."""
     exact = node.name in EXACT and node.name != "convert_element_type"
-    if var.dtype not in NARROW_FLOATS or exact or value[0].pieces:
+    if var.dtype not in NARROW_FLOATS or exact:
         return value
-    return [mapped(functools.partial(apply, f"round_{var.dtype.name}"), value[0].dtype, value[0])]
+    rounding = functools.partial(mapped, functools.partial(apply, f"round_{var.dtype.name}"), value[0].dtype)
+    return [piece_by_piece(b, rounding, value)]

@@ -7,7 +7,6 @@ import math
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.rules.rearranging import is_view
 from funcrnn.engine.lower.unfit import Unfit, at_line
-from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import EXACT
@@ -16,7 +15,10 @@ from funcrnn.engine.trace.sums import SumPlan, term_inputs
 
 _LARGE_MATRIX, _SHORTEST_SIDE = 1024, 8
 _LARGE_TERM, _LARGE_TABLE, _LARGEST_LITERAL = 4096, 64, 64
+_MANY_ROWS, _CACHED_MATRIX = 8, 1 << 16
+_TIMES_LARGER, _LARGE_ROW = 4, 256
 _FEW_LANES, _MANY_STEPS = 4, 128
+_VECTORISED_BY_XLA = frozenset({"exp", "expm1", "log", "log1p", "logistic", "tanh", "erf"})
 _CUTS = frozenset({"slice", "split", "unstack", "reshape"})
 _JOINS = frozenset({"concatenate", "stack", "pad", "reshape"})
 
@@ -33,7 +35,7 @@ class Placement:
         self._loop, graph = loop, loop.body
         self._feeding = set(graph.upstream(loop.next_carry))
         self.sums = SumPlan(loop, self._is_term)
-        self._terms = set(self.sums.terms)
+        self._terms, self._states = set(self.sums.terms), large_states(loop)
         outside = {node for node in self._varying_nodes() if coverage.obstacle(node)}
         if any(map(self._is_recurrent, outside)):
             raise Unfit(first_obstacle(loop))
@@ -77,43 +79,39 @@ class Placement:
         return cheap
 
     def _better_outside(self) -> set[GraphNode]:
-        loop = self._loop
-        largest = max((var.aval.size for var in loop.carry), default=0)
         free = [node for node in self._varying_nodes() if not self._is_recurrent(node)]
-        nodes = {node for node in free if self._gains_from_all_steps(node) and not self._drags_state(node)}
-        # A slice or a join across heads would tie them together, and each large state wants a task of its own.
-        for node in free if large_states(loop) else ():
-            if node.name in _CUTS and node.outputs[0] not in loop.carried and not _only_adds_ones(node):
-                nodes |= {
-                    loop.body.producer[var]
-                    for var in node.inputs
-                    if var in loop.body.producer and not is_view(loop.body.producer[var])
-                }
-            if (
-                node.name in _JOINS
-                and node not in self._feeding
-                and not is_view(node)
-                and node.outputs[0] in loop.carried
-            ):
-                readers = loop.body.readers.get(node.outputs[0], ())
-                nodes |= {
-                    r
-                    for r in readers
-                    if r.name not in _JOINS and node.outputs[0].aval.size < largest and not self._drags_state(r)
-                }
-        return nodes
+        nodes = {node for node in free if self._gains_from_all_steps(node)}
+        if self._states:
+            small = max(var.aval.size for var in self._states) / _TIMES_LARGER
+            nodes |= {other for node in free for other in self._tied(node) if other.outputs[0].aval.size <= small}
+        return {node for node in nodes if not self._drags_state(node)}
+
+    def _tied(self, node: GraphNode) -> list[GraphNode]:
+        """The work before a slice, or after a join. Either may run across heads, and each wants a task of its own."""
+        graph, (result, *_) = self._loop.body, node.outputs
+        if node.name in _CUTS and result not in self._loop.carried and not _only_adds_ones(node):
+            maker = graph.producer.get(node.inputs[0])
+            while maker and is_view(maker):
+                maker = graph.producer.get(maker.inputs[0])
+            return [maker] if maker else []
+        if node.name in _JOINS and node not in self._feeding and not is_view(node):
+            return [reader for reader in graph.readers.get(result, ()) if reader.name not in _JOINS]
+        return []
 
     def _gains_from_all_steps(self, node: GraphNode) -> bool:
         (result, *_), loop = node.outputs, self._loop
         if node.name == "dot_general":
             rows, inner, columns = product_sizes(node)
             fixed = [(inner, n) for var, n in zip(node.inputs, (rows, columns), strict=True) if var not in loop.varying]
+            # Many rows make as good use of a matrix that stays in the cache, and spare the trip through memory.
+            if rows * columns * inner >= _MANY_ROWS * max(map(math.prod, fixed), default=0) and not self._states:
+                fixed = [sides for sides in fixed if math.prod(sides) > _CACHED_MATRIX]
             matrices = [(rows, columns)] if result in self._terms else fixed
             return any(math.prod(sides) >= _LARGE_MATRIX and min(sides) >= _SHORTEST_SIDE for sides in matrices)
         if node.name == "scatter-add":
             return result in self._terms and result.aval.size > _LARGE_TABLE
         # XLA fills its vectors with steps.
-        return node.name in ir.FUNCTIONS and result.aval.size <= _FEW_LANES and loop.steps >= _MANY_STEPS
+        return node.name in _VECTORISED_BY_XLA and result.aval.size <= _FEW_LANES and loop.steps >= _MANY_STEPS
 
     def _drags_state(self, node: GraphNode) -> bool:
         """Whether work that follows it is on far larger arrays, which would have to be kept for every step."""
@@ -147,9 +145,7 @@ def product_sizes(node: GraphNode) -> tuple[int, int, int]:
 
 
 def large_states(loop: Loop) -> list[Var]:
-    """The parts of the carry that are a matrix for each row: far larger than what goes in and out at a step."""
+    """The parts of the carry that are like a matrix for each row: far larger than what goes in and out at a step."""
     streams = max((var.aval.size for var in (*loop.xs, *loop.ys) if var not in loop.carry), default=1)
-    matrices = (
-        var for var in loop.carry if (var.is_inexact and var.aval.size >= 256 * loop.rows) or var.aval.size >= 4096
-    )
-    return [var for var in matrices if var.is_inexact and var.aval.size >= 4 * streams]
+    least = max(_TIMES_LARGER * streams, min(_LARGE_ROW * loop.rows, _LARGE_TERM))
+    return [var for var in loop.carry if var.is_inexact and var.aval.size >= least]

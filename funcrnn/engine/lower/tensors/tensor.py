@@ -96,8 +96,8 @@ def joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
     parts = [tensor for tensor in tensors if tensor.shape[axis]] or [tensors[0]]
     *starts, total = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
     pieces = tuple(Piece(part, shifted(start)) for part, start in zip(parts, starts, strict=True))
-    shape = tuple(replaced(parts[0].shape, axis, total))
-    return parts[0] if len(parts) == 1 else Tensor(shape, parts[0].dtype, pieces=pieces, joined_on=axis)
+    shape, depth = tuple(replaced(parts[0].shape, axis, total)), max(part.depth for part in parts)
+    return parts[0] if len(parts) == 1 else Tensor(shape, parts[0].dtype, _in_pieces, depth, pieces, axis)
 
 
 def mapped(function: Callable[..., ir.Expression], dtype: np.dtype, *tensors: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from funcrnn.engine.lower.tensors.builder import Builder
-from funcrnn.engine.lower.tensors.tensor import Tensor, apply, cast, constant, converted, filled, joined, mapped
+from funcrnn.engine.lower.tensors.pieces import piece_by_piece
+from funcrnn.engine.lower.tensors.tensor import Tensor, apply, cast, constant, converted, filled, mapped
 from funcrnn.engine.lower.tensors.types import held_as
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode
 
 Formula = Callable[..., ir.Expression]
+_LONG, _LARGE, _LARGEST_POWER = 32, 512, 3
 
 
 def _is_product(value: ir.Expression) -> bool:
@@ -70,7 +71,6 @@ _FORMULAS: dict[str, Formula] = {
     "ge": lambda a, b: apply("le", b, a),
     "square": lambda a: apply("mul", a, a),
     "rsqrt": lambda a: apply("div", 1, apply("sqrt", a)),
-    "pow": lambda a, b: apply("pow", a, cast(b, a.dtype)),
     "is_finite": lambda a: apply("lt", apply("abs", a), math.inf),
     "clamp": lambda low, a, high: apply("min", apply("max", low, a), high),
     "select_n": _select,
@@ -81,9 +81,31 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def _each(formula: Formula, b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
-    shape = node.outputs[0].shape
-    spread = {t: t if t.shape == shape else b.spread(t, shape, range(len(t.shape))) for t in dict.fromkeys(tensors)}
-    return mapped(formula, held_as(node.outputs[0].dtype), *(spread[tensor] for tensor in tensors))
+    """Long pieces, as of a shifted array, are read where they are."""
+    shape, function = node.outputs[0].shape, functools.partial(mapped, formula, held_as(node.outputs[0].dtype))
+
+    def ready(a: Tensor) -> Tensor:
+        if a.shape != shape:
+            return b.spread(b.readable(a), shape, range(len(a.shape)))
+        return a if a.joined_on is not None and shape[a.joined_on] >= _LONG and a.size >= _LARGE else b.readable(a)
+
+    distinct = {tensor: ready(tensor) for tensor in dict.fromkeys(tensors)}
+    return piece_by_piece(b, function, [distinct[tensor] for tensor in tensors])
+
+
+def _pow(b: Builder, node: GraphNode, base: Tensor, exponent: Tensor) -> Tensor:
+    """A small whole or half power needs no logarithm."""
+    number = exponent.number
+    if number is None or base.dtype.kind != "f" or not abs(number) <= _LARGEST_POWER or 2 * number % 1:
+        return _each(lambda x, y: apply("pow", x, cast(y, x.dtype)), b, node, base, exponent)
+
+    def power(x: ir.Expression) -> ir.Expression:
+        if not number % 1:
+            return _power(x, int(number))
+        root = apply("select", apply("eq", x, -math.inf), apply("abs", apply("sqrt", x)), math.inf)
+        return _power(root, int(2 * number))
+
+    return _each(power, b, node, base)
 
 
 def _multiply(b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
@@ -96,26 +118,13 @@ def _round(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
     return _each(functools.partial(apply, "round") if to_even else _round_half_away, b, node, a)
 
 
-def _add_any(b: Builder, _: GraphNode | None, left: Tensor, right: Tensor) -> Tensor:
+def _add_any(b: Builder, _: GraphNode, *tensors: Tensor) -> Tensor:
     """Gradients of slices are padded with zeros. Adding them piece by piece never touches those."""
-    if left.number == 0 or right.number == 0:
-        return right if left.number == 0 else left
-    axis = left.joined_on if left.pieces else right.joined_on
-    if axis is None or any(tensor.pieces and tensor.joined_on != axis for tensor in (left, right)):
-        return mapped(accumulate, left.dtype, b.readable(left), b.readable(right))
-    sides = [[piece.tensor for piece in tensor.pieces] or [tensor] for tensor in (left, right)]
-    edges = sorted({edge for side in sides for edge in itertools.accumulate(part.shape[axis] for part in side)})
 
-    def cut(side: list[Tensor]) -> list[Tensor]:
-        parts, start = [], 0
-        for part in side:
-            own = [0, *(edge - start for edge in edges if 0 < edge - start <= part.shape[axis])]
-            start += part.shape[axis]
-            part = part if len(own) == 2 else b.readable(part)
-            parts += [part] if len(own) == 2 else [part.part(axis, i, j - i) for i, j in itertools.pairwise(own)]
-        return parts
+    def add(left: Tensor, right: Tensor) -> Tensor:
+        return right if left.number == 0 else left if right.number == 0 else mapped(accumulate, left.dtype, left, right)
 
-    return joined([_add_any(b, None, *pair) for pair in zip(*map(cut, sides), strict=True)], axis)
+    return piece_by_piece(b, add, tensors)
 
 
 def _bitcast(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
@@ -130,6 +139,7 @@ def _iota(_: Builder, node: GraphNode) -> Tensor:
 RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_each, formula) for name, formula in _FORMULAS.items()},
     "mul": _multiply,
+    "pow": _pow,
     "round": _round,
     "add_any": _add_any,
     "integer_pow": lambda b, node, a: _each(lambda x: _power(x, node.params["y"]), b, node, a),
@@ -138,3 +148,4 @@ RULES: dict[str, Callable[..., Any]] = {
     "iota": _iota,
     "empty": lambda _, node: filled(node.outputs[0].shape, 0, held_as(node.outputs[0].dtype)),
 }
+TAKE_PIECES = frozenset(RULES) - {"convert_element_type"}

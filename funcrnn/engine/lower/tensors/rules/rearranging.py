@@ -13,7 +13,7 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode
 from funcrnn.engine.trace.operations import IDENTITIES
 
-TAKE_PIECES = frozenset({*IDENTITIES, "concatenate", "stack", "pad", "reshape", "squeeze", "add_any"})
+TAKE_PIECES = frozenset({*IDENTITIES, "concatenate", "stack", "pad", "reshape", "squeeze"})
 """These rules can be given tensors in pieces, which may then be written straight to where they are wanted."""
 
 
