@@ -8,7 +8,9 @@ them.
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
+import operator
 from collections.abc import Collection, Sequence
 
 import jax
@@ -23,7 +25,7 @@ from funcrnn.engine.program import tensors as ir
 __all__ = ["CompiledLoop", "CompilerError", "unavailable"]
 
 _CYCLES_PER_THREAD = 50_000  # Waking one takes some 10 microseconds.
-_LONGEST_LONE_STEP = 200_000
+_LONGEST_LONE_STEP, _FEW_SHARES = 200_000, 16
 
 
 def unavailable() -> str | None:
@@ -80,7 +82,16 @@ class CompiledLoop:
         arrays = (
             array.transpose(np.argsort(layouts[b].order)) for array, b in zip(results, program.results, strict=True)
         )
-        return [
-            array.sum(axes, array.dtype) if (axes := tiling.shares.get(b)) else array
-            for array, b in zip(arrays, program.results, strict=True)
-        ]
+        return [_added(array, tiling.shares.get(b, ())) for array, b in zip(arrays, program.results, strict=True)]
+
+
+def _added(shares: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """XLA adds a few slices far faster than it reduces a short axis."""
+    for axis in reversed(axes):
+        few = shares.shape[axis] <= _FEW_SHARES
+        shares = (
+            functools.reduce(operator.add, jax.numpy.unstack(shares, axis=axis))
+            if few
+            else shares.sum(axis, shares.dtype)
+        )
+    return shares

@@ -18,6 +18,7 @@ from funcrnn.engine.program import tensors as ir
 
 _MOST_DIRECTIONS = 4
 _FIRST_CACHE, _SECOND_CACHE = 32 << 10, 768 << 10
+_CYCLES_PER_SHARE = 8  # For a number that goes out to memory, to be added to those of other tasks.
 _LATENCY, _SHORT_STEP = 4, 120  # The cycles lost for each nest of a step that has too few to overlap them.
 
 
@@ -88,12 +89,16 @@ class _Model:
         self.lanes_are_rows = favoured is not None and favoured.apart and self.streams.isdisjoint(favoured.summed)
         number = {axis: i for i, direction in enumerate(directions) for axis in direction.axes}
         self._nests: collections.Counter[tuple[cost.NestShape, tuple[tuple[int, int], ...]]] = collections.Counter()
-        footprint = {}
+        footprint, self._shared_streams = {}, []
         for nest, weight in nests:
             shape = cost.shape_of(nest, lambda buffer: self.innermost.get(buffer, last_dimension(buffer)), fixed)
             if favoured and self.lanes_are_rows and nest.stores[0].target.buffer in favoured.summed:
                 shape = shape._replace(reductions=())
             self._nests[shape, tuple((number.get(a, -1), a.extent or 1) for a in nest.axes)] += weight  # pyright: ignore
+            if (target := nest.stores[0].target).buffer in self.streams:
+                summing = [i for i, direction in enumerate(directions) if target.buffer in direction.summed]
+                axes = [(number.get(a, -1), a.extent or 1) for a in ir.axes_in(target) if a in nest.axes]
+                self._shared_streams.append((summing, axes, weight))
             for access in nest.accesses if weight >= 1 else ():
                 if access.buffer in fixed or access.buffer not in outside:
                     axes = sorted((number.get(a, -1), a.extent or 1) for a in ir.axes_in(access) if a in nest.axes)
@@ -158,7 +163,12 @@ class _Model:
         # Temporaries take turns in the same memory.
         live = sum(size * (count if fixed else min(count, 4)) for size, count, fixed in arrays)
         memory = 1 if live <= _FIRST_CACHE else 2 if live <= _SECOND_CACHE else 4
-        return sum(
+        shares = sum(
+            weight * math.prod(extents(axes))
+            for summing, axes, weight in self._shared_streams
+            if any(sizes[i] < self.directions[i].extent for i in summing)
+        )
+        return _CYCLES_PER_SHARE * shares + sum(
             weight * math.hypot(cost.cheapest(shape, extents(axes), self.lanes, memory)[0], self._latency)
             for (shape, axes), weight in self._nests.items()
         )

@@ -17,8 +17,6 @@ _LARGE_MATRIX, _SHORTEST_SIDE = 1024, 8
 _LARGE_TERM, _LARGE_TABLE, _LARGEST_LITERAL = 4096, 64, 64
 _MANY_ROWS, _CACHED_MATRIX = 8, 1 << 16
 _TIMES_LARGER, _LARGE_ROW = 4, 256
-_FEW_LANES, _MANY_STEPS = 4, 128
-_VECTORISED_BY_XLA = frozenset({"exp", "expm1", "log", "log1p", "logistic", "tanh", "erf"})
 _CUTS = frozenset({"slice", "split", "unstack", "reshape"})
 _JOINS = frozenset({"concatenate", "stack", "pad", "reshape"})
 
@@ -108,10 +106,7 @@ class Placement:
                 fixed = [sides for sides in fixed if math.prod(sides) > _CACHED_MATRIX]
             matrices = [(rows, columns)] if result in self._terms else fixed
             return any(math.prod(sides) >= _LARGE_MATRIX and min(sides) >= _SHORTEST_SIDE for sides in matrices)
-        if node.name == "scatter-add":
-            return result in self._terms and result.aval.size > _LARGE_TABLE
-        # XLA fills its vectors with steps.
-        return node.name in _VECTORISED_BY_XLA and result.aval.size <= _FEW_LANES and loop.steps >= _MANY_STEPS
+        return node.name == "scatter-add" and result in self._terms and result.aval.size > _LARGE_TABLE
 
     def _drags_state(self, node: GraphNode) -> bool:
         """Whether work that follows it is on far larger arrays, which would have to be kept for every step."""
