@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from funcrnn.engine.trace.jaxprs import opened, trace
 from funcrnn.engine.trace.loop import Loop, pick, split
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 
+_CACHE_BYTES = 8 << 20
 RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]
 """Each y's axis of rows, if that is known, and whether the step is known to keep its rows apart."""
 
@@ -105,7 +108,13 @@ class Derivative:
         effects = [var for node in joint.nodes if node.effects for var in node.inputs]
         needed = joint.frontier([*self._gradients, *effects, *self._replayed.values()], known)
         free = {*joint.inputs, *joint.producer} - known
-        return choose_residuals(joint, needed, set(carry), free, compiled=self._compiled, replayed=self._replayed)
+        choose = functools.partial(choose_residuals, joint, needed, set(carry), free, replayed=self._replayed)
+        residuals, times = (
+            choose(compiled=self._compiled),
+            math.prod((self.loop.steps, *(m.size for m in self.loop.maps))),
+        )
+        past_cache = self._compiled and times * sum(var.nbytes for var in residuals) > _CACHE_BYTES
+        return choose(compiled=True, dear=True) if past_cache else residuals
 
     def backward(self, has_cotangent: Sequence[bool]) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.

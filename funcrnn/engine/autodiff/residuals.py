@@ -12,7 +12,7 @@ from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.jaxprs import opened
 
 # In the time of one simple operation on one element. A stored byte is written, paged in and read back.
-_STORED_BYTE = 3
+_STORED_BYTE, _STORED_BYTE_PAST_CACHE = 3, 12
 _TRANSCENDENTAL = 7
 _DIVISION = 3
 
@@ -25,10 +25,12 @@ def choose_residuals(
     *,
     compiled: bool = False,
     replayed: Collection[Var] = (),
+    dear: bool = False,
 ) -> list[Var]:
     """The cheapest values to store so that `needed` can be had from them and from those that are `free`.
 
     A `compiled` loop can repeat a short product cheaply. `replayed` values are free, but have been rounded anew.
+    Storing is `dear` if the residuals would not stay in the cache.
     """
     capacity: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     nodes = graph.upstream(needed, free)
@@ -39,7 +41,7 @@ def choose_residuals(
         if node is None and var not in carry:
             continue
         capacity["forward"][var, "made"] = math.inf if node is None else costs[node] * max(var.aval.size, 1)
-        capacity[var, "made"][var, "read"] = _STORED_BYTE * var.nbytes + 1
+        capacity[var, "made"][var, "read"] = (_STORED_BYTE_PAST_CACHE if dear else _STORED_BYTE) * var.nbytes + 1
         for source in node.inputs if node else ():
             capacity[source, "read"][var, "made"] = math.inf
     for var in needed:

@@ -16,7 +16,8 @@ import tempfile
 from funcrnn.engine.backends.cache import cached
 
 # The generator has done most of an optimiser's work. It also says where a product and a sum may round once.
-_FLAGS = ("-O2", "-fno-tree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-w")
+# GCC clears the wide registers on return only with the second flag.
+_FLAGS = ("-O1", "-fexpensive-optimizations", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-w")
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _INEXACT = ("FAST_MATH", "FINITE_MATH_ONLY", "ASSOCIATIVE_MATH", "RECIPROCAL_MATH", "NO_SIGNED_ZEROS")
 _PATIENCE = 120

@@ -35,7 +35,7 @@ class Renderer:
 
         `ahead` has the counters of steps, each with how far ahead of it those arrays are fetched into the cache.
         """
-        self._ahead = ahead or {}
+        self._ahead, self._runs_once = ahead or {}, bool(ahead)
         self._types, self._root, self._names = types, code.root, dict(names)
         self._live = live_statements(code.root, results, outputs)
         self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
@@ -95,7 +95,10 @@ class Renderer:
             lines += [margin + line for line in self._prefetch(place, fetched)] if isinstance(place, Place) else []
             if isinstance(statement, Scope):
                 header = statement.header.format(*map(self.text, statement.arguments))
+                once = self._runs_once
+                self._runs_once &= not any(getattr(a, "axis", None) in self._ahead for a in statement.arguments)
                 lines += [f"{margin}{header} {{", *self._scope(statement), f"{margin}}}"]
+                self._runs_once = once
             elif isinstance(statement, Write):
                 lines.append(margin + self._write(statement.place, statement.value))
             else:
@@ -157,6 +160,12 @@ class Renderer:
         in_memory = place.buffer not in self._slots
         return in_memory and place.is_contiguous and (place.whole or place.lanes == self._types.lanes)
 
+    def _strided(self, place: Place) -> str | None:
+        """The arguments of a call that moves the lanes one by one. Outside the steps, short code matters more."""
+        if not self._runs_once or place.lanes <= 4 or place.is_gathered or place.buffer in self._slots:
+            return None
+        return f"&{self._element(place, 0)}, {self.text(place.stride)}, {place.lanes}"
+
     def _read(self, place: Place, value: Value) -> str:
         vector = self._types.vector(value.dtype)
         if variable := self._variable(place):
@@ -165,6 +174,8 @@ class Renderer:
             return f"{self._types.splat(value.dtype)}({self._element(place, 0)})"
         if self._is_one_vector(place):
             return f"*(const {vector}_in_memory *)&{self._element(place, 0)}"
+        if arguments := self._strided(place):
+            return f"{self._types.strided(value.dtype, 'load')}({arguments})"
         return f"({vector}){{{', '.join(self._element(place, lane) for lane in range(place.lanes))}}}"
 
     def _write(self, place: Place, value: Value) -> str:
@@ -176,6 +187,8 @@ class Renderer:
         if place.lanes > 3 and place.is_contiguous and place.buffer not in self._slots:
             size = place.lanes * self._types.held_as(value.dtype).itemsize
             return f"{{ {vector} part = {text}; __builtin_memcpy(&{self._element(place, 0)}, &part, {size}); }}"
+        if arguments := self._strided(place):
+            return f"{self._types.strided(value.dtype, 'store')}({arguments}, {text});"
         statements = []
         for lane in range(place.lanes):
             slot = self._slots[place.buffer][_elements(place)[lane]] if place.buffer in self._slots else None

@@ -11,7 +11,7 @@ from funcrnn.engine.backends.c import cost
 from funcrnn.engine.program import tensors as ir
 
 _CHAINS = 8  # Independent sums that keep two multipliers of latency four busy.
-_LONGEST_BODY = 160
+_LONGEST_BODY, _MOST_VECTORS_IN_FULL = 160, 16
 _LARGE = 16 << 10
 
 
@@ -39,7 +39,8 @@ def length_in_full(nest: ir.Nest, vector: ir.Axis | None, lanes: int) -> int:
 def schedule(nest: ir.Nest, vector: ir.Axis | None, lanes: int, registers: int, longest: int) -> NestSchedule:
     """A nest of up to `longest` instructions is written out in full."""
     turns = turns_of(nest, vector, lanes)
-    in_full = length_in_full(nest, vector, lanes) <= longest
+    is_long_array = vector is not None and turns[vector] > 2 and math.prod(turns.values()) > _MOST_VECTORS_IN_FULL
+    in_full = length_in_full(nest, vector, lanes) <= longest and not (is_long_array and not nest.stores[0].combine)
     if nest.stores[0].scatters:
         return NestSchedule(vector, turns if in_full else dict.fromkeys(turns, 1))
     targets = [ir.axes_in(store.target) for store in nest.stores if store.combine]

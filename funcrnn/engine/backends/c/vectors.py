@@ -64,6 +64,18 @@ class VectorTypes:
         self.definitions.setdefault(name, f"static {kind} {self.vector(dtype)} {name}({listed}) {{\n{body}\n}}")
         return name
 
+    def strided(self, dtype: np.dtype, way: str) -> str:
+        """Defines a function that does a "load" or a "store" of some lanes."""
+        vector, scalar, each = self.vector(dtype), self.scalar(dtype), "for (int i = 0; i < lanes; ++i)"
+        rest = f"{scalar} *first, ptrdiff_t stride, int lanes"
+        text = {
+            "load": f"{vector} load_{vector}(const {rest}) {{\n  {vector} a = {{0}};\n"
+            f"  {each} (({scalar} *)&a)[i] = first[i * stride];\n  return a;\n}}",
+            "store": f"void store_{vector}({rest}, {vector} a) {{\n  {each} first[i * stride] = a[i];\n}}",
+        }
+        self.definitions.setdefault(f"{way}_{vector}", f"static __attribute__((noinline)) {text[way]}")
+        return f"{way}_{vector}"
+
     def literal(self, number: Any, dtype: np.dtype) -> str:
         if dtype.kind == "b":
             return "-1" if number else "0"

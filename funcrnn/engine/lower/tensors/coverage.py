@@ -17,7 +17,7 @@ RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexin
 REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **random.REWRITES}
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
-_MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty"}
+_MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty", "empty2"}
 _ADVICE = {
     **dict.fromkeys(("eigh", "eig", "svd", "schur"), "use `cholesky` or `solve` if one of them will do"),
     **dict.fromkeys(("qr", "geqrf", "geqp3"), "for a few columns, write Gram-Schmidt's steps, or use `cholesky`"),

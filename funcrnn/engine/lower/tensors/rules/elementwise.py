@@ -146,6 +146,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda _, node, a: converted(a, held_as(node.outputs[0].dtype)),
     "bitcast_convert_type": _bitcast,
     "iota": _iota,
-    "empty": lambda _, node: filled(node.outputs[0].shape, 0, held_as(node.outputs[0].dtype)),
+    **dict.fromkeys(("empty", "empty2"), lambda _, n: filled(n.outputs[0].shape, 0, held_as(n.outputs[0].dtype))),
 }
 TAKE_PIECES = frozenset(RULES) - {"convert_element_type"}
