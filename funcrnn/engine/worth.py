@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from funcrnn.engine.lower.tensors.placement import large_states, product_sizes
+from funcrnn.engine.lower.tensors.placement import large_states
 from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop, pick
+from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop
 
 _FEWEST_STEPS, _FEWEST_STEPS_FOR_INTERPRETED = 16, 48
 _LARGE_STEP = 50_000
-_MANY_WEIGHTS, _MANY_PRODUCTS = 16_384, 32_768
+_MANY_WEIGHTS = 16_384
 
 
 def why_not_compile(loop: Loop) -> str | None:
@@ -26,7 +26,7 @@ def why_not_compile(loop: Loop) -> str | None:
 def compiling_beats_interpreter(loop: Loop) -> bool:
     recurrent = (node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried)
     if sum(var.aval.size for var in large_states(loop)) > sum(
-        matrix.aval.size for _, matrix in _products(loop, recurrent)
+        matrix.aval.size for matrix in _matrices(loop, recurrent)
     ):
         return not why_not_compile(loop)
     return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not has_shared_matrices(loop)
@@ -34,12 +34,7 @@ def compiling_beats_interpreter(loop: Loop) -> bool:
 
 def has_shared_matrices(loop: Loop) -> bool:
     """Whether the step is mostly large products with weights that all rows share, which the interpreter is made for."""
-    graph = loop.body
-    own = graph.downstream(var for level in loop.maps for var in pick(graph.inputs, level.operands))
-    pairs = _products(loop, graph.nodes)
-    weights = sum(matrix.aval.size for _, matrix in pairs)
-    products = sum(math.prod(product_sizes(node)) * (1 if matrix in own else _copies(loop)) for node, matrix in pairs)
-    return weights >= _MANY_WEIGHTS or (products >= _MANY_PRODUCTS and weights >= 1024)
+    return sum(matrix.aval.size for matrix in _matrices(loop, loop.body.nodes)) >= _MANY_WEIGHTS
 
 
 def may_need_threads(loop: Loop) -> bool:
@@ -53,10 +48,10 @@ def replays(loop: Loop) -> bool:
     return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
 
 
-def _products(loop: Loop, nodes: Iterable[GraphNode]) -> list[tuple[GraphNode, Var]]:
-    """The products of something that changes with a matrix that does not."""
+def _matrices(loop: Loop, nodes: Iterable[GraphNode]) -> list[Var]:
+    """Those that stay the same, and multiply something that changes."""
     products = (node for node in nodes if node.name == "dot_general" and node.outputs[0] in loop.varying)
-    return [(node, var) for node in products for var in node.inputs if var not in loop.varying]
+    return [var for node in products for var in node.inputs if var not in loop.varying]
 
 
 def _copies(loop: Loop) -> int:
