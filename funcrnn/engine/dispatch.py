@@ -28,6 +28,7 @@ from funcrnn.engine.trace.jaxprs import ClosesOverTracer
 from funcrnn.engine.trace.loop import FlatFunction, Loop, pick, under_maps
 from funcrnn.engine.trace.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.trace.masking import with_unwritten_filled
+from funcrnn.engine.trace.quantized import quantized_block
 
 NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
@@ -222,7 +223,9 @@ def _interpreted(loop: Loop) -> Choice:
     lowering = RowLowering(loop, recurrence_only=False, skip=True)
     if lowering.needs_every_row and loop.active is not None:
         lowering = RowLowering(loop, recurrence_only=False, skip=False)
-    if loop.backend == "auto" and (slower := cpu.slower_than_scan(lowering.program, _rows(lowering), loop.steps)):
+    narrow = any(m.var.dtype.itemsize < 4 or quantized_block(lowering.loop.body, m.var) for m in lowering.matrices)
+    slower = cpu.slower_than_scan(lowering.program, _rows(lowering), loop.steps, narrow)
+    if slower and loop.backend == "auto":
         raise Unfit(slower)
     run = _on_rows(lowering, cpu.run)
     run = run if lowering.touches_only_active_rows else with_unwritten_filled(loop, run)

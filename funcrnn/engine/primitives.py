@@ -28,8 +28,16 @@ from funcrnn.engine.trace.jaxprs import ClosesOverTracer
 from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, split, under_maps
 from funcrnn.engine.trace.masking import with_unwritten_filled
 
-loop_p = jex.Primitive("funcrnn_loop")
-loop_p.multiple_results = True
+
+class _LoopPrimitive(jex.Primitive):
+    multiple_results = True
+
+    def in_plain_jax(self, loop: Loop) -> FlatFunction:
+        """For a loop inside the step of another, which is then compiled as a whole."""
+        return _on_scan(loop)
+
+
+loop_p = _LoopPrimitive("funcrnn_loop")
 tangent_p = jex.Primitive("funcrnn_tangent_loop")
 tangent_p.multiple_results = True
 

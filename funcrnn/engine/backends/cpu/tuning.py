@@ -100,15 +100,16 @@ def _cache_bytes() -> int:
     return kilobytes * 1024 * 3 // 4
 
 
-def slower_than_scan(program: ir.Program, rows: int, steps: int) -> str | None:
-    """Why `lax.scan` is the faster for this program and these sizes, or None. `benchmarks/auto.py` checks the rule."""
+def slower_than_scan(program: ir.Program, rows: int, steps: int, narrow: bool = False) -> str | None:
+    """Why `lax.scan` is the faster for this program and these sizes, or None. `benchmarks/auto.py` checks the rule.
+
+    `narrow` says that some weights have 16 or 8 bits, which XLA would widen at every call.
+    """
     load = Load.of(program)
-    if rows == steps == 1 and load.weights < (1_000_000 if load.sums else 200_000):
-        return "one small step of one row is quicker as plain XLA code than as a native call"
+    if steps == 1 and not (narrow and load.weights >= 200_000):
+        return "one step is quicker as plain XLA code than as a native call"
     if all(span.width <= 2 for span in program.next_states) and load.weights < 100 and rows * steps >= 128:
         return "states of one or two numbers leave the fused loop's vectors empty, and XLA fills its own with rows"
-    if steps == 1 and rows >= 64 and load.weights >= 1_000_000:
-        return "one step of many rows is only large products, which XLA does as well"
     if load.operations >= 400 and load.columns <= 16 * load.operations:
         return "the step breaks a row into hundreds of narrow pieces, which XLA takes as whole arrays"
     return None

@@ -18,6 +18,7 @@ REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **random.REWRITES}
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
 _MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty", "empty2"}
+_LONGEST_INNER_LOOP = 128
 _ADVICE = {
     **dict.fromkeys(("eigh", "eig", "svd", "schur"), "use `cholesky` or `solve` if one of them will do"),
     **dict.fromkeys(("qr", "geqrf", "geqp3"), "for a few columns, write Gram-Schmidt's steps, or use `cholesky`"),
@@ -63,6 +64,8 @@ def _problem(node: GraphNode) -> tuple[str, str] | None:
         return "is not an operation of the fused loop", _ADVICE.get(name, _ANY_ADVICE)
     if unknown := [dtype for dtype in types if not parts_of(dtype)]:
         return f"works on {unknown[0].name}", "use JAX's default keys" if is_key(unknown[0]) else "use a wider type"
+    if name == "funcrnn_loop" and node.params["loop"].steps > _LONGEST_INNER_LOOP:
+        return "is a long inner loop", "it is a fused loop of its own, so little is lost"
     if name in control.RULES:
         return None
     if not rewrite_of_pairs(node) and (_pairs(node) or name not in {*RULES, *REWRITES}):

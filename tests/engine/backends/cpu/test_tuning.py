@@ -21,7 +21,7 @@ def lowered(layer, *sizes):
 @pytest.mark.parametrize(
     ("size", "rows", "steps", "fused"),
     [
-        *[(8, 1, 1, False), (8, 1, 2, True), (8, 32, 1, True), (512, 1, 1, True), (512, 64, 1, False)],
+        *[(8, 1, 1, False), (8, 1, 2, True), (8, 32, 1, False), (512, 1, 1, False), (512, 64, 1, False)],
         *[(512, 64, 2, True), (2, 64, 8, False), (8, 64, 8, True)],
     ],
 )

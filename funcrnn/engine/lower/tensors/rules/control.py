@@ -11,8 +11,8 @@ from funcrnn.engine.lower.tensors.tensor import Tensor, apply, mapped, whole
 from funcrnn.engine.lower.tensors.types import parts_of
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
-from funcrnn.engine.trace.jaxprs import graph_of, opened, scan_counts
-from funcrnn.engine.trace.loop import split
+from funcrnn.engine.trace.jaxprs import graph_of, opened, scan_counts, trace
+from funcrnn.engine.trace.loop import Loop, split
 
 if TYPE_CHECKING:
     from funcrnn.engine.lower.tensors.lowering import GraphLowering
@@ -30,6 +30,8 @@ def bodies_of(node: GraphNode) -> list[StepGraph]:
     p = node.params
     if node.name == "optimization_barrier":
         return []
+    if node.name == "funcrnn_loop":
+        return [_own_loop(node.primitive, p["loop"], tuple(var.aval for var in node.inputs))]
     if node.name == "cond":
         platforms = p.get("branches_platforms")
         jaxprs = [p["branches"][_for_cpu(platforms)]] if platforms else p["branches"]
@@ -38,6 +40,11 @@ def bodies_of(node: GraphNode) -> list[StepGraph]:
     else:
         jaxprs = [p["jaxpr"] if node.name == "scan" else p["jaxprs"].solve]
     return [opened(graph_of(jaxpr)) for jaxpr in jaxprs]
+
+
+@functools.lru_cache(maxsize=16)
+def _own_loop(primitive: Any, loop: Loop, avals: tuple[Any, ...]) -> StepGraph:
+    return opened(trace(primitive.in_plain_jax(loop), avals))
 
 
 def _for_cpu(platforms: Sequence[Any]) -> int:
@@ -119,6 +126,7 @@ def _linear_solve(b: GraphLowering, node: GraphNode, *operands: Value) -> list[V
 
 RULES: dict[str, Callable[..., list[Value]]] = {
     "scan": _scan,
+    "funcrnn_loop": lambda b, node, *operands: b.run(bodies_of(node)[0], operands),
     "while": _while,
     "cond": _cond,
     "custom_linear_solve": _linear_solve,
