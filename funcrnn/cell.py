@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol, Self
 import jax
 import jax.numpy as jnp
 
+from funcrnn.built_in import compiled_outside_jit
 from funcrnn.display import describe
 from funcrnn.quantized import dequantized
 
@@ -116,6 +117,11 @@ class Layer:
 
     wrap_members: ClassVar[Any] = True
     takes_marks: ClassVar[Any] = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "step" in vars(cls) and cls.__module__.startswith("funcrnn."):
+            cls.step = compiled_outside_jit(vars(cls)["step"])  # pyright: ignore[reportAttributeAccessIssue]
 
     @property
     def kind(self) -> str:

@@ -7,7 +7,8 @@ import pytest
 
 PACKAGE = pathlib.Path(__file__).resolve().parents[1] / "funcrnn"
 MAY_IMPORT = {
-    "cell": {"display"},
+    "built_in": set(),
+    "cell": {"built_in", "display"},
     "atomic": set(),
     "display": set(),
     "quantized": set(),
@@ -17,7 +18,7 @@ MAY_IMPORT = {
     "cells": {"cell", "display", "layers"},
     "compose": {"cell", "display", "retiming", "layers"},
     "engine": {"atomic"},
-    "sequence": {"cell", "display", "retiming", "handwritten", "engine"},
+    "sequence": {"built_in", "cell", "display", "retiming", "handwritten", "engine"},
     "optim": {"cell"},
     "interop": {"cell", "display", "retiming", "layers", "cells", "compose", "sequence", "atomic"},
 }

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import pathlib
+import re
 from collections.abc import Callable
+
+import jax
 
 import funcrnn as fr
 from funcrnn.atomic import check_writable
 from funcrnn.cell import Layer, Params
 from funcrnn.cli import language_model
 from funcrnn.cli.terminal import escaped
+from funcrnn.interop.network.example import signature_of
 from funcrnn.train import checkpoint
 
+_SELF_TEST_STEPS = 32
 _OUR_ONNX = b"\x12\x07funcrnn"  # the producer's name, which follows the two bytes of the IR version
 
 
@@ -32,7 +38,23 @@ def _model(path: str) -> tuple[Layer, Params]:
     return fr.load_model(path)
 
 
+def _to_c(layer: Layer, params: Params, options: argparse.Namespace) -> str:
+    if options.lengths or options.no_state:
+        raise ValueError("--lengths and --no-state are for ONNX. In C, pass the number of steps, and reset the state.")
+    signature = signature_of(layer, params)
+    if any(None in x.shape for x in jax.tree.leaves(signature.inputs)):
+        raise ValueError("The parameters leave the input's shape open. Call `fr.interop.to_c` with an example.")
+    stem = "_".join(re.findall("[A-Za-z0-9]+", pathlib.Path(options.model).resolve().stem))[:58]
+    name = options.name or (stem if stem[:1].isalpha() else f"model_{stem}".rstrip("_"))
+    example = dataclasses.replace(signature, steps=signature.steps or _SELF_TEST_STEPS).example()
+    header, source = fr.interop.to_c(layer, params, example, options.out or ".", name=name)
+    facts = header.read_text("ascii").split("\n *\n")[1]
+    return f"wrote {header} and {source}\n" + re.sub(r"(?m)^ \* ", "", facts)
+
+
 def _to_onnx(layer: Layer, params: Params, options: argparse.Namespace) -> str:
+    if options.name:
+        raise ValueError("--name is for C. Name an ONNX file with --out.")
     out = pathlib.Path(options.out or f"{pathlib.Path(options.model).resolve().stem}.onnx")
     check_writable(out)
     if out.exists() and out.stat().st_size:
@@ -50,5 +72,5 @@ def _to_onnx(layer: Layer, params: Params, options: argparse.Namespace) -> str:
     return "\n".join(lines)
 
 
-TARGETS: dict[str, Callable[[Layer, Params, argparse.Namespace], str]] = {"onnx": _to_onnx}
+TARGETS: dict[str, Callable[[Layer, Params, argparse.Namespace], str]] = {"c": _to_c, "onnx": _to_onnx}
 """Each writes the files, and returns what to print."""

@@ -102,7 +102,8 @@ def parser() -> argparse.ArgumentParser:
     add = command("export", "write a model in a form that runs without JAX")
     add("model", metavar="MODEL", help="a file from `fr.save_model` or `funcrnn train`, or a Keras or audio model")
     add("--to", required=True, choices=TARGETS, help="the form to write")
-    add("--out", metavar="PATH", help="where to write it (default: MODEL's name, in this folder)")
+    add("--out", metavar="PATH", help="C: the folder (default: this one). ONNX: the file (default: MODEL's name)")
+    add("--name", help="C: starts the names of the files and functions (default: MODEL's name)")
     add("--lengths", action="store_true", help="ONNX: take each row's length as an input")
     add("--no-state", action="store_true", help="ONNX: take no state, and start each call afresh")
     return top

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.quantized import has_quantized, without_gradient
 from funcrnn.retiming import Steps, steps_of, unmarked
@@ -121,19 +119,3 @@ def _with_checks(
 
 
 _compiled = jax.jit(_with_checks, static_argnums=(0, 1, 2))
-
-
-def is_built_in(part: Any) -> bool:
-    """Whether a layer, or a part of one, is made of nothing but plain values and code of JAX's or ours."""
-    if part is None or isinstance(part, str | int | float | complex | np.dtype):
-        return True
-    if isinstance(part, tuple | frozenset):
-        return all(map(is_built_in, part))
-    if (getattr(part, "__module__", None) or "").partition(".")[0] not in ("jax", "jaxlib", "numpy", "funcrnn"):
-        return False
-    if dataclasses.is_dataclass(part) and not isinstance(part, type):
-        return all(field.compare and is_built_in(getattr(part, field.name)) for field in dataclasses.fields(part))
-    if inspect.isfunction(part):
-        return is_built_in(tuple(cell.cell_contents for cell in part.__closure__ or ()))
-    # Any other object, such as a `Partial` or a `custom_vjp`, may hold the user's code, unless it is the library's own.
-    return getattr(sys.modules[part.__module__], getattr(part, "__name__", ""), None) is part

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
 from funcrnn.display import describe
 from funcrnn.engine.trace.masking import by_row
 from funcrnn.sequence.arguments import as_layer, check_arguments, check_values
-from funcrnn.sequence.call import is_built_in
 from funcrnn.sequence.sampling import drawn, seeds_of
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.unroll import unroll

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.layers.function import as_layer
-from funcrnn.sequence.call import is_built_in
 from funcrnn.train.arrays import as_array, as_floats, is_pandas
 from funcrnn.train.batch import Batch, Batches, OrderedBatches, check_count
 from funcrnn.train.epochs import check_batches

@@ -8,8 +8,9 @@ import pytest
 import funcrnn as fr
 from funcrnn import cli
 from funcrnn.cli import language_model
+from tests.interop.c.build import Built
 from tests.interop.helpers import XS, assert_onnx_agrees
-from tests.support import random_params
+from tests.support import assert_close, random_params
 
 TRAINED = pathlib.Path(__file__).parents[1] / "interop" / "data" / "tfjs"
 
@@ -53,3 +54,19 @@ def test_it_overwrites_no_other_file_and_names_what_it_lacks(export):
     fr.save("bare", params)
     assert "no architecture" in export("bare")[2]
     assert "absent: No such file" in export("absent")[2]
+
+
+def test_to_c(export, capsys):
+    layer = fr.stack(fr.mgu(2), fr.last())
+    fr.save_model("2 ways-é.safetensors", layer, params := random_params(layer, XS))
+    assert cli.main(["export", "2 ways-é.safetensors", "--to", "c"]) == 0
+    assert capsys.readouterr().out.startswith(
+        "wrote model_2_ways.h and model_2_ways.c\nx          float, shape (3)\ny          float, shape (2)\nConstants"
+    )
+    assert cli.main(["export", "2 ways-é.safetensors", "--to", "c", "--out", "a/b", "--name", "model"]) == 0
+    ys = np.asarray(fr.unroll(fr.mgu(2), params["mgu_0"], XS[0])[0])
+    assert_close(Built(pathlib.Path("a/b").resolve(), "-O0")(XS[0], ys), ys)
+    pathlib.Path("mine.c").write_text("int main;")
+    assert cli.main(["export", "2 ways-é.safetensors", "--to", "c", "--name", "mine"]) == 1
+    assert "did not write it" in capsys.readouterr().err
+    assert [path.read_text() for path in pathlib.Path().glob("mine.*")] == ["int main;"]

@@ -37,6 +37,10 @@ def write_c(
     paths = folder / f"{name}.h", folder / f"{name}.c"
     for path in paths:
         check_writable(path)
+        if path.exists() and path.stat().st_size:
+            with path.open("rb") as file:
+                if b"written by funcrnn" not in file.readline(200).lower():
+                    raise FileExistsError(f"{path} is there already, and funcrnn did not write it. Use another name.")
     for path, text in zip(paths, texts, strict=True):
         write_atomically(path, text.encode("ascii"))
     return paths

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -120,8 +119,6 @@ def _folded(graph: StepGraph, weights: Mapping[Var, Any], known: Sequence[Var]) 
     if computed := [var for var in known if var not in weights]:
         sources = graph.frontier(computed, weights)
         folding = graph.between(sources, computed)
-        if any(map(_is_quantized, folding.nodes)):
-            warnings.warn("The step computes on a quantised matrix, and the result is stored as floats.", stacklevel=1)
         values.update(zip(computed, jax.jit(lambda a: folding(*a))([weights[var] for var in sources]), strict=True))
     return [values[var] if is_key(var.dtype) else np.asarray(values[var], var.dtype) for var in known]
 
