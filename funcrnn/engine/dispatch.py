@@ -106,6 +106,11 @@ def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) 
     return Derivative(loop, wrt, _find_rows)
 
 
+def compiles_tangents(loop: Loop) -> bool:
+    """Whether the forward-mode derivative may be generated code too. Otherwise it is that of the scan."""
+    return jax.default_backend() == "cpu" and _compiles_first(loop) and not loop.sums and not c.unavailable()
+
+
 def describe(loop: Loop | str, platform: str, obstacle: str | None) -> Paths:
     """A string is the reason why there is no loop, but a bare scan."""
     if isinstance(loop, str):

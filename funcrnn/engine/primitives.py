@@ -1,7 +1,7 @@
 """The loop as a JAX primitive, arranged so that every transformation still works.
 
 `loop_p` runs a loop on the path that suits the platform. Its derivative is a loop that stores residuals, followed by
-`tangent_p`, which is linear in the tangents. That evaluates as the forward-mode derivative of the scan, and transposes
+`tangent_p`, which is linear in the tangents. That evaluates as the forward-mode derivative, and transposes
 to the backward loop. So reverse mode gets the hand-written, fused backward pass without `jax.custom_vjp` ruling out
 forward mode.
 """
@@ -22,6 +22,7 @@ from jax.interpreters import partial_eval as pe
 from funcrnn.engine import dispatch
 from funcrnn.engine.autodiff.derivative import Derivative
 from funcrnn.engine.autodiff.sparsity import moving_operands
+from funcrnn.engine.autodiff.tangents import tangent_loop, with_tangents
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.trace.avals import zeros
 from funcrnn.engine.trace.jaxprs import ClosesOverTracer
@@ -181,6 +182,11 @@ def _split_tangent_operands(derivative: Derivative, items: Sequence[Any]) -> lis
 def _tangents(*operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]) -> Sequence[Any]:
     def unmapped(*operands: Any) -> list[Any]:
         primals, _, moving = _split_tangent_operands(derivative, operands)
+        loop, wrt = derivative.loop, derivative.wrt
+        if dispatch.compiles_tangents(loop):
+            both = tangent_loop(loop, wrt, derivative.inexact)
+            if not dispatch.why_plain_scan(both):
+                return loop_p.bind(*with_tangents(loop, wrt, primals, moving), loop=both)[loop.carries :]
         rest = iter(moving)
         tangents = [next(rest) if on else _zero(primal) for primal, on in zip(primals, derivative.wrt, strict=True)]
         return pick(_jvp_of(functools.partial(scan, derivative.loop), primals, tangents)[1], derivative.inexact)

@@ -1,0 +1,53 @@
+"""The forward-mode derivative of a loop, as one loop that carries the state and its tangent."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from funcrnn.engine.trace.avals import reshaped
+from funcrnn.engine.trace.jaxprs import trace
+from funcrnn.engine.trace.loop import Loop, pick, split
+
+Item = TypeVar("Item")
+
+
+def with_tangents(loop: Loop, wrt: Sequence[bool], primals: Sequence[Item], tangents: Sequence[Item]) -> list[Item]:
+    """The operands of `tangent_loop`: the constants, the carry and the xs, each followed by their tangents."""
+    groups = zip(loop.split_operands(primals), split(tangents, *map(sum, loop.split_operands(wrt)[:2])), strict=True)
+    return [item for own, moving in groups for item in (*own, *moving)]
+
+
+def tangent_loop(loop: Loop, wrt: Sequence[bool], inexact: Sequence[bool]) -> Loop:
+    """Its results are the carry, and then the tangents of those results of `loop` that are marked `inexact`."""
+    on_constants, on_carry, on_xs = loop.split_operands(wrt)
+    sizes = loop.constants, sum(on_constants), loop.carries, sum(on_carry), len(on_xs)
+
+    def step(*operands: Any) -> list[Any]:
+        groups = split(operands, *sizes)
+        primals, tangents = ([a for group in groups[start::2] for a in group] for start in (0, 1))
+
+        def differentiable(*chosen: Any) -> tuple[list[Any], list[Any]]:
+            rest = iter(chosen)
+            results = loop.body(*(next(rest) if on else a for a, on in zip(primals, wrt, strict=True)))
+            return pick(results, inexact), results[: loop.carries]
+
+        _, moved, carry = jax.jvp(differentiable, pick(primals, wrt), tangents, has_aux=True)
+        return [*carry, *moved]
+
+    avals = [reshaped(var.aval, var.shape) for var in loop.body.inputs]
+    return dataclasses.replace(
+        loop,
+        body=trace(step, with_tangents(loop, wrt, avals, pick(avals, wrt))),
+        constants=sum(sizes[:2]),
+        carries=sum(sizes[2:4]),
+        x_axes=(*loop.x_axes, *pick(loop.x_axes, on_xs)),
+        y_axes=tuple(pick(loop.y_axes, inexact[loop.carries :])),
+        backend="auto",
+        active=None,
+        maps=(),
+        reverse_mode=None,
+    )
