@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
-from funcrnn.engine.trace.jaxprs import opened
+from funcrnn.engine.trace.jaxprs import graph_of, opened, scan_counts
 from funcrnn.engine.trace.operations import ALL_CALLS, ELEMENTWISE
 
 # These keep every axis in its place. Those that cut or join the rows give themselves away by the size of the result.
@@ -52,12 +52,32 @@ class RowAxes:
             self.of.update((var, inner.of[result]) for var, result in pairs if result in inner.of)
             self.mixing.update([node] if inner.mixing else ())
             return
+        if node.name == "scan":
+            self._follow_loop(node, rows)
+            return
         axes = [self.of.get(var) for var in node.inputs]
         axis, *others = {_moved(node, operand, axis) for operand, axis in enumerate(axes) if axis is not None}
         if axis is None or others or any(var.shape[axis : axis + 1] != (rows,) for var in node.outputs):
             self.mixing.add(node)
         else:
             self.of.update(dict.fromkeys(node.outputs, axis))
+
+    def _follow_loop(self, node: GraphNode, rows: int) -> None:
+        body, (constants, carries) = graph_of(node.params["jaxpr"]), scan_counts(node)
+        pairs = [(own, var, self.of.get(var)) for own, var in zip(body.inputs, node.inputs, strict=True)]
+        given = {own: axis - (len(var.shape) > len(own.shape)) for own, var, axis in pairs if axis is not None}
+        carry = body.inputs[constants : constants + carries]
+        while -1 not in given.values() and not (inner := RowAxes(body, given, rows)).mixing:  # -1: it loops over rows
+            axes = [inner.of.get(var) for var in body.outputs]
+            carried = {var: axis for var, axis in zip(carry, axes, strict=False) if axis is not None}
+            if any(given.get(var, axis) != axis for var, axis in carried.items()):
+                break
+            if carried.keys() <= given.keys():
+                results = [*map(given.get, carry), *(axis if axis is None else axis + 1 for axis in axes[carries:])]
+                self.of.update((var, a) for var, a in zip(node.outputs, results, strict=True) if a is not None)
+                return
+            given |= carried
+        self.mixing.add(node)
 
 
 def _moved(node: GraphNode, operand: int, axis: int) -> int | None:

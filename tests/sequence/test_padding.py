@@ -44,7 +44,7 @@ def with_penalties(w, x, h):
 
 
 def with_an_inner_loop(w, x, h):
-    h = jax.lax.fori_loop(0, 2, lambda _, h: fussy(w, x, h)[1], h)
+    h = jax.lax.fori_loop(0, 2, lambda _, h: fussy(w, x, h)[1], penalised(h))
     return h, h
 
 

@@ -23,7 +23,7 @@ from tests.engine.fuzz.workers import in_workers
 WITH_A_RULE = analysis.OPERATIONS | coverage.OPERATIONS
 IN_THIS_JAX = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}  # before `gc.freeze`
 NEED_A_MESH = {"pvary", "reshard"}
-SAMPLE = {"unroll": [*range(26), 348], "scan": range(1, 25)}
+SAMPLE = {"unroll": [*range(26), 348, 1130], "scan": range(1, 25)}
 
 
 @pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() for seed in seeds])
