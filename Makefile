@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) 
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: cortex-m export-check arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
 
 demo: $(VENV)/.package
 	@echo "Training an LSTM for $(DEMO_STEPS) steps to guess the next character of Python's help pages. A lower loss is better."
@@ -81,6 +81,14 @@ sanitize: $(VENV)/.group-test
 # Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user or their like.
 arm-check: $(VENV)/.group-test
 	$(BIN)/python -m pytest -q --fail-on-skip tests/engine/backends/cpu/arm_check.py
+
+# Needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm or their like, and ../shared/data.
+cortex-m: $(VENV)/.group-test
+	$(BIN)/python -m pytest -q --fail-on-skip tests/interop/c/cortex_m_check.py
+
+# Exports every cell and random steps to C. Needs GCC and Clang.
+export-check: $(VENV)/.group-test
+	$(BIN)/python -m tests.interop.c.thorough $(EXPORT_FLAGS)
 
 clean:
 	rm -rf $(VENV) build dist site demo.safetensors

@@ -25,7 +25,7 @@ _numbers = itertools.count()
 def run(*command):
     if not shutil.which(command[0]):
         pytest.skip(f"there is no {command[0]}")
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300, check=False)
+    done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300, check=False)
     assert (done.returncode, done.stderr) == (0, ""), f"{' '.join(map(str, command))}\n{done.stderr[:3000]}"
     return done.stdout
 

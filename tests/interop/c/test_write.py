@@ -83,7 +83,7 @@ def test_the_object_has_no_writable_data_and_needs_only_maths(pedal, tmp_path):
     build.run("cc", "-c", "-O2", "-fno-stack-protector", *PLAIN, pedal[0] / "model.c", "-o", tmp_path / "model.o")
     symbols = [line.split()[-2:] for line in build.run("nm", tmp_path / "model.o").splitlines()]
     assert not [name for kind, name in symbols if kind in "bBdDC"]
-    assert {name.strip("_") for kind, name in symbols if kind == "U"} <= {"expf", "tanhf", "memset", "bzero"}
+    assert {name.strip("_") for kind, name in symbols if kind == "U"} <= {"expf", "fabsf", "copysignf", "memset", "bzero"}
     assert {name.strip("_") for kind, name in symbols if kind == "T"} == {"model_reset", "model_step", "model_run"}
 
 

@@ -136,8 +136,19 @@ class Vectors:
 
     def cast(self, a: Value, dtype: np.dtype) -> Value:
         """As C converts. A boolean counts as the integer that holds it."""
+        if a.dtype == np.int8 and dtype.kind == "f" and not a.uniform:
+            a = self._widened(a)
         vector = _converted("{0}", self.types.vector(dtype))
         return self._on_integers("{0}", dtype, a) or self.code.value(vector, dtype, a)
+
+    def _widened(self, a: Value) -> Value:
+        """From 8 bits to 32. GCC would take the lanes one by one."""
+        wide, lanes = self.types.vector(ir.INT32), self.types.lanes
+        body = f"  return {_converted(_converted('a', self.types.vector(np.dtype('int16'))), wide)};"
+        if needs := {8: "__AVX2__", 16: "__AVX512F__"}.get(lanes):
+            x86 = f'  {wide} b;\n  __asm__("vpmovsxbd %1, %0" : "=v"(b) : "vm"(a));\n  return b;'
+            body = f"#if defined({needs}) && !defined(__clang__)\n{x86}\n#else\n{body}\n#endif"
+        return self.code.value(self.types.function(f"widen_{wide}", ir.INT32, [a.dtype], body) + "({0})", ir.INT32, a)
 
     def bits(self, a: Value, dtype: np.dtype) -> Value:
         if a.dtype == dtype:

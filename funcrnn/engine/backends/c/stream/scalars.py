@@ -59,7 +59,8 @@ class ScalarOperations(Operations):
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
         if dtype.kind != "f":
             return super().apply(operation, dtype, *arguments)
-        if operation in _IN_LIBRARY:
+        # Our tanh is several times quicker than a microcontroller's library, and is safe under -ffast-math.
+        if operation in _IN_LIBRARY and (operation, dtype) != ("tanh", ir.FLOAT32):
             return self.call(_IN_LIBRARY[operation] + _suffix(dtype), *arguments)
         if operation == "logistic":
             return self._helper("logistic", f"return 1 / (1 + exp{_suffix(dtype)}(-a));", *arguments)
@@ -122,10 +123,17 @@ class ScalarOperations(Operations):
     def with_sign(self, magnitude: Value, of: Value) -> Value:
         return self.call("copysign" + _suffix(of.dtype), magnitude, of)
 
+    def larger(self, a: Value, b: Value, operator: str = ">") -> Value:
+        return self.select(self.compare(operator, a, b), b, a)
+
     def _float_min(self, a: Value, b: Value) -> Value:
+        if _is_plain_bound(a) or _is_plain_bound(b):
+            return super()._float_min(a, b)
         return self._helper("min", "return a < b || a != a || (a == b && signbit(a)) ? a : b;", a, b)
 
     def _float_max(self, a: Value, b: Value) -> Value:
+        if _is_plain_bound(a) or _is_plain_bound(b):
+            return super()._float_max(a, b)
         return self._helper("max", "return a > b || a != a || (a == b && signbit(b)) ? a : b;", a, b)
 
     def _integer_not(self, a: Value) -> Value:
@@ -136,6 +144,11 @@ class ScalarOperations(Operations):
             f"int count = 0;\n  for (uint64_t rest = (uint{8 * a.dtype.itemsize}_t)a; rest; rest &= rest - 1) ++count;"
         )
         return self._helper("count_ones", f"{body}\n  return {self.types.splat(a.dtype)}count;", a)
+
+
+def _is_plain_bound(a: Value) -> bool:
+    """Whether it is a number against which neither a NaN nor the sign of a zero needs care."""
+    return a.number is not None and abs(a.number) > 0
 
 
 def _suffix(dtype: np.dtype) -> str:

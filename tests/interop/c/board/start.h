@@ -1,0 +1,3 @@
+#include <stdint.h>
+
+void print(uint32_t number);
