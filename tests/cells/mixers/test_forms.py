@@ -95,6 +95,17 @@ def test_auto_takes_the_chunked_form_on_an_accelerator_alone(monkeypatch):
     assert fr.explain(DELTA, *example(DELTA)).forward == "chunked"
 
 
+def test_both_forms_run_under_shard_map():
+    params, xs, _ = example(RG_LRU, rows=2)
+    split = {"mesh": jax.make_mesh((2,), ("rows",)), "in_specs": (jax.P(), jax.P("rows")), "out_specs": jax.P("rows")}
+
+    def both(params, xs):
+        return [fr.unroll(layer, params, xs) for layer in (RG_LRU, in_chunks(RG_LRU))]
+
+    sharded = jax.device_put(xs, jax.NamedSharding(split["mesh"], jax.P("rows")))
+    assert_close(jax.jit(jax.shard_map(both, **split))(params, sharded), [fr.unroll(RG_LRU, params, xs)] * 2)
+
+
 class Halved(fr.gated_delta_net):
     def rule(self, S, q, k, v, g, beta):
         return super().rule(S, q, k, v, g, beta / 2)
