@@ -61,15 +61,27 @@ def transformers_call(layer: Any, inputs: Any) -> dict[str, Call]:
     return {"transformers": lambda: torch.autograd.grad(run(module, xs), [xs, *module.parameters()], d_outputs)}
 
 
+def on_a_plain_scan(layer: Any) -> Any:
+    """The layer as one would write it in JAX: only its rule is in the `lax.scan`, and the rest runs for all steps."""
+
+    class Scanned(type(layer)):
+        def chunked(self, _: Any, memory: Any, *inputs: Any, **constants: Any) -> Any:
+            by_time = [a.swapaxes(0, 1) for a in inputs]
+            memory, ys = jax.lax.scan(lambda memory, x: self.rule(memory, *x, **constants)[::-1], memory, by_time)
+            return ys.swapaxes(0, 1), memory
+
+    return Scanned(layer.size, parallel=True)
+
+
 def contenders(layer: Any, xs: Any, peers: list[str]) -> dict[str, Call]:
     params = jax.jit(layer.init)(jax.random.key(0), xs)
 
-    def call(layer: Any, **options: Any) -> Call:
-        return jax_call(lambda params, xs: fr.unroll(layer, params, xs, **options)[0], params, xs, training=True)
+    def call(layer: Any) -> Call:
+        return jax_call(lambda params, xs: fr.unroll(layer, params, xs)[0], params, xs, training=True)
 
     calls = {"funcrnn": call(layer)}
-    if "scan" in peers:  # only the rule is in it, which is faster than a scan of the whole step
-        calls["scan"] = call(layer, backend="scan", backward="autodiff")
+    if "scan" in peers:
+        calls["scan"] = call(on_a_plain_scan(layer))
     if "chunked" in peers:
         calls["chunked"] = call(dataclasses.replace(layer, parallel=True))
     return calls | (transformers_call(layer, xs) if "transformers" in peers else {})

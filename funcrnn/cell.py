@@ -65,11 +65,12 @@ class Timeline(Protocol):
         ...
 
     def loop(
-        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None
     ) -> tuple[PyTree, State]:
         """Runs `cell.step` over time, with the call's mask, resets, key and backend.
 
-        `chunked()` gives the same result with no loop over single steps. `backend="auto"` takes it on a GPU or TPU.
+        `chunked` is a layer with the same result, and no loop over single steps. `backend="auto"` runs it on a GPU or
+        TPU. It must be hashable and draw no noise; it is traced once for equal settings and shapes.
         """
         ...
 

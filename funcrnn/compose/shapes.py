@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,7 +50,7 @@ class _SingleStep:
     needs_every_state = True
 
     def loop(
-        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None
     ) -> tuple[PyTree, State]:
         x = jax.tree.map(lambda leaf: leaf[:, 0], xs)
         y, state = call_step(cell, params, x, state, None)

@@ -106,14 +106,18 @@ class Unrolling:
         return xs if self.mask is None else fill_inactive(xs, self.mask, self.time_axis, self.reverse)
 
     def loop(
-        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Callable[[], Any] | None = None
+        self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None
     ) -> tuple[PyTree, State]:
         if chunked is None or self.backend != "auto" or self.needs_every_state:
             return run_loop(self, cell, params, xs, state)
         if self.observer is not None:
             observer = functools.partial(self.observer, has_chunked_form=True)
             return run_loop(dataclasses.replace(self, observer=observer), cell, params, xs, state)
-        return jax.lax.platform_dependent(cpu=lambda: run_loop(self, cell, params, xs, state), default=chunked)
+        bare = Unrolling(self.rows, self.steps, self.time_axis, self.reverse, None, None, None, None, "auto", "auto")
+        return jax.lax.platform_dependent(
+            cpu=lambda: run_loop(self, cell, params, xs, state),
+            default=lambda: _traced_once(chunked, bare, self.mask, self.resets, params, xs, state),
+        )
 
     def _in_chunks(self, length: int, layer: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         def run_chunk(start: Any, steps: int, along_time: Any, state: State, is_first: bool) -> tuple[PyTree, State]:
@@ -124,3 +128,9 @@ class Unrolling:
 
         along_time = (xs, self.mask, self.resets, self.probes.every)
         return run_in_chunks(run_chunk, along_time, state, self.steps, length, self.time_axis, self.reverse)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _traced_once(layer: Layer, bare: Unrolling, mask: Any, resets: Any, *arguments: Any) -> tuple[PyTree, State]:
+    """JAX traces every platform's branch. Under this `jit`, a model's equal layers share one trace."""
+    return layer.over_time(dataclasses.replace(bare, mask=mask, resets=resets), *arguments)

@@ -1,9 +1,8 @@
-"""What the mixing layers share: one description of a layer gives its step, its loop and its chunked form."""
+"""What the mixing layers share: one description of a layer gives its step and its chunked form."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from funcrnn.cell import Cell, Params, PyTree, State, Timeline
+from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.cells.mixers.episodes import Episodes, in_parallel
 from funcrnn.cells.recurrent import Parameter, Recurrent, one_of
 from funcrnn.layers.base import settings
@@ -40,7 +39,7 @@ class Mixer(Recurrent):
     """Projections, a short convolution, a recurrence and a gate.
 
     A layer defines `mix`, which is written once for a step, (B, D), and for whole sequences, and `rule`, which is one
-    step of the recurrence. Over time, only the rule is in a loop.
+    step of the recurrence.
     """
 
     _: dataclasses.KW_ONLY
@@ -78,14 +77,18 @@ class Mixer(Recurrent):
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         axis = timeline.time_axis
         has_steps = hasattr(xs, "shape") and isinstance(xs.shape[axis], int) and xs.shape[axis] > 0
-        if not has_steps or timeline.needs_every_state or type(self).step is not Mixer.step:
+        if not has_steps or timeline.needs_every_state or self.parallel is False:
             return timeline.loop(self, params, xs, state)
         state = self.checked_state(params, lax.index_in_dim(xs, 0, axis, keepdims=False), state)
+        if self.parallel is None:
+            # A copied file may have a new rule beside the old chunked form, so only ours are trusted unasked.
+            is_ours = type(self).__module__.startswith("funcrnn.")
+            return timeline.loop(self, params, xs, state, dataclasses.replace(self, parallel=True) if is_ours else None)
         ys, state = self._mixed(timeline, params, timeline.without_padding(xs), state)
         return ys if timeline.mask is None else zero_unless(timeline.mask, ys), state
 
     def _mixed(self, timeline: Timeline | None, params: Params, x: Array, state: Any) -> tuple[Array, State]:
-        """One step if there is no timeline."""
+        """The chunked form, or one step if there is no timeline."""
         memory, recent = state if self._has_recent else (state, None)
 
         def convolve(u: Array) -> Array:
@@ -101,12 +104,8 @@ class Mixer(Recurrent):
             nonlocal memory
             if timeline is None:
                 y, memory = self.rule(memory, *inputs, **constants)
-                return y
-            chunked = functools.partial(in_parallel, self.chunked, timeline, memory, inputs, constants)
-            if self.parallel:
-                y, memory = chunked()
             else:
-                y, memory = timeline.loop(_Rule(self), constants, inputs, memory, chunked if self._is_auto else None)
+                y, memory = in_parallel(self.chunked, timeline, memory, inputs, constants)
             return y
 
         y = self.mix(params, jnp.asarray(x).astype(sum_type(x, params["w"])), convolve, recur)
@@ -115,12 +114,6 @@ class Mixer(Recurrent):
     @property
     def _has_recent(self) -> bool:
         return (self.kernel or 1) > 1
-
-    @property
-    def _is_auto(self) -> bool:
-        """A copied file may have a new rule beside the old chunked form, so only ours are trusted unasked."""
-        ours = all(method.__module__.startswith("funcrnn.") for method in (type(self).rule, type(self).chunked))
-        return self.parallel is None and ours
 
     def zero_state(self, zeros: Any) -> State:
         memory = self.zero_memory(zeros)
@@ -161,28 +154,14 @@ class Mixer(Recurrent):
         if "epsilon" in vars(self):
             self.check_positive("epsilon")
         changed = next(vars(owner) for owner in type(self).__mro__ if {"rule", "chunked"} & vars(owner).keys())
-        if self.parallel and "chunked" not in changed:
+        if self.parallel and ("chunked" not in changed or type(self).step is not Mixer.step):
             raise ValueError(
-                f"{self.constructor}: `parallel=True` needs a `chunked` method beside its `rule`, and it has none. "
-                "Leave `parallel` out."
+                f"{self.constructor}: `parallel=True` needs a `chunked` method beside its `rule`, and no `step` "
+                "of its own. Leave `parallel` out."
             )
 
 
 _OPTIONAL_SIZES = ("kernel", "heads", "head_size", "key_size", "value_size", "rank", "inner_size", "blocks")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rule(Cell):
-    """The rule as a cell, with its constants for parameters. As for a bare function, a reset gives zeros."""
-
-    layer: Mixer
-
-    @property
-    def kind(self) -> str:
-        return self.layer.kind
-
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        return self.layer.rule(state, *x, **params)
 
 
 @settings

@@ -32,7 +32,7 @@ def test_values_and_gradients_under_masks_and_resets(layer):
     params, xs, state = example(layer)
     arguments, options = (params, np.where(MASK[..., None], xs, np.nan), state), {"mask": MASK, "resets": RESETS}
     expected = value_and_gradients(by_steps(layer), *arguments, **ORACLE, **options)
-    assert_close(value_and_gradients(layer, *arguments, **options), expected, 5e-5)
+    assert_close(value_and_gradients(layer, *arguments, backend="compiled", **options), expected, 5e-5)
     assert_close(value_and_gradients(in_chunks(layer), *arguments, **options), expected, 5e-5)
 
 
@@ -91,7 +91,7 @@ def test_auto_takes_the_chunked_form_on_an_accelerator_alone(monkeypatch):
     assert "triangular_solve" not in lowered(DELTA, "tpu", backend="scan")
     assert "triangular_solve" not in lowered(dataclasses.replace(DELTA, parallel=False), "tpu")
     assert "trsm" in lowered(in_chunks(DELTA), "cpu") and "trsm" not in lowered(DELTA, "cpu")
-    monkeypatch.setattr("funcrnn.sequence.explain._placement", lambda _: ("tpu", 1))
+    monkeypatch.setattr("funcrnn.sequence.explain.placement", lambda _: ("tpu", 1))
     assert fr.explain(DELTA, *example(DELTA)).forward == "chunked"
 
 
@@ -120,5 +120,5 @@ def test_a_changed_rule_or_step_is_never_replaced_by_the_old_one():
     assert "triangular_solve" not in lowered(Halved(4), "tpu")
     with pytest.raises(ValueError, match="needs a `chunked` method"):
         Halved(4, parallel=True)
-    params, xs, _ = example(Doubled(4))
-    assert_close(fr.unroll(Doubled(4), params, xs), fr.unroll(fr.rg_lru(4), params, 2 * xs))
+    with pytest.raises(ValueError, match="no `step` of its own"):
+        Doubled(4, parallel=True)
