@@ -153,14 +153,25 @@ def expm1(x: Real) -> Real:
 
 
 def logistic(x: Real) -> Real:
-    return 1 / (1 + exp(-x))
+    """In float32, exp r is Pade's ratio `up / down`, so one division serves both, and a gate waits less."""
+    if not x.single:
+        return 1 / (1 + exp(-x))
+    x = x.at_least(-_overflow(x)).at_most(20)
+    n, _ = _nearest(x, -1 / math.log(2))
+    r, scale = n.fma(_LN2_HIGH, x), n.fma(-_LN2_LOW, 1).using(x.ops.scaled, n)
+    even, odd = (r * r).fma(1 / 10, 1), (r * r).fma(1 / 120, 1 / 2)
+    up, down = r.fma(odd, even), (-r).fma(odd, even)
+    return up / scale.fma(down, up)
 
 
 def tanh(x: Real) -> Real:
     if x.single:  # A minimax ratio up to 9.1. Past that it rises above 1, where it is cut off.
-        size = abs(x).at_most(14)
-        above = size * _polynomial(size * size, (1, 0.133775065, 0.00349129843, 2.05342263e-05, 1.32430494e-08))
-        below = _polynomial(size * size, (1, 0.467108267, 0.0258609446, 0.000327843418, 7.73254079e-07))
+        size, square = abs(x).at_most(14), (x * x).at_most(14 * 14)
+        fourth = square * square
+        above = fourth.fma(1.32430494e-08, square.fma(2.05342263e-05, 0.00349129843))
+        above = above.fma(fourth * size, (square * size).fma(0.133775065, size))
+        below = fourth.fma(7.73254079e-07, square.fma(0.000327843418, 0.0258609446))
+        below = below.fma(fourth, square.fma(0.467108267, 1))
         return (above / above.using(x.ops.larger, below)).signed_as(x)
     size = abs(x).at_most(20)
     n, excess = _reduced(size + size)
