@@ -101,6 +101,7 @@ def test_a_file_cut_anywhere_is_called_truncated(form, sound, path):
         (b"\x08\x01\x12\x81\x02\n\x10", "TensorFlow SavedModel.*tf2onnx"),
         (b"\x08\x04\x12\x20\n\x10", "Core ML"),
         (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (b"```json\n{}\n```", "code fence"),
         (b"GGUF\x03", "GGUF"),
         (b"\x81\xa6params", "Flax msgpack.*from_module"),
         (zipped({"data": b"{}", "policy.pth": b""}), "Stable-Baselines3.*pass its policy.pth"),

@@ -16,6 +16,7 @@ _BY_FIRST_BYTES = {
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar": "an archive; unpack it and pass the model",
     rb"....TFL3": f"a TensorFlow Lite model; {_CONVERTED}",
     rb"....(ORTM|ET\d\d)": f"an ONNX Runtime or ExecuTorch model; {_CONVERTED}",
+    rb"(\xef\xbb\xbf)?\s*(```|//|/\*)": "text that starts with a code fence or a comment; leave only the JSON in it",
     rb"GGUF": f"a GGUF model; {_CONVERTED}",
     rb"\x93NUMPY": "one unnamed array; read it with `np.load` and use `from_arrays`",
     rb"MATLAB": "a MATLAB file; export the network with `exportONNXNetwork`",

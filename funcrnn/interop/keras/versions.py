@@ -64,6 +64,10 @@ class KerasVersion:
         return self.numbers >= (3, 4)
 
     @property
+    def merges_drop_masks(self) -> bool:
+        return (3,) <= self.numbers < (3, 4)
+
+    @property
     def passes_masks_on(self) -> bool:
         """Whether a mask outlives a recurrent layer or a `TimeDistributed`. One release drops it, with a warning."""
         return self.numbers != (3, 16, 0)

@@ -17,7 +17,7 @@ from jax import Array
 from funcrnn.cell import Layer, Params, PyTree, State, Timeline
 from funcrnn.compose.members import Composite, masked
 from funcrnn.compose.shapes import one_step
-from funcrnn.layers.base import Stateless, settings
+from funcrnn.layers.base import Builtin, Stateless, settings
 from funcrnn.layers.checks import check_choice
 from funcrnn.layers.sliding import WholeSequence, in_call_order, in_running_order
 from funcrnn.retiming import retimed, steps_of, unmarked
@@ -58,15 +58,12 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 
 
 @settings
-class Input(Stateless):
+class Input(Builtin):
     """Checks the shape of a model's input, where later layers depend on it. With `tokens`, it is of integers."""
 
     shape: Shape
     _: dataclasses.KW_ONLY
     tokens: bool = False
-
-    def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
-        return x, None
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         shape = (xs.shape[timeline.time_axis], *xs.shape[2:])
@@ -74,6 +71,13 @@ class Input(Stateless):
         if len(shape) != len(self.shape) or any(wanted not in (None, size) for wanted, size in compared):
             raise ValueError(f"The model was built for sequences of shape {self.shape}; received {shape}.")
         return masked(timeline, xs), None
+
+
+class StepInput(Input, Stateless):
+    """For a model that takes any number of steps, and so may run one at a time."""
+
+    def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
+        return x, None
 
 
 @settings

@@ -11,7 +11,7 @@ from keras import layers
 
 import funcrnn as fr
 from tests.interop.helpers import assert_onnx_agrees, assert_same, run
-from tests.interop.keras.models import TOKENS, XS, catalogue, randomized
+from tests.interop.keras.models import PADDED, TOKENS, XS, catalogue, randomized
 from tests.support import assert_close, weighted_sum
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
@@ -56,6 +56,12 @@ def test_files_from_keras_2_give_its_predictions(name, keras2):
     assert_same(fr.interop.load_model(keras2 / f"{name}.keras"), (layer, params))
 
 
+@pytest.mark.parametrize("version", ["3.3.3", "3.15.0"])
+def test_masks_follow_the_version_that_wrote_the_file(version):
+    ys, _ = run(*fr.interop.load_model(DATA / "masks" / f"{version}.keras"), PADDED)
+    assert_close(ys, np.load(DATA / "masks" / f"{version}.npy"))
+
+
 @pytest.mark.parametrize("folder", ["tfjs", "whole_tfjs"])
 def test_files_from_tensorflow_js_give_its_predictions(folder):
     recorded = json.loads((DATA / folder / "outputs.json").read_text())
@@ -82,6 +88,18 @@ def test_a_model_can_be_saved_and_exported(name, keras2, tmp_path):
     assert_same(fr.load_model(tmp_path / "model"), (layer, params))
     xs = xs[None] if name == "without_a_time_axis" else xs
     assert_onnx_agrees(fr.interop.to_onnx(layer, params, state=False), layer, params, xs)
+
+
+def test_the_oldest_sequential_config(shared_data):
+    path, xs = (
+        shared_data / "models" / "tfjs_char_lstm",
+        np.eye(57, dtype=np.float32)[None, (7 * np.arange(40) + 3) % 57],
+    )
+    layer, params = fr.interop.load_model(path)
+    ys, state = run(layer, params, xs)
+    assert_close(state["lstm_2"].h[0, :4], np.array([-0.0271087, 0, 0.2669959, -0.0323852]))
+    arrays = fr.interop.tensors(path)
+    assert_close(ys, jax.nn.softmax(state["lstm_2"].h @ arrays["dense_3/kernel"] + arrays["dense_3/bias"]))
 
 
 def test_a_chain_is_a_stack_that_keeps_kerass_names_and_streams():
@@ -114,8 +132,10 @@ def test_dropout_is_kept_for_training_and_lengths_are_honoured():
 
 
 def test_a_model_that_needs_its_own_length_says_so():
+    layer, params = fr.interop.load_model(made("convolutions"))
+    assert jax.eval_shape(lambda: fr.unroll(layer, params, XS, checkpoint=3))[0].shape == (3, 2)
     with pytest.raises(ValueError, match=r"built for sequences of shape \(8, 4\); received \(7, 4\)"):
-        fr.unroll(*fr.interop.load_model(made("convolutions")), XS[:, :7])
+        fr.unroll(layer, params, XS[:, :7])
 
 
 def test_operators_and_a_mask_passed_by_hand():
@@ -138,6 +158,7 @@ class Dense(layers.Layer):
         (lambda x: Dense(name="odd")(x), "layer 'odd': funcrnn has no counterpart of a custom Dense"),
         (lambda x: layers.Attention(name="odd")([x, x]), "layer 'odd': funcrnn has no counterpart of Attention"),
         (lambda x: x[:, -1], "funcrnn has no counterpart of GetItem"),
+        (lambda x: layers.GRU(1, name="odd")(x, mask=x[..., 0] > 0), "layer 'odd': it is given a mask"),
         (lambda x: x * 2.0, "operation Multiply"),
         (lambda x: layers.Dense(2, keras.ops.sin, name="odd")(x), "layer 'odd': its activation .*sin"),
         (lambda x: layers.BatchNormalization(axis=1, name="odd")(x), "layer 'odd': its axis is 1"),

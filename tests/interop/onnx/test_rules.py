@@ -36,7 +36,16 @@ def elementwise(x):
 def integers_and_flags(x):
     n, flags = places(x, 12), x > 0
     logic = [flags ^ (n >= 1), ~flags | (n != 2), jnp.where(n < 0, flags, n == 0), flags > (n > 3)]
-    return [n // 4, n % 5, n**2, jnp.isfinite(x / n), lax.select_n(abs(n) % 3, x, 2 * x, -x), n @ n.T[:, :1], *logic]
+    return [
+        n // 4,
+        n % 5,
+        n**2,
+        jnp.isfinite(x / n),
+        jnp.isfinite(n.astype("float16") * 2e4),
+        lax.select_n(abs(n) % 3, x, 2 * x, -x),
+        n @ n.T[:, :1],
+        *logic,
+    ]
 
 
 def rearranging(x):

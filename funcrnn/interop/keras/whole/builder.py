@@ -67,10 +67,11 @@ class GraphBuilder:
             self._owners[name] = owner
         return name
 
-    def bypass(self, sources: dict[str, str]) -> None:
-        """Makes the readers of some nodes read other wires."""
+    def bypass(self, skipped: str) -> None:
+        """Gives the readers of a node its input."""
+        (source,) = self.nodes[skipped].sources
         for name, node in self.nodes.items():
-            self.nodes[name] = node._replace(sources=tuple(sources.get(wire, wire) for wire in node.sources))
+            self.nodes[name] = node._replace(sources=tuple(source if w == skipped else w for w in node.sources))
 
     def finish(self, outputs: list[str]) -> Part:
         read = set(outputs)

@@ -12,6 +12,19 @@ from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.network.tensors import Shape
 
 MODELS = ("Sequential", "Functional", "Model")
+# The operations with which Keras 3 spells out the masks that its own layers make and pass on.
+MASK_SOURCES = {"NotEqual", "OnesLike", "ZerosLike"}
+MASK_COMBINERS = {
+    "Any",
+    "All",
+    "LogicalOr",
+    "ExpandDims",
+    "Squeeze",
+    "BroadcastTo",
+    "Concatenate",
+    "Cast",
+    "ConvertToTensor",
+}
 
 CallName = tuple[str, int]
 
@@ -48,6 +61,15 @@ class CallGraph(NamedTuple):
                 needs[name] = [source[:2] for source in (*call.inputs, *compared)]
                 pending += needs[name]
         return [name for name in graphlib.TopologicalSorter(needs).static_order() if name in needs]
+
+    def mask_operations(self, call: Call) -> set[str]:
+        """The classes of whatever computes the mask that a call is given."""
+        pending, kinds = list(references(call.options.get("mask"))), {}
+        while pending:
+            if (name := pending.pop()[:2]) not in kinds:
+                kinds[name] = self.calls[name].entry.layer["class_name"] if name in self.calls else "InputLayer"
+                pending += self.calls[name].inputs if kinds[name] in MASK_COMBINERS else []
+        return set(kinds.values())
 
     def comparison(self, call: Call) -> tuple[Reference, float] | None:
         """The tensor and the number, if the call is given the mask of where the two differ."""

@@ -48,7 +48,7 @@ def merge(site: CallSite) -> Tensor:
 
 def _mask(site: CallSite) -> str | None:
     masks, any_will_do = list(dict.fromkeys(x.mask for x in site.inputs)), site.stored.version.merges_read_masks
-    if any_will_do and None in masks:
+    if (any_will_do and None in masks) or site.stored.version.merges_drop_masks:
         return None
     given = list(filter(None, masks))
     if len(given) > 1:

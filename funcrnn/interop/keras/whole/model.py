@@ -14,7 +14,7 @@ from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.keras.versions import KerasVersion
 from funcrnn.interop.keras.whole.builder import GraphBuilder, Tensor
-from funcrnn.interop.keras.whole.calls import MODELS, Call, CallGraph, call_graph, references
+from funcrnn.interop.keras.whole.calls import MASK_COMBINERS, MASK_SOURCES, MODELS, Call, CallGraph, call_graph
 from funcrnn.interop.keras.whole.layers import CONVERTERS, EACH_STEP, NOISE
 from funcrnn.interop.keras.whole.merges import MERGES, merge
 from funcrnn.interop.keras.whole.recurrent import recurrent
@@ -23,7 +23,7 @@ from funcrnn.interop.network.contents import Choices, no_architecture
 from funcrnn.interop.network.masking import NotEqual
 from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
-from funcrnn.interop.network.tensors import Input, OnTensors, Shape, TimeDistributed
+from funcrnn.interop.network.tensors import Input, OnTensors, Shape, StepInput, TimeDistributed
 from funcrnn.layers.pool import Last
 
 _RECURRENT = (*layout.KINDS, "RNN", "Bidirectional")
@@ -77,21 +77,31 @@ def _part(
     stored: StoredModel, entry: DeclaredLayer, shapes: dict[str, Shape], *, sequences: bool, outermost: bool = False
 ) -> tuple[Part, list[Tensor]]:
     """A layer or a model as one of ours, and its outputs."""
-    builder, inputs, declared = GraphBuilder(), [], {}
+    builder, inputs = GraphBuilder(), []
     for name, shape in shapes.items():
         source, tokens = builder.add_input(name), sequences and len(shape) == 1
         wire = builder.add(f"{name}_shape", (Input(shape, tokens=tokens) if sequences else Last(), {}), source)
         inputs.append(Tensor(wire, shape, tokens=tokens))
-        declared[wire] = source
-    outputs = _apply(
-        CallSite(builder, stored, entry, "" if entry.layer["class_name"] in MODELS else entry.names[-1], inputs)
-    )
-    shaped = len(inputs) > 1 or any(isinstance(n.layer, OnTensors | TimeDistributed) for n in builder.nodes.values())
-    if sequences and not (outermost and shaped):
-        builder.bypass(declared)
+    name = "" if entry.layer["class_name"] in MODELS else entry.names[-1]
+    outputs = _apply(CallSite(builder, stored, entry, name, inputs))
     if outermost and len({shape[0] for shape in shapes.values()} - {None}) > 1:
         raise Refusal(f"its inputs have the shapes {shapes}, and `unroll` takes sequences of one length")
+    if sequences:
+        _keep_needed_shapes(builder, inputs, outermost)
     return builder.finish([output.wire for output in outputs]), outputs
+
+
+def _keep_needed_shapes(builder: GraphBuilder, inputs: list[Tensor], outermost: bool) -> None:
+    """An input's shape stays in the model only where it does not follow from the parameters."""
+    used = {type(node.layer) for node in builder.nodes.values()}
+    if outermost and OnTensors in used:
+        return
+    for x in inputs:
+        if outermost and (TimeDistributed in used or len(inputs) > 1):
+            any_length = StepInput((None, *x.shape[1:]), tokens=x.tokens)
+            builder.nodes[x.wire] = builder.nodes[x.wire]._replace(layer=any_length)
+        else:
+            builder.bypass(x.wire)
 
 
 def _apply(site: CallSite) -> list[Tensor]:
@@ -149,8 +159,9 @@ def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, lis
         source, value = results[comparison[0][:2]][comparison[0].port], comparison[1]
         mask = site.add(NotEqual(float(value)), source.wire, suffix="mask")
         return [inputs[0].but(mask=mask), *inputs[1:]]
-    if any(references(call.options.get("mask"))):  # Keras 3 before 3.16 spells out the masks that it passes on
-        if not any(x.mask for x in inputs):
+    if kinds := graph.mask_operations(call):
+        passed_on = any(x.mask for x in inputs) or "OnesLike" in kinds  # which makes every step count
+        if not passed_on or kinds - MASK_SOURCES - MASK_COMBINERS:
             raise Refusal("it is given a mask that the model computes itself")
     elif site.kind in _RECURRENT and len(inputs) > 1 and site.stored.version.numbers >= (3,):
         return [x.but(mask=None) for x in inputs]  # Keras 3 passes a mask only to a call of one tensor

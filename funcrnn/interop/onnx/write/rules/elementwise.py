@@ -36,10 +36,16 @@ def _operands(out: Any, *operands: OnnxValue) -> list[str]:
     return [x.name if k == kept else x.unexpanded or x.name for k, x in enumerate(operands)]
 
 
+def _rounded(graph: OnnxGraph, x: str, dtype: Any) -> str:
+    narrow = getattr(graph.onnx.TensorProto, jnp.dtype(dtype).name.upper())
+    return graph.cast(graph.node("Cast", x, to=narrow), np.float32)
+
+
 def _plain(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
     names = _operands(out, *operands)
     if operands[0].dtype != jnp.bool_ or kind == "Equal":
-        return graph.node(kind, *names)
+        y = graph.node(kind, *names)
+        return _rounded(graph, y, out.dtype) if out.dtype == jnp.float16 else y  # which overflows where JAX does
     return graph.cast(graph.node(kind, *(graph.cast(name, np.int32) for name in names)), out.dtype)
 
 
@@ -61,8 +67,7 @@ def _select(graph: OnnxGraph, out: Any, which: OnnxValue, *cases: OnnxValue) -> 
 
 def _convert(graph: OnnxGraph, out: Any, x: OnnxValue, *, new_dtype: Any) -> str | OnnxValue:
     if new_dtype in (jnp.float16, jnp.bfloat16):
-        narrow = getattr(graph.onnx.TensorProto, jnp.dtype(new_dtype).name.upper())
-        return graph.cast(graph.node("Cast", x, to=narrow), np.float32)
+        return _rounded(graph, x.name, new_dtype)
     if jnp.issubdtype(new_dtype, jnp.floating) and jnp.dtype(new_dtype).itemsize < 4:
         raise Refusal(f"ONNX cannot express values of the type {new_dtype}")
     return x if x.dtype == new_dtype else graph.cast(x, new_dtype)
