@@ -8,6 +8,7 @@ theme:
 nav:
   - Home: index.md
   - Guides:
+      - scan.md
       - sequences.md
       - cells.md
       - layers.md

@@ -80,7 +80,7 @@ def why_plain_scan(loop: Loop) -> str | None:
     """Why, on a CPU, a user's scan had better stay `lax.scan` itself. It builds nothing, and runs while tracing."""
     if missing := cpu.unavailable():
         return _warn_once(missing)
-    if worth.has_shared_matrices(loop):
+    if worth.suits_interpreter(loop):
         with contextlib.suppress(Unfit):
             _interpreted(loop)
             return None

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable
 
 from funcrnn.engine.lower.tensors.placement import large_states
-from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.graph import GraphNode
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop
 
 _FEWEST_STEPS, _FEWEST_STEPS_FOR_INTERPRETED = 16, 48
 _LARGE_STEP = 50_000
 _MANY_WEIGHTS = 16_384
+_TIMES_LARGER, _LARGE_ROW = 4, 256
 
 
 def why_not_compile(loop: Loop) -> str | None:
@@ -24,17 +25,27 @@ def why_not_compile(loop: Loop) -> str | None:
 
 
 def compiling_beats_interpreter(loop: Loop) -> bool:
-    recurrent = (node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried)
-    if sum(var.aval.size for var in large_states(loop)) > sum(
-        matrix.aval.size for matrix in _matrices(loop, recurrent)
-    ):
+    if _has_matrix_for_each_row(loop):
         return not why_not_compile(loop)
-    return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not has_shared_matrices(loop)
+    return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not suits_interpreter(loop)
 
 
-def has_shared_matrices(loop: Loop) -> bool:
-    """Whether the step is mostly large products with weights that all rows share, which the interpreter is made for."""
-    return sum(matrix.aval.size for matrix in _matrices(loop, loop.body.nodes)) >= _MANY_WEIGHTS
+def suits_interpreter(loop: Loop) -> bool:
+    """Whether the step is mostly large products with weights that all rows share."""
+    weights = sum(
+        var.aval.size for node in _products(loop, loop.body.nodes) for var in node.inputs if var not in loop.varying
+    )
+    return weights >= _MANY_WEIGHTS and not _has_matrix_for_each_row(loop)
+
+
+def _has_matrix_for_each_row(loop: Loop) -> bool:
+    """Whether the recurrence makes far larger arrays than any that meet its weights, or has no weights but a large state."""
+    recurrent = [node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried]
+    met = [var for node in _products(loop, recurrent) for var in (*node.inputs, *node.outputs) if var in loop.varying]
+    if not met:
+        return bool(large_states(loop))
+    largest = max(var.aval.size for node in recurrent for var in node.outputs)
+    return largest >= max(_TIMES_LARGER * max(var.aval.size for var in met), _LARGE_ROW * loop.rows)
 
 
 def may_need_threads(loop: Loop) -> bool:
@@ -48,10 +59,11 @@ def replays(loop: Loop) -> bool:
     return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
 
 
-def _matrices(loop: Loop, nodes: Iterable[GraphNode]) -> list[Var]:
-    """Those that stay the same, and multiply something that changes."""
-    products = (node for node in nodes if node.name == "dot_general" and node.outputs[0] in loop.varying)
-    return [var for node in products for var in node.inputs if var not in loop.varying]
+def _products(loop: Loop, nodes: Iterable[GraphNode]) -> list[GraphNode]:
+    """Those of something that changes with a matrix that does not."""
+    return [
+        node for node in nodes if node.name == "dot_general" and sum(var in loop.varying for var in node.inputs) == 1
+    ]
 
 
 def _copies(loop: Loop) -> int:

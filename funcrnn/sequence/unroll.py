@@ -56,8 +56,9 @@ def unroll(
             setting.
         checkpoint: keep the state only every so many steps, and recompute the rest in the backward pass. True is about
             √T.
-        backend: "fused" is the native loop, or an error that says why not. "scan" is `lax.scan`. "hoisted" is a scan
-            with every product that it can spare moved out of it. "auto" chooses; `explain` says what and why.
+        backend: "fused" is the native loop, or an error that says why not. "compiled" is the same, as generated code.
+            "scan" is `lax.scan`. "hoisted" is a scan with every product that it can spare moved out of it. "auto"
+            chooses; `explain` says what and why.
         backward: "autodiff" ignores hand-written backward passes. With `backend="scan"` it is a bare `lax.scan`.
 
     Returns:
