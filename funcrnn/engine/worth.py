@@ -9,25 +9,22 @@ from funcrnn.engine.lower.tensors.placement import large_states
 from funcrnn.engine.trace.graph import GraphNode
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop
 
-_FEWEST_STEPS, _FEWEST_STEPS_FOR_INTERPRETED = 16, 48
-_LARGE_STEP = 50_000
+_FEWEST_STEPS, _LEAST_WORK = 48, 200_000
+_LARGE_ARRAY = 12_000
 _MANY_WEIGHTS = 16_384
 _TIMES_LARGER, _LARGE_ROW = 4, 256
 
 
 def why_not_compile(loop: Loop) -> str | None:
     """Why `lax.scan` is as good, or None."""
-    if loop.steps == 1 or (
-        loop.steps < _FEWEST_STEPS and _copies(loop) * sum(v.aval.size for v in loop.carry) < _LARGE_STEP
-    ):
-        return f"a small loop of under {_FEWEST_STEPS} steps gains too little from being compiled"
+    work = loop.steps * math.prod(level.size for level in loop.maps) * sum(var.aval.size for var in loop.varying)
+    if loop.steps == 1 or (loop.steps < _FEWEST_STEPS and work < _LEAST_WORK):
+        return "the loop is too short to gain from being compiled"
     return None
 
 
 def compiling_beats_interpreter(loop: Loop) -> bool:
-    if _has_matrix_for_each_row(loop):
-        return not why_not_compile(loop)
-    return loop.steps >= _FEWEST_STEPS_FOR_INTERPRETED and not suits_interpreter(loop)
+    return not why_not_compile(loop) and not suits_interpreter(loop)
 
 
 def suits_interpreter(loop: Loop) -> bool:
@@ -39,7 +36,7 @@ def suits_interpreter(loop: Loop) -> bool:
 
 
 def _has_matrix_for_each_row(loop: Loop) -> bool:
-    """Whether the recurrence makes far larger arrays than any that meet its weights, or has no weights but a large state."""
+    """Whether the recurrence makes far larger arrays than meet its weights, or has no weights but a large state."""
     recurrent = [node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried]
     met = [var for node in _products(loop, recurrent) for var in (*node.inputs, *node.outputs) if var in loop.varying]
     if not met:
@@ -51,7 +48,7 @@ def _has_matrix_for_each_row(loop: Loop) -> bool:
 def may_need_threads(loop: Loop) -> bool:
     """Whether a step can be so long that it matters if it has rows to share among threads."""
     products = (node for node in loop.body.nodes if node.name in ("dot_general", "conv_general_dilated"))
-    return any(var.aval.size >= _LARGE_STEP / 4 for var in (*loop.varying, *(v for n in products for v in n.inputs)))
+    return any(var.aval.size >= _LARGE_ARRAY for var in (*loop.varying, *(v for n in products for v in n.inputs)))
 
 
 def replays(loop: Loop) -> bool:
@@ -64,7 +61,3 @@ def _products(loop: Loop, nodes: Iterable[GraphNode]) -> list[GraphNode]:
     return [
         node for node in nodes if node.name == "dot_general" and sum(var in loop.varying for var in node.inputs) == 1
     ]
-
-
-def _copies(loop: Loop) -> int:
-    return math.prod(level.size for level in loop.maps)

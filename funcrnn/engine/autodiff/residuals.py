@@ -15,6 +15,7 @@ from funcrnn.engine.trace.jaxprs import opened
 _STORED_BYTE, _STORED_BYTE_PAST_CACHE = 3, 12
 _TRANSCENDENTAL = 7
 _DIVISION = 3
+_LANES = 4
 
 
 def choose_residuals(
@@ -36,11 +37,12 @@ def choose_residuals(
     nodes = graph.upstream(needed, free)
     candidates = [var for var in (*graph.inputs, *(v for node in nodes for v in node.outputs)) if var not in free]
     costs = _costs(nodes, compiled, replayed)
+    fewest = _LANES if compiled and not dear else 1  # One number takes as long as a short vector.
     for var in candidates:
         node = graph.producer.get(var)
         if node is None and var not in carry:
             continue
-        capacity["forward"][var, "made"] = math.inf if node is None else costs[node] * max(var.aval.size, 1)
+        capacity["forward"][var, "made"] = math.inf if node is None else costs[node] * max(var.aval.size, fewest)
         capacity[var, "made"][var, "read"] = (_STORED_BYTE_PAST_CACHE if dear else _STORED_BYTE) * var.nbytes + 1
         for source in node.inputs if node else ():
             capacity[source, "read"][var, "made"] = math.inf

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from funcrnn.engine.lower.tensors.builder import Builder, place_in
-from funcrnn.engine.lower.tensors.tensor import Indices, Tensor, apply, cast, constant
+from funcrnn.engine.lower.tensors.tensor import Indices, Tensor, apply, cast, constant, mapped
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode
 
@@ -21,10 +21,18 @@ _SCATTERS |= {f"scatter_{name}": name for name in ("add", "sub", "mul", "min", "
 
 def _start(value: ir.Expression, last: int, fold: bool = True) -> tuple[ir.Index, ir.Expression]:
     """`value` moved to between 0 and `last`, and whether it was there already."""
-    clamped = apply("min", apply("max", value, 0), min(last, np.iinfo(value.dtype).max))
+    clamped = _within(value, last)
     if fold and isinstance(value, ir.Number):
         return ir.Index(min(max(int(value.value), 0), last)), constant(0 <= value.value <= last, ir.BOOL)
     return ir.Index.of(cast(clamped, ir.INT32)), apply("eq", clamped, value)
+
+
+def _within(value: ir.Expression, last: int) -> ir.Expression:
+    return apply("min", apply("max", value, 0), min(last, np.iinfo(value.dtype).max))
+
+
+def _clamped(value: ir.Expression, last: int) -> ir.Expression:
+    return cast(_within(value, last), ir.INT32)
 
 
 def _starts(b: Builder, a: Tensor, shape: Sequence[int], starts: Sequence[Tensor]) -> list[ir.Index]:
@@ -54,7 +62,13 @@ class _Windows:
         self._room = [size - own for size, own in zip(shape, sizes, strict=True)]
         self._indices, self._fold = indices, fold
 
-    def place(self, at: Indices) -> tuple[list[ir.Index], ir.Expression]:
+    def stored_starts(self, b: Builder) -> list[Tensor]:
+        """For each indexed axis, where the windows start once they are moved into range."""
+        columns = [self._indices.row(ir.Index(i), len(self._indices.shape) - 1) for i in range(len(self._indexed))]
+        clamps = [functools.partial(_clamped, last=self._room[axis]) for axis in self._indexed]
+        return [b.copy(mapped(clamp, ir.INT32, column)) for clamp, column in zip(clamps, columns, strict=True)]
+
+    def place(self, at: Indices, starts: Sequence[Tensor] = ()) -> tuple[list[ir.Index], ir.Expression]:
         """The place, and whether its whole window is in range."""
         which = [index for axis, index in enumerate(at) if axis not in self._window_axes]
         place, inside = [ir.Index()] * len(self._room), constant(True, ir.BOOL)
@@ -64,6 +78,7 @@ class _Windows:
             place[axis] = which[own]
         for i, axis in enumerate(self._indexed):
             start, fits = _start(self._indices.at([*which, ir.Index(i)]), self._room[axis], self._fold)
+            start = ir.Index.of(starts[i].at(which)) if starts else start
             place[axis], inside = place[axis].plus(start), apply("and", inside, fits)
         return place, inside
 
@@ -89,18 +104,42 @@ def _scatter(combine: str | None, b: Builder, node: GraphNode, a: Tensor, indice
     # Windows that may meet must be written in order, which a program promises only for a computed index.
     single = math.prod(size for i, size in enumerate(indices.shape[:-1]) if i not in batch_of_indices) == 1
     windows = _Windows(numbers, a.shape, sizes, b.stored(indices), fold=single)
+    if combine and not single:
+        return _scatter_many(combine, b, windows, a, updates, clip=node.params["mode"].name == "CLIP")
     updates, result = b.copy(updates), b.copy(a)
 
     def store(at: Indices) -> ir.Store:
         place, inside = windows.place(at)
-        if not single and not any(index.computed for index in place):
-            place[0] = place[0].plus(ir.Index.of(constant(0, ir.INT32)))
-        old = place_in(result, place)
+        old = place_in(result, place if single else _in_order(place))
         new = apply(combine, old, updates.at(at)) if combine else updates.at(at)
         return ir.Store(old, new if node.params["mode"].name == "CLIP" else apply("select", inside, old, new))
 
     b.nest(updates.shape, store)
     return result
+
+
+def _scatter_many(combine: str, b: Builder, windows: _Windows, a: Tensor, updates: Tensor, clip: bool) -> Tensor:
+    """The writes are made one by one, so all else is done before them, in vectors. A dropped one changes nothing."""
+    nothing = {"add": -0.0, "sub": 0.0}.get(combine, ir.identity_of(combine, a.dtype))
+
+    def update(at: Indices) -> ir.Expression:
+        return updates.at(at) if clip else apply("select", windows.place(at)[1], nothing, updates.at(at))
+
+    terms, result = b.copy(Tensor(updates.shape, a.dtype, update)), b.copy(a)
+    starts = windows.stored_starts(b)
+
+    def store(at: Indices) -> ir.Store:
+        old = place_in(result, _in_order(windows.place(at, starts)[0]))
+        return ir.Store(old, apply(combine, old, terms.at(at)))
+
+    b.nest(updates.shape, store)
+    return result
+
+
+def _in_order(place: list[ir.Index]) -> list[ir.Index]:
+    if any(index.computed for index in place):
+        return place
+    return [place[0].plus(ir.Index.of(constant(0, ir.INT32))), *place[1:]]
 
 
 RULES: dict[str, Callable[..., Any]] = {
