@@ -25,6 +25,7 @@ nav:
       - coming-from.md
   - Speed:
       - performance.md
+      - precision.md
       - accelerators.md
   - API:
       - api/index.md

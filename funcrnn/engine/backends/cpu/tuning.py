@@ -128,6 +128,10 @@ def choose(program: ir.Program, rows: int, steps: int, formats: Mapping[int, For
     pipelined = sharing < 2 <= spare and steps * rows_at_once > _BLOCK_ROWS
     members = min(spare, 3) if pipelined else sharing if sharing > 1 else spare
     block_rows = _BLOCK_ROWS // 4 if pipelined and not load.sums else _BLOCK_ROWS
+    # A matrix unit needs packed weights. It makes the packing smaller and the product quicker, each by its group.
+    group = max((format.in_a_word for format in formats.values() if format != format.widened), default=1)
+    block_rows *= group if load.sums else 1
+    unpacked = [max(most // group**2, 2) for most in (_MOST_ROWS_UNPACKED, _MOST_STEPS_UNPACKED)]
     lean_loop = steps > 1 and rows_at_once < 4
     return Tuning(
         groups=groups,
@@ -136,8 +140,8 @@ def choose(program: ir.Program, rows: int, steps: int, formats: Mapping[int, For
         rows_at_once=rows_at_once,
         block_rows=rows_at_once * min(steps, max(1, block_rows // rows_at_once)),
         tile_columns=_TILE_BYTES // itemsize,
-        packs_in_loop=rows * steps > (_MOST_STEPS_UNPACKED if rows == 1 else _MOST_ROWS_UNPACKED),
-        packs_outside=rows * steps > _MOST_ROWS_UNPACKED,
+        packs_in_loop=rows * steps > unpacked[rows == 1],
+        packs_outside=rows * steps > unpacked[0],
         hoist=lean_loop or (steps > 1 and (rows_at_once < 6 or load.step_weights * itemsize > _cache_bytes())),
         lean_loop=lean_loop,
     )
