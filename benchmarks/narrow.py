@@ -51,7 +51,7 @@ def bfloat16_row(cell: str, shape: Shape, training: bool) -> list[Any]:
     wide, narrow = (ours(cell, shape, training, dtype) for dtype in (jnp.float32, jnp.bfloat16))
     if not (worst := max(jax.tree.leaves(jax.tree.map(error, narrow(), wide())))) < 0.02:
         raise SystemExit(f"{cell} at {shape}: bfloat16 differs from float32 by {worst:.1e} of its norm.")
-    times = race({"float32": wide, "bfloat16": narrow, "PyTorch": pytorch(cell, shape, training)}, 0.4, 4)
+    times = race({"float32": wide, "bfloat16": narrow, "PyTorch": pytorch(cell, shape, training)}, 0.2, 4)
     return [cell, shape, *times.values(), times["PyTorch"] / times["bfloat16"]]
 
 
@@ -81,7 +81,7 @@ def quantized_row(cell: str, shape: Shape) -> list[Any]:
         "theirs": lambda: session.run(None, feed)[0][:, 0].swapaxes(0, 1),
     }
     errors = [f"{error(calls[name](), calls['float32']()):.2%}" for name in ("ours", "theirs")]
-    times = race(calls, 0.4, 4)
+    times = race(calls, 0.2, 4)
     return [cell, shape, *times.values(), *errors, times["theirs"] / times["ours"]]
 
 
