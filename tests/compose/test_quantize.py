@@ -149,3 +149,12 @@ def test_the_engine_finds_the_values_behind_a_view(view, found):
         assert (block.values, block.scales) == graph.inputs
         part = np.asarray(small)[np.ix_(block.rows, block.columns)]
         np.testing.assert_array_equal(part.T if block.transposed else part, view(np.asarray(small)))
+
+
+def test_a_saved_model_generates_what_its_rounded_weights_do(tmp_path):
+    layer, prompt = fr.stack(fr.embedding(40, 32), fr.gru(32), fr.affine(40)), np.array([[1, 2], [30, 7]])
+    params = model(layer, prompt)
+    fr.save_model(tmp_path / "model", layer, params)
+    layer, loaded = fr.load_model(tmp_path / "model")
+    assert jax.tree.structure(loaded) == jax.tree.structure(params)
+    assert_close(*(fr.generate(layer, p, prompt, 6, temperature=0) for p in (loaded, as_floats(params))))
