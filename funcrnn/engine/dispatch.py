@@ -20,12 +20,13 @@ from funcrnn.engine.backends.hoisted import HoistedScan
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.lower.rows import analysis, call
 from funcrnn.engine.lower.rows.lowering import RowLowering
-from funcrnn.engine.lower.tensors.loop import TensorLowering
+from funcrnn.engine.lower.tensors.loop import Backend, TensorLowering
 from funcrnn.engine.lower.tensors.placement import first_obstacle, large_states
+from funcrnn.engine.lower.tensors.rules.control import differs_from_cpu
 from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.trace.graph import StepGraph
 from funcrnn.engine.trace.jaxprs import ClosesOverTracer
-from funcrnn.engine.trace.loop import FlatFunction, Loop, pick, under_maps
+from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, under_maps
 from funcrnn.engine.trace.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.trace.masking import with_unwritten_filled
 from funcrnn.engine.trace.quantized import quantized_block
@@ -33,6 +34,7 @@ from funcrnn.engine.trace.quantized import quantized_block
 NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
 PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
+UNTRIED = 'the general kernel has never run on a GPU, so only backend="fused" and backend="compiled" pick it'
 
 
 class Choice(NamedTuple):
@@ -69,7 +71,7 @@ def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
         reason = obstacle or "there is a fused loop only for CPUs and NVIDIA GPUs"
     else:
         try:
-            return _on_cpu(loop) if platform == "cpu" else Choice("fused", None, _on_cuda(loop))
+            return _on_cpu(loop) if platform == "cpu" else _on_cuda(loop)
         except Unfit as unfit:
             reason = str(unfit)
     hoist = loop.backend == "hoisted" or platform != "cpu"
@@ -98,7 +100,7 @@ def why_plain_scan(loop: Loop) -> str | None:
 
 def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) -> Derivative:
     """The derivative, with residuals that suit the backend that will probably run it."""
-    if (platform or jax.default_backend()) == "cpu" and _compiles_first(loop) and not c.unavailable():
+    if _will_compile(loop, platform or jax.default_backend()):
         opened = loop.opened()
         if not first_obstacle(opened):
             large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
@@ -137,6 +139,17 @@ def refusal(backend: str, reason: str | None) -> ValueError:
     return ValueError(
         f'backend="{backend}" cannot run this step: {reason}. Use backend="auto", which falls back to a scan.'
     )
+
+
+def _will_compile(loop: Loop, platform: str) -> bool:
+    if platform == "cpu":
+        return _compiles_first(loop) and not c.unavailable()
+    if loop.backend == "fused" and large_states(loop):
+        try:
+            _in_row_kernel(loop)
+        except Unfit:
+            return True
+    return loop.backend == "compiled"
 
 
 def _find_rows(loop: Loop) -> tuple[list[int | None], bool]:
@@ -204,6 +217,10 @@ def _compiled(loop: Loop) -> Choice:
         compiled.build()
     except c.CompilerError as error:
         raise Unfit(_warn_once(str(error)) if loop.backend == "auto" else str(error)) from None
+    return _on_tensors(loop, levels, lowering, compiled)
+
+
+def _on_tensors(loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend) -> Choice:
     at_once = loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
     run = around_mapped(loop, levels, in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled)))
     if loop.active is not None and loop.unwritten:
@@ -237,15 +254,40 @@ def _interpreted(loop: Loop) -> Choice:
     return Choice("fused", None, under_maps(loop, run))
 
 
-def _on_cuda(loop: Loop) -> FlatFunction:
-    if _is_only_compiled(loop):
-        raise Unfit("generated C runs only on a CPU")
+def _on_cuda(loop: Loop) -> Choice:
+    """The kernel for row programs; failing that the general one, if a native loop was asked for."""
+    if loop.backend == "auto":
+        if _is_only_compiled(loop):
+            raise Unfit(UNTRIED)
+        return _in_row_kernel(loop)
+    if not _is_only_compiled(loop):
+        with contextlib.suppress(Unfit):
+            return _in_row_kernel(loop)
+    return _in_general_kernel(loop)
+
+
+def _in_general_kernel(loop: Loop) -> Choice:
+    general = importlib.import_module("funcrnn.engine.backends.cuda.tensors")
+    inside, levels = with_maps_inside(loop)
+    lowering = TensorLowering(inside)
+    if node := differs_from_cpu(lowering.loop.body, "cuda"):
+        raise Unfit(at_line(node, "the step has a branch of its own for GPUs", advice="choose it outside the loop"))
+    try:
+        return _on_tensors(loop, levels, lowering, general.built(lowering.program))
+    except general.Unsupported as reason:
+        raise Unfit(str(reason)) from None
+
+
+def _in_row_kernel(loop: Loop) -> Choice:
     cuda = importlib.import_module("funcrnn.engine.backends.cuda")
-    lowering = RowLowering(loop, recurrence_only=True, skip=False)
+    try:
+        lowering = RowLowering(loop, recurrence_only=True, skip=False)
+    except Unfit as unfit:
+        raise Unfit(first_obstacle(loop.opened()) or f"{unfit}; {UNTRIED}") from None
     case = (lowering.program, _rows(lowering), lowering.split.steps_at_once, call.matrix_types(lowering))
     if reason := (loop.backend == "auto" and cuda.slower_than_scan(*case)) or cuda.refusal(*case):
         raise Unfit(reason)
-    return under_maps(loop, _on_rows(lowering, cuda.run))
+    return Choice("fused", None, under_maps(loop, _on_rows(lowering, cuda.run)))
 
 
 def _on_rows(lowering: RowLowering, backend: call.Backend) -> FlatFunction:

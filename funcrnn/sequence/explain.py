@@ -12,7 +12,7 @@ import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import printable, table
-from funcrnn.engine.dispatch import PARTITIONED
+from funcrnn.engine.dispatch import PARTITIONED, UNTRIED
 from funcrnn.engine.run import LoopCall
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
@@ -36,7 +36,7 @@ class LoopReport(NamedTuple):
     backward_reason: str | None
     handwritten: bool
     compiled: tuple[bool, bool] = (False, False)
-    """Whether the fused loop is generated C, forward and backward."""
+    """Whether the fused loop is generated C, or on a GPU the general kernel, forward and backward."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -87,13 +87,16 @@ class Explanation:
         return grid + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
 
     def _notes(self) -> list[str]:
-        return [*self.reasons, *filter(None, [self.reading])]
+        untried = self.platform == "cuda" and any(any(loop.compiled) for loop in self.loops)
+        return [*self.reasons, *filter(None, [self.reading]), *[f"Check the results: {UNTRIED}."] * untried]
 
     def _rows(self) -> list[tuple[str, ...]]:
+        made = " in the general kernel" if self.platform == "cuda" else " in generated C"
+
         def row(loop: LoopReport) -> tuple[str, ...]:
             source = "hand-written" if loop.handwritten else "from jax.vjp"
             paths = zip((loop.forward, loop.backward), loop.compiled, strict=True)
-            forward, backward = (_MEANINGS[path] + " in generated C" * compiled for path, compiled in paths)
+            forward, backward = (_MEANINGS[path] + made * compiled for path, compiled in paths)
             return printable(loop.name), forward, f"{backward}, {source}"
 
         return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]

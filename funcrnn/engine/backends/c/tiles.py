@@ -44,7 +44,7 @@ class Tiling:
     cuts: tuple[Cut, ...]
     innermost: dict[ir.Buffer, int]
     shares: dict[ir.Buffer, tuple[int, ...]]
-    cycles: float
+    cycles: float = 0
 
     @property
     def tasks(self) -> int:
@@ -66,7 +66,9 @@ def tiled(program: ir.TensorProgram, private: Collection[ir.Buffer], lanes: int,
     models = [_Model(program, private, main, favoured, lanes, threads) for favoured in main or [None]]
     (_, sizes), model = min(((model.best(), model) for model in models), key=lambda pair: pair[0][0])
     cuts = {d: size for d, size in zip(main, sizes, strict=True) if size < d.extent}
-    return _cut(program, cuts, model)
+    by_row = model.favoured if model.favoured and model.lanes_are_rows and model.favoured.summed else None
+    cycles = model.tasks(sizes) * model.task_cycles(tuple(sizes))
+    return dataclasses.replace(cut_into_tasks(program, cuts, by_row, model.innermost), cycles=cycles)
 
 
 class _Model:
@@ -174,9 +176,14 @@ class _Model:
         )
 
 
-def _cut(program: ir.TensorProgram, sizes: dict[Direction, int], model: _Model) -> Tiling:
+def cut_into_tasks(
+    program: ir.TensorProgram,
+    sizes: dict[Direction, int],
+    by_row: Direction | None = None,
+    contiguous: dict[ir.Buffer, int] | None = None,
+) -> Tiling:
+    """Along `by_row`, each row keeps its own share of a sum. `contiguous` is `Tiling.innermost` before the cut."""
     cuts = {d: Cut(d.extent, size, ir.Axis(-(-d.extent // size)), ir.Axis()) for d, size in sizes.items()}
-    by_row = model.favoured if model.favoured and model.lanes_are_rows and model.favoured.summed else None
     cut_of = {axis: cut for direction, cut in cuts.items() for axis in direction.axes}
     results, innermost = set(program.results), {}
     shares: dict[ir.Buffer, tuple[int, ...]] = {}
@@ -187,7 +194,7 @@ def _cut(program: ir.TensorProgram, sizes: dict[Direction, int], model: _Model) 
         whole = buffer in results or buffer in program.operands
         ahead = [cut for d, cut in cuts.items() if whole and buffer in d.summed and d is not by_row]
         own = {d.dimensions[buffer]: cut for d, cut in cuts.items() if buffer in d.dimensions}
-        shape, inner = list(buffer.shape), model.innermost.get(buffer)
+        shape, inner = list(buffer.shape), (contiguous or {}).get(buffer)
         spread = by_row is not None and buffer in by_row.summed
         if by_row and spread:
             inner = len(shape)
@@ -228,6 +235,4 @@ def _cut(program: ir.TensorProgram, sizes: dict[Direction, int], model: _Model) 
 
     body = ir.map_nests(program.body, cut_nest)
     operands, outputs = (tuple(moved(buffer)[0] for buffer in group) for group in (program.operands, program.results))
-    chosen = tuple(sizes.get(direction, direction.extent) for direction in model.directions)
-    cycles = model.tasks(chosen) * model.task_cycles(chosen)
-    return Tiling(ir.TensorProgram(operands, outputs, body), tuple(cuts.values()), innermost, shares, cycles)
+    return Tiling(ir.TensorProgram(operands, outputs, body), tuple(cuts.values()), innermost, shares)

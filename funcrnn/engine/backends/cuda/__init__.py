@@ -2,6 +2,7 @@
 
 `cuts` and `lanes` rewrite the program for one thread; `plan`, `layout` and `cost` spread it over the chip; `source` and
 `statements` write CUDA on top of the headers in kernel/; `nvrtc` compiles it; `arguments` and `launch` call it.
+The steps that no row program can hold are for the general kernel, in tensors/.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from funcrnn.engine.backends import installed
 from funcrnn.engine.backends.cuda import nvrtc
 from funcrnn.engine.backends.cuda.arguments import as_results, operand_arrays, result_shapes
+from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.backends.cuda.source import source_of
 from funcrnn.engine.program.rows import Operands, Results
@@ -17,23 +20,39 @@ from funcrnn.engine.program.rows import Operands, Results
 TARGET = installed.TARGETS["cuda"]
 
 
+class Grid(NamedTuple):
+    """How a kernel is launched. `rows` and `steps` are its last two parameters."""
+
+    blocks: int
+    threads: int
+    shared_bytes: int
+    rows: int
+    steps: int
+    cluster: int = 1
+    cooperative: bool = False
+
+
 def launch(layout: KernelLayout, operands: Operands) -> Results:
-    """Compiles the kernel for the layout, and runs it as one custom call."""
-    team, cubin = layout.team, nvrtc.cubin_of(source_of(layout), layout.device.architecture)
-    sizes = {
-        "blocks": layout.teams(operands.rows) * team.blocks,
-        "threads": layout.threads,
-        "shared_bytes": layout.shared_bytes,
-        "cluster": team.blocks if team.scope == "cluster" else 1,
-        "rows": operands.rows,
-        "steps": operands.steps,
-    }
-    call = jax.ffi.ffi_call(TARGET, result_shapes(layout, operands.rows, operands.steps), vmap_method="sequential")
-    arrays = call(
-        *operand_arrays(layout, operands),
-        cubin=cubin,
-        digest=hashlib.sha256(cubin + str(layout.shared_bytes).encode()).hexdigest(),
-        cooperative=team.scope == "grid",
-        **{name: np.int64(size) for name, size in sizes.items()},
-    )
+    """Runs a row program in the kernel for this layout."""
+    shapes, grid = result_shapes(layout, operands.rows, operands.steps), grid_of(layout, operands)
+    arrays = call(source_of(layout), layout.device, grid, operand_arrays(layout, operands), shapes)
     return as_results(layout.lanes.program, arrays)
+
+
+def grid_of(layout: KernelLayout, operands: Operands) -> Grid:
+    team, blocks = layout.team, layout.teams(operands.rows) * layout.team.blocks
+    cluster, cooperative = team.blocks if team.scope == "cluster" else 1, team.scope == "grid"
+    return Grid(blocks, layout.threads, layout.shared_bytes, operands.rows, operands.steps, cluster, cooperative)
+
+
+def call(
+    source: str, device: Device, grid: Grid, arrays: Sequence[jax.Array], shapes: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[jax.Array]:
+    """Compiles a kernel, and runs it as one custom call."""
+    cubin = nvrtc.cubin_of(source, device.architecture)
+    return jax.ffi.ffi_call(TARGET, shapes, vmap_method="sequential")(
+        *arrays,
+        cubin=cubin,
+        digest=hashlib.sha256(cubin + str(grid.shared_bytes).encode()).hexdigest(),
+        **{name: size if name == "cooperative" else np.int64(size) for name, size in grid._asdict().items()},
+    )

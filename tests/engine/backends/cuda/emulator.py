@@ -12,12 +12,15 @@ import jax
 import numpy as np
 
 from funcrnn.engine.backends.cuda.arguments import as_results, operand_arrays, result_shapes
+from funcrnn.engine.backends.cuda.launch import grid_of
 from funcrnn.engine.backends.cuda.nvrtc import HEADERS
 from funcrnn.engine.backends.cuda.source import source_of
 
 SHIM = pathlib.Path(__file__).with_name("shim")
 COMPILER = ["c++", "-std=c++17", "-fPIC", "-fvisibility=hidden"]
-ENTRY = """extern "C" __attribute__((visibility("default"))) int launch(int blocks, int shared_bytes, void** values) {
+ENTRY = """extern "C" __attribute__((visibility("default")))
+int launch(int blocks, int cluster, int shared_bytes, void** values) {
+  shim::cluster_blocks = cluster;
   return shim::launch(loop, blocks, shared_bytes, values);
 }"""
 OUTCOMES = ("finished", "stuck", "bad address")
@@ -27,8 +30,14 @@ ONE_AT_A_TIME = threading.Lock()
 
 def emulate(layout, operands, edit=lambda source: source):
     """Stands in for `launch`, and is traceable like it. `edit` may change the source first."""
-    rows, steps = operands.rows, operands.steps
-    library, shapes = _build(edit(source_of(layout)) + ENTRY), result_shapes(layout, rows, steps)
+    shapes, grid = result_shapes(layout, operands.rows, operands.steps), grid_of(layout, operands)
+    arrays = emulate_call(edit(source_of(layout)), layout.device, grid, operand_arrays(layout, operands), shapes)
+    return as_results(layout.lanes.program, arrays)
+
+
+def emulate_call(source, _device, grid, operands, shapes):
+    """Stands in for `launch.call`."""
+    library, rows, steps = _build(source + ENTRY), grid.rows, grid.steps
 
     def run(*arrays):
         buffers = [_guarded(like) for like in (*arrays, *shapes)]
@@ -37,13 +46,12 @@ def emulate(layout, operands, edit=lambda source: source):
         values = [*(ctypes.c_void_p(a.ctypes.data) for _, a in buffers), ctypes.c_int(rows), ctypes.c_int(steps)]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         with ONE_AT_A_TIME:
-            outcome = library.launch(layout.teams(rows) * layout.team.blocks, layout.shared_bytes, pointers)
+            outcome = library.launch(grid.blocks, grid.cluster, grid.shared_bytes, pointers)
         assert OUTCOMES[outcome] == "finished", OUTCOMES[outcome]
         assert all((whole[:GUARD] == 255).all() and (whole[-GUARD:] == 255).all() for whole, _ in buffers)
         return [array for _, array in buffers[len(arrays) :]]
 
-    arrays = jax.pure_callback(run, shapes, *operand_arrays(layout, operands), vmap_method="sequential")
-    return as_results(layout.lanes.program, arrays)
+    return jax.pure_callback(run, shapes, *operands, vmap_method="sequential")
 
 
 def _guarded(like):

@@ -34,7 +34,7 @@ def bodies_of(node: GraphNode) -> list[StepGraph]:
         return [_own_loop(node.primitive, p["loop"], tuple(var.aval for var in node.inputs))]
     if node.name == "cond":
         platforms = p.get("branches_platforms")
-        jaxprs = [p["branches"][_for_cpu(platforms)]] if platforms else p["branches"]
+        jaxprs = [p["branches"][_branch_for("cpu", platforms)]] if platforms else p["branches"]
     elif node.name == "while":
         jaxprs = [p["cond_jaxpr"], p["body_jaxpr"]]
     else:
@@ -47,8 +47,20 @@ def _own_loop(primitive: Any, loop: Loop, avals: tuple[Any, ...]) -> StepGraph:
     return opened(trace(primitive.in_plain_jax(loop), avals))
 
 
-def _for_cpu(platforms: Sequence[Any]) -> int:
-    return next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+def differs_from_cpu(graph: StepGraph, platform: str) -> GraphNode | None:
+    """A `lax.platform_dependent` that takes another branch there than the CPU's, which is the one that is lowered."""
+    for node in graph.nodes:
+        platforms = node.params.get("branches_platforms")
+        if platforms and _branch_for(platform, platforms) != _branch_for("cpu", platforms):
+            return node
+        for body in bodies_of(node) if node.name in RULES else ():
+            if found := differs_from_cpu(body, platform):
+                return found
+    return None
+
+
+def _branch_for(platform: str, platforms: Sequence[Any]) -> int:
+    return next((i for i, names in enumerate(platforms) if names is None or platform in names), -1)
 
 
 def _temporary(var: Var) -> Value:

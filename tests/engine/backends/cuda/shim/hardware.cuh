@@ -20,8 +20,24 @@
 #define KERNEL(threads) static void
 
 using std::ceil, std::cos, std::erf, std::erfc, std::exp, std::expm1, std::fabs, std::floor, std::log, std::log1p;
-using std::pow, std::sin, std::sqrt, std::tanh;
-inline real rsqrt(real x) { return 1 / sqrt(x); }
+using std::pow, std::signbit, std::sin, std::sqrt, std::tanh;
+
+// What CUDA's library has beyond that of C++.
+inline float rsqrt(float x) { return 1 / sqrt(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline int __popcll(uint64_t a) { return __builtin_popcountll(a); }
+inline int __clzll(uint64_t a) { return a ? __builtin_clzll(a) : 64; }
+
+inline double erfinv(double a) {
+  const double size = fabs(a);
+  if (!(size < 1)) return size == 1 ? a * INFINITY : NAN;
+  double x = 0;  // Newton's steps approach the root from below.
+  for (int i = 0; i < 60; ++i) x += (size < 0.5 ? size - erf(x) : erfc(x) - (1 - size)) * exp(x * x) / M_2_SQRTPI;
+  return std::copysign(x, a);
+}
+inline float erfinvf(float a) { return erfinv(a); }
 
 constexpr unsigned MOST_POLLS = 100000;
 
@@ -65,6 +81,7 @@ struct Thread {
 
 static std::vector<Block> blocks;
 static std::vector<Barrier> clusters;
+static int cluster_blocks;
 static std::function<void()> kernel;
 static Thread* current;
 static ucontext_t scheduler;
@@ -123,7 +140,7 @@ inline Outcome run(int block_count, int shared_bytes, std::function<void()> body
   outcome = FINISHED;
   blocks.assign(block_count,
                 {std::vector<Chunk>(shared_bytes / 16, {{0x7fff7fff, 0x7fff7fff, 0x7fff7fff, 0x7fff7fff}})});
-  clusters.assign(block_count / BLOCKS, {});
+  clusters.assign(block_count / cluster_blocks, {});
   std::vector<Thread> threads(block_count * THREADS);
   for (size_t i = 0; i < threads.size(); ++i) start(threads[i], i / THREADS, i % THREADS);
   std::mt19937 random;
@@ -163,7 +180,9 @@ inline int thread_index() { return shim::current->index; }
 inline int block_index() { return shim::current->block; }
 inline int block_count() { return shim::blocks.size(); }
 inline void sync_block() { shim::wait(shim::blocks[block_index()].barrier, THREADS); }
-inline void sync_cluster() { shim::wait(shim::clusters[block_index() / BLOCKS], BLOCKS * THREADS); }
+inline void sync_cluster() {
+  shim::wait(shim::clusters[block_index() / shim::cluster_blocks], shim::cluster_blocks * THREADS);
+}
 inline void give_up() { shim::fail(shim::STUCK); }
 inline float as_float(unsigned bits) { return shim::bits_as<float>(bits); }
 inline unsigned as_bits(float x) { return shim::bits_as<unsigned>(x); }
@@ -272,7 +291,7 @@ inline bool phase_has_ended(int counter, unsigned parity) {
 }
 
 inline void store_to_peer(int peer, int byte, const Chunk& c, int counter) {
-  const int block = block_index() / BLOCKS * BLOCKS + peer;
+  const int block = block_index() / shim::cluster_blocks * shim::cluster_blocks + peer;
   shim::in_block<Chunk>(block, byte) = c;
   shim::count(shim::in_block<shim::Counter>(block, counter), -16);
 }
