@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "engine": {"atomic"},
     "sequence": {"built_in", "cell", "display", "retiming", "handwritten", "engine"},
     "optim": {"cell"},
-    "interop": {"cell", "display", "retiming", "layers", "cells", "compose", "sequence", "atomic"},
+    "interop": {"built_in", "cell", "display", "retiming", "layers", "cells", "compose", "sequence", "atomic"},
 }
 # Each of these may import any room above but the engine, and those before it here.
 ON_TOP = ["testing", "plot", "train", "__init__", "cli", "__main__"]

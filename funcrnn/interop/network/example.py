@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -145,18 +145,23 @@ def _inferred(layer: Layer, params: Params, known: Signature) -> PyTree:
     return found
 
 
-def _one_input(fits: Any, sizes: list[int]) -> InputType | None:
+def _one_input(fits: Callable[[InputType], bool], sizes: list[int]) -> InputType | None:
+    def vector(widths: list[int], space: int = 0) -> InputType | None:
+        """A width of 1 comes last, since it also fits wherever it broadcasts."""
+        candidates = (InputType((*[None] * space, width)) for width in dict.fromkeys(widths) if width != 1)
+        narrow, wide = (InputType((*[None] * space, width)) for width in (1, max(widths, default=1) + 1))
+        found = next(filter(fits, candidates), None)
+        if (found and not fits(wide)) or not fits(narrow):
+            return found
+        return InputType((None,) * (space + 1)) if found or fits(wide) else narrow
+
     joined = sorted({a - b for a in sizes for b in sizes if a > b})  # where the input is joined to a state
-    for space in range(4):
-        if space == 1 and (scalars := [x for x in (InputType(()), InputType((), np.int32)) if fits(x)]):
-            return scalars[0]
-        for candidates in ([*sizes, 1], [*joined[:_MAX_TRIALS], *range(2, 17)] if not space else []):
-            widths = [width for width in dict.fromkeys(candidates) if fits(InputType((*[None] * space, width)))]
-            if 1 in widths and fits(InputType((*[None] * space, max(candidates) + 1))):
-                return InputType((None,) * (space + 1))
-            if widths:  # a width of 1 also fits wherever it broadcasts
-                return InputType((*[None] * space, min({*widths} - {1}, default=1)))
-    return None
+    return (
+        vector(sizes)
+        or next(filter(fits, [InputType(()), InputType((), np.int32)]), None)
+        or vector([*joined[:_MAX_TRIALS], *range(2, 17)])
+        or next(filter(None, (vector(sizes, space) for space in (1, 2, 3))), None)
+    )
 
 
 def _sizes(tree: PyTree) -> Iterator[int]:

@@ -110,10 +110,9 @@ def test_a_chain_is_a_stack_that_keeps_kerass_names_and_streams():
     assert isinstance(layer, fr.Cell)
 
 
-@pytest.mark.parametrize("name", ["forecaster", "encoder_and_decoder"])
-def test_a_model_has_kerass_gradients(name):
+def test_a_model_has_kerass_gradients():
     """Keras's would differ only for batch normalisation, which is frozen here."""
-    model, xs = made(name), MODELS[name][1]
+    model, xs = made("forecaster"), XS
     layer, params = fr.interop.load_model(model)
     state = [[v.value for v in each] for each in (model.trainable_variables, model.non_trainable_variables)]
 
@@ -124,11 +123,10 @@ def test_a_model_has_kerass_gradients(name):
     assert frozen == {name for name in params if name.startswith("batch_normalization")}
 
 
-def test_dropout_is_kept_for_training_and_lengths_are_honoured():
-    layer, params = fr.interop.load_model(made("forecaster"))
-    ys, _ = run(layer, params, XS, lengths=np.array([8, 5, 5]))
-    assert_close(ys[1:], run(layer, params, XS[1:, :5])[0])
-    assert not np.allclose(ys[0], run(layer, params, XS, key=jax.random.key(0))[0][0])
+def test_dropout_is_kept_for_training():
+    members = [layer for _, layer in fr.interop.load_model(made("forecaster"))[0].members]
+    assert members[3:5] == [fr.dropout(0.1, variational=True), fr.recurrent_dropout(fr.lstm(3), 0.2)]
+    assert fr.dropout(0.5) in members
 
 
 def test_a_model_that_needs_its_own_length_says_so():

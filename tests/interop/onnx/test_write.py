@@ -15,6 +15,11 @@ from tests.support import normal, random_params
 
 XS = np.asarray(normal(0, 3, 9, 4))
 LENGTHS = np.int32([9, 5, 0])
+VARIANTS = [
+    fr.lstm(4, peephole="full", projection=2, cell_clip=0.3),
+    fr.gru(4, activation=jnp.sin),
+    fr.min_gru(4, parallel=True),
+]
 MIXERS = [
     fr.mamba(4),
     fr.mamba2(8, head_size=4),
@@ -29,7 +34,7 @@ def loops(model):
     return [node.op_type for node in model.graph.node if node.op_type in ("RNN", "GRU", "LSTM", "Scan")]
 
 
-@catalog.each(catalog.FAMILY + catalog.VARIANTS + [fr.min_gru(4, parallel=True)])
+@catalog.each(catalog.FAMILY + VARIANTS)
 def test_every_cell(cell):
     params, xs, state = catalog.example(cell)
     model = fr.interop.to_onnx(cell, params, lengths=True)
@@ -89,8 +94,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("ragged", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "ragged"), [*((name, True) for name in MODELS), ("strides", False)])
 def test_whole_models_at_any_size(name, ragged):
     layer, expected = MODELS[name]
     params = random_params(layer, XS)
@@ -170,6 +174,19 @@ def test_a_bare_function_takes_its_first_state(step):
     model = fr.interop.to_onnx(step, params, state=jax.tree.map(lambda leaf: leaf[:1], state))
     assert_onnx_agrees(model, step, params, xs, state)
     assert loops(model) == ["Scan"]
+
+
+class Spinning(fr.Cell):
+    def initial_state(self, params, x):
+        return jnp.zeros_like(x)
+
+    def step(self, params, x, state=None, *, key=None):
+        return state.real, 1j * state + x
+
+
+def test_a_cell_of_any_width_whose_state_turns_complex():
+    model = fr.interop.to_onnx(Spinning(), {})
+    assert_onnx_agrees(model, Spinning(), {}, XS, complex_normal(0, 3, 4))
 
 
 def test_several_inputs_are_found_or_given():

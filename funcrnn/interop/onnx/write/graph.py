@@ -65,6 +65,8 @@ class OnnxGraph:
     def node_of(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
         """A node with `count` outputs. An input is a value, a name, a list of sizes, or a constant."""
         names, outputs = list(map(self._name_of, inputs)), [self.fresh(operator) for _ in range(count)]
+        if "name" in attributes:  # which must be unique too
+            attributes["name"] = self.fresh(attributes["name"]).removesuffix(":0")
         self.nodes.append(self.onnx.helper.make_node(operator, names, outputs, **attributes))
         return outputs
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.errors import InconclusiveDimensionOperation as Inconclusive
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State, members
 from funcrnn.compose.members import masked
 from funcrnn.interop.errors import Refusal, warn
@@ -126,7 +127,8 @@ def _with_free_length(export: Export, rows: int | None) -> Trace:
 def _trace(export: Export, xs: PyTree) -> Trace:
     lengths = jax.ShapeDtypeStruct(jax.tree.leaves(xs)[0].shape[:1], jnp.int32) if export.takes_lengths else None
     state = jax.eval_shape(export.first_state, xs) if export.takes_state else None
-    if state is not None and export.signature.state is None:  # whose types a step may promote
+    if state is not None and export.signature.state is None and not is_built_in(export.layer):
+        # A step may promote the types of its initial state, as from real to complex.
         last = jax.eval_shape(lambda xs: export(xs, None, None)[1], xs)
         state = last if jax.tree.structure(last) == jax.tree.structure(state) else state
     jaxpr, results = jax.make_jaxpr(export, return_shape=True)(xs, lengths, state)

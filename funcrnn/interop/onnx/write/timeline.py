@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import index_in_dim
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, members
 from funcrnn.compose.direction import Bidirectional
@@ -110,9 +111,10 @@ class OnnxTimeline(Unrolling):
         )
         results = []
         for direction, state in enumerate(states):
-            last = jax.tree.structure(state).unflatten(part[direction] for part in lasts)
+            last = jax.tree.structure(state).unflatten(index_in_dim(part, direction, 0, False) for part in lasts)
             # onnxruntime zeroes the state of a row with no steps.
-            results.append((ys[:, direction], last if self.mask is None else _where(self.mask.any(0), last, state)))
+            last = last if self.mask is None else _where(self.mask.any(0), last, state)
+            results.append((index_in_dim(ys, direction, 1, False), last))
         return results
 
 

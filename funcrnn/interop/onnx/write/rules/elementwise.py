@@ -76,7 +76,7 @@ def _convert(graph: OnnxGraph, out: Any, x: OnnxValue, *, new_dtype: Any) -> str
 def _operator(graph: OnnxGraph, out: list[Any], *operands: OnnxValue, call: OperatorCall) -> list[str]:
     remaining = iter(operands)
     inputs = [next(remaining) if each is ... else each for each in call.inputs]
-    stem = call.attributes.get("name", "constant")
+    stem = f"{call.attributes.get('name', call.operator)}.weights"
     inputs = [graph.constant(each, stem) if isinstance(each, np.ndarray) else each for each in inputs]
     return graph.node_of(len(out), call.operator, *inputs, **call.attributes)
 
