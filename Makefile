@@ -37,6 +37,7 @@ oldest:
 # `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.
 fuzz: $(VENV)/.group-test
 	$(BIN)/python -m tests.engine.fuzz --count 5000 $(FUZZ_FLAGS)
+	$(BIN)/python -m tests.engine.backends.cuda.tensors.fuzz
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check
@@ -58,7 +59,8 @@ package-check:
 gpu-check: $(if $(GPU_PYTHON),in-place,$(VENV)/.group-gpu)
 	export PYTHONPATH=. XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu; \
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -q -n auto --maxprocesses 12 --dist worksteal \
-		tests/sequence tests/engine tests/cells/test_contract.py && \
+		--ignore tests/engine/backends/c tests/sequence tests/engine tests/cells/test_contract.py && \
+	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_targets.py && \
 	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu.py
 
 in-place:

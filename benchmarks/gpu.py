@@ -196,13 +196,18 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> None:
-    arguments = parse_arguments()
+def machine() -> str:
+    """The GPU and the libraries. Ends the run if there is no GPU."""
     if jax.default_backend() != "gpu" or not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU that both JAX and PyTorch can use.")
     warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
     versions = f"JAX {jax.__version__}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{jax.devices()[0].device_kind}, {versions}. Milliseconds, forward and backward.\n")
+    return f"{jax.devices()[0].device_kind}, {versions}"
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print(f"{machine()}. Milliseconds, forward and backward.\n")
     heads = ["cell", "type", "B, T, D, H", *CONTENDERS, *(f"{slow} / {fast}" for slow, fast in RATIOS), "error"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|", flush=True)
     results, wrong = {}, []
