@@ -7,6 +7,11 @@ DEMO_STEPS ?= 400
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 OLDEST_TESTS ?= tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
+GENERATED_TESTS := $(addprefix tests/engine/,backends/c/test_programs.py backends/c/test_arithmetic.py \
+	backends/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
+SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so $(BIN)/python
 # `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX.
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
@@ -71,14 +76,17 @@ in-place:
 bench: $(VENV)/.group-bench
 	$(BIN)/python benchmarks/cpu.py --chart docs/performance.svg
 
-# Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC and CMake.
+# Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC, Clang, CMake.
+# Clang's generated code calls GCC's libraries, which have the same interface as its own.
 sanitize: $(VENV)/.group-test
 	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so \
-	$(BIN)/python -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
+	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
+	set -e; for compiler in gcc clang; do \
+		export CC="$$compiler -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"; \
+		$(SANITIZED) -m pytest -q -s --fail-on-skip $(GENERATED_TESTS) -k 'not (avx2 or sse2 or clang)'; \
+		$(SANITIZED) -m tests.engine.fuzz --backend compiled --count 100; \
+	done
 
 # Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user or their like.
 arm-check: $(VENV)/.group-test

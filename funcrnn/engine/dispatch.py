@@ -35,6 +35,7 @@ NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
 PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
 UNTRIED = 'the general kernel has never run on a GPU, so only backend="fused" and backend="compiled" pick it'
+_warned: set[str] = set()
 
 
 class Choice(NamedTuple):
@@ -132,6 +133,8 @@ def describe(loop: Loop | str, platform: str, obstacle: str | None) -> Paths:
 
 def side_effects(body: StepGraph) -> str:
     node = next(node for node in body.nodes if node.effects)
+    if all(type(effect).__name__ == "NamedAxisEffect" for effect in node.effects):
+        return at_line(node, f"`{node.name}` works across a named axis", advice="move it out of the loop if you can")
     return at_line(node, "the step has side effects", advice="return the values instead, and use them after the loop")
 
 
@@ -302,7 +305,9 @@ def _rows(lowering: RowLowering) -> int:
     return loop.rows * math.prod(level.size for level in merged)
 
 
-@functools.cache
 def _warn_once(missing: str) -> str:
-    warnings.warn(f"funcrnn runs on lax.scan, which is slower than its fused loop: {missing}", stacklevel=1)
+    """Once in a process: a compiler that fails words its message anew for each loop."""
+    if not _warned:
+        _warned.add(missing)
+        warnings.warn(f"funcrnn runs on lax.scan, which is slower than its fused loop: {missing}", stacklevel=1)
     return missing

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from funcrnn.engine import dispatch
-from funcrnn.engine.autodiff.derivative import Derivative
+from funcrnn.engine.autodiff.derivative import Derivative, NoGradient
 from funcrnn.engine.autodiff.sparsity import moving_operands
 from funcrnn.engine.autodiff.tangents import tangent_loop, with_tangents
 from funcrnn.engine.backends.scan import scan
@@ -115,6 +115,8 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     wrt = moving_operands(loop, [not isinstance(tangent, ad.Zero) for tangent in tangents])
     try:
         derivative = dispatch.differentiate(loop, wrt)
+    except NoGradient:
+        return _jvp_of(_on_scan(loop), primals, tangents)
     except ClosesOverTracer as reason:
         if loop.backend in dispatch.NATIVE:
             raise dispatch.refusal(loop.backend, str(reason)) from None
@@ -149,8 +151,20 @@ def _outermost_map(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple
     return operands, Mapped(pick(operands, mapped)[0].shape[0], mapped)
 
 
+def _is_sharded(operands: Sequence[Any], level: Mapped) -> bool:
+    """Whether the mapped axis is sharded explicitly, which the types of a loop's results cannot say."""
+    return any(any(jax.typeof(a).sharding.spec) for a in pick(operands, level.operands))
+
+
+def _mapped_by_jax(function: FlatFunction, operands: Sequence[Any], level: Mapped) -> tuple[list[Any], list[int]]:
+    results = list(jax.vmap(function, [0 if on else None for on in level.operands])(*operands))
+    return results, [0] * len(results)
+
+
 def _loop_batch(operands: Sequence[Any], axes: Sequence[int | None], *, loop: Loop) -> tuple[list[Any], list[int]]:
     operands, level = _outermost_map(operands, axes)
+    if _is_sharded(operands, level):
+        return _mapped_by_jax(_on_scan(loop), operands, level)
     loop = dataclasses.replace(loop, maps=(level, *loop.maps))
     results = loop_p.bind(*operands, loop=loop) if level.size else [zeros(aval) for aval in loop.result_avals()]
     return results, [0] * len(results)
@@ -206,6 +220,8 @@ def _tangent_batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, derivative: Derivative, maps: tuple[Mapped, ...]
 ) -> tuple[list[Any], list[int]]:
     operands, level = _outermost_map(operands, axes)
+    if _is_sharded(operands, level):
+        return _mapped_by_jax(functools.partial(_tangents, derivative=derivative, maps=maps), operands, level)
     results = tangent_p.bind(*operands, derivative=derivative, maps=(level, *maps))
     return results, [0] * len(results)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,25 +14,26 @@ import jax.numpy as jnp
 
 from funcrnn.engine import dispatch
 from funcrnn.engine.run import EMPTY
-from funcrnn.engine.trace.graph import GraphNode, StepGraph
+from funcrnn.engine.trace.graph import GraphNode
 from funcrnn.engine.trace.jaxprs import graph_of, scan_counts, trace_program
 from funcrnn.engine.trace.loop import Loop
 
-
-@dataclasses.dataclass(frozen=True)
-class _Traced:
-    """A `scan` node, which equals another if JAX took its body from its cache of traces."""
-
-    identity: tuple[Any, ...]
-    node: GraphNode = dataclasses.field(compare=False)
+# For each body, for as long as JAX keeps it in its cache of traces.
+_LOOPS: weakref.WeakKeyDictionary[Any, dict[Hashable, Loop | str]] = weakref.WeakKeyDictionary()
 
 
 class UserScan:
     """A call of `lax.scan`, traced once."""
 
     def __init__(self, call: Callable[[], Any], backend: str) -> None:
+        def traced_results() -> list[Any]:
+            leaves, self._structure = jax.tree.flatten(call())
+            # `lax.scan` hands back a carry that never changes as it was given, so that it stays concrete.
+            self._concrete = [None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+            return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
         self._backend = backend
-        self._graph, self._captured, self._results = trace_program(call)
+        self._graph, self._captured = trace_program(traced_results)
         self._node = next((node for node in self._graph.nodes if node.name == "scan"), None)
 
     def __call__(self, around: Callable[[Loop, Callable[..., Any], Sequence[Any]], Sequence[Any]] | None = None) -> Any:
@@ -64,7 +65,8 @@ class UserScan:
                     else run(own.params["length"], *operands)
                 )
             values.update(zip(own.outputs, results, strict=True))
-        return self._results.unflatten(jnp.asarray(values.get(var, var.constant)) for var in self._graph.outputs)
+        made = (values[var] if var in values else jnp.asarray(var.constant) for var in self._graph.outputs)
+        return self._structure.unflatten(next(made) if leaf is None else leaf for leaf in self._concrete)
 
     def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:
         return dispatch.describe(self._loop(platform), platform, obstacle)
@@ -73,17 +75,19 @@ class UserScan:
         """The loop, or the reason why `lax.scan` itself runs."""
         if (node := self._node) is None:
             return EMPTY
-        identity = node.params["jaxpr"], node.params["length"], node.params["reverse"], scan_counts(node)
-        return _loop_of(_Traced(identity, node), self._backend, platform, os.environ.get("CC"))
+        known, avals = _LOOPS.setdefault(node.params["jaxpr"], {}), tuple(var.aval for var in node.inputs)
+        key = avals, node.params["length"], node.params["reverse"], self._backend, platform, os.environ.get("CC")
+        if key not in known:
+            known[key] = _loop_of(node, self._backend, platform)
+        return known[key]
 
 
-@functools.lru_cache(maxsize=128)
-def _loop_of(traced: _Traced, backend: str, platform: str, _compiler: str | None) -> Loop | str:
-    node = traced.node
+def _loop_of(node: GraphNode, backend: str, platform: str) -> Loop | str:
     if backend == "scan":
         return 'backend="scan" was asked for'
-    if node.effects:
-        return dispatch.side_effects(StepGraph((), (*graph_of(node.params["jaxpr"]).nodes, node), ()))
+    body = graph_of(node.params["jaxpr"])
+    if body.effects:
+        return dispatch.side_effects(body)
     avals = [var.aval for var in (*node.inputs, *node.outputs)]
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return "it works on something other than arrays"

@@ -122,6 +122,19 @@ def setting_one_element(p, xs, h, **options):
 
 
 @case
+def a_lone_row_with_padding_outside_the_step_s_domain(p, xs, h, **options):
+    def step(p, x, state):
+        new = (jnp.log(x / (1 - x)) + state[0] * p["w"][0]).at[:, np.array([-1, 1])]
+        new = new.multiply(state[1][:, :2], unique_indices=True)
+        return new, (jnp.tanh(new), 0.6 * state[1] + jnp.sin(new))
+
+    def loss(p, xs):
+        return weighted_sum(fr.unroll(step, p, xs, (h[:1], h[1:2]), lengths=[1], checkpoint=2, **options)[1])
+
+    return jax.grad(loss, (0, 1))(p, jax.nn.sigmoid(xs[:1]).at[:, 1:].set(-1e30))
+
+
+@case
 def transposing_the_backward_pass(p, xs, h, **options):
     _, pull_back = jax.vjp(lambda xs: fr.unroll(lambda *a: twice(recur(*a)), p, xs, h, **options)[0], xs)
     return jax.linear_transpose(pull_back, xs)((xs,))

@@ -24,6 +24,10 @@ RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]
 """Each y's axis of rows, if that is known, and whether the step is known to keep its rows apart."""
 
 
+class NoGradient(Exception):
+    """JAX has no reverse-mode derivative of the step, as with a `while_loop`. It may still have a forward-mode one."""
+
+
 class Derivative:
     """The derivative of `loop` with respect to the operands marked in `wrt`, which include every carry that they reach.
 
@@ -99,7 +103,12 @@ class Derivative:
 
         body = self.loop.body
         cotangents = [reshaped(var.aval, var.shape) for var in pick(body.outputs, self.inexact)]
-        return trace(joint, [*(var.aval for var in body.inputs), *cotangents])
+        try:
+            return trace(joint, [*(var.aval for var in body.inputs), *cotangents])
+        except (ValueError, NotImplementedError, AssertionError) as error:
+            if step is not body:  # a fault in a hand-written pass
+                raise
+            raise NoGradient(str(error)) from error
 
     def _choose_residuals(self, carry: list[Var], xs: list[Var]) -> list[Var]:
         joint = self._joint

@@ -42,11 +42,11 @@ def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> t
     return _from_jaxpr(closed.jaxpr, variables, tuple(captured)), list(captured.values())
 
 
-def trace_program(function: Callable[[], Any]) -> tuple[StepGraph, list[Any], Any]:
-    """The graph of a function of no arguments, all that it closes over, and the structure of its results."""
-    closed, results = jax.make_jaxpr(function, return_shape=True)()
+def trace_program(function: Callable[[], Sequence[Any]]) -> tuple[StepGraph, list[Any]]:
+    """The graph of a flat function of no arguments, and all that it closes over."""
+    closed = jax.make_jaxpr(function)()
     variables = tuple(Var(var.aval) for var in closed.jaxpr.constvars)
-    return _from_jaxpr(closed.jaxpr, variables, variables), list(closed.consts), jax.tree.structure(results)
+    return _from_jaxpr(closed.jaxpr, variables, variables), list(closed.consts)
 
 
 def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:

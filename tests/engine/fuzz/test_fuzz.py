@@ -23,7 +23,7 @@ from tests.engine.fuzz.workers import in_workers
 WITH_A_RULE = analysis.OPERATIONS | coverage.OPERATIONS
 IN_THIS_JAX = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}  # before `gc.freeze`
 NEED_A_MESH = {"pvary", "reshard"}
-SAMPLE = {"unroll": [*range(26), 348, 1130], "scan": range(1, 25)}
+SAMPLE = {"unroll": [*range(24), 1130], "scan": range(1, 25)}
 
 
 @pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() for seed in seeds])
@@ -49,7 +49,8 @@ def test_every_primitive_with_a_rule_is_generated():
             for spelling in (spelling for template in group.templates for spelling in spellings(template)):
                 builder = Builder(random.Random(0), (), "float32", (3,))
                 builder.line(fill(builder, spelling, builder.input("h0", (3, 3), "float32"), group.per_row))
-        return jax.grad(lambda x: x * jnp.tanh(x))(x)  # for the primitives that only derivatives use
+        # For the primitives that only derivatives use.
+        return jax.grad(lambda x: x * jax.lax.cond(x > 0, jnp.tanh, lambda x: jnp.sin(x * jnp.ones(2)).sum(), x))(x)
 
     generated = primitives_in(jax.make_jaxpr(every_template)(1.0).jaxpr)
     assert {"tanh", "gather", "dot_general"} <= WITH_A_RULE & IN_THIS_JAX

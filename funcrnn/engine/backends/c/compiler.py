@@ -55,6 +55,8 @@ class Compiler:
                 code, library = pathlib.Path(folder, "loop.c"), pathlib.Path(folder, "loop.so")
                 code.write_text(source, "ascii")
                 _run((*self.command, "-shared", "-fPIC", str(code), "-o", str(library), "-lm"))
+                if not library.is_file():
+                    raise CompilerError(f"the C compiler {self.command[0]!r} wrote no library")
                 return library.read_bytes()
         except OSError as error:
             raise CompilerError(f"the C compiler has nowhere to work: {error}") from None

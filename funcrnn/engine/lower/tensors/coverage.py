@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from funcrnn.engine.lower.rows.rules.products import check_algorithm
 from funcrnn.engine.lower.tensors.rewrites import complex as complex_numbers
-from funcrnn.engine.lower.tensors.rewrites import linalg, ordering, random
+from funcrnn.engine.lower.tensors.rewrites import linalg, ordering, precision, random
 from funcrnn.engine.lower.tensors.rules import control, elementwise, indexing, rearranging, reductions
 from funcrnn.engine.lower.tensors.types import NARROW_FLOATS, is_key, parts_of
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode
 
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}
-REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **random.REWRITES}
+REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **precision.REWRITES, **random.REWRITES}
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
 _MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty", "empty2"}

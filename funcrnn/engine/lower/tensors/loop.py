@@ -105,7 +105,8 @@ class TensorLowering:
                     step(_time(number, not loop.reverse), [*self._replayed, *following_replayed], known)
         elif snapshots:
             with self._chunks(reverse=False) as chunk:
-                self._write([state[self._carry.index(var)] for var in self._snapshots], _rows(snapshots, chunk))
+                # Under `vmap` a snapshot has a copy for each member, even of a state that they share.
+                self._write(b.run(loop.body.between(self._carry, self._snapshots), state), _rows(snapshots, chunk))
                 with self._steps_of(chunk, reverse=False) as (_, number):
                     step(_time(number, loop.reverse))
         else:

@@ -84,7 +84,7 @@ class GraphLowering(Builder):
     ) -> list[Value]:
         tensors = control.flat(operands)
         types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)
-        key = rewrite, node.name, frozen(dict(node.params)), types, tuple(map(len, operands))
+        key = rewrite, node.name, frozen(dict(node.params)), types, tuple(map(len, operands)), node.outputs[0].dtype
         if key not in self._rewritten:
 
             def function(*arrays: jax.Array) -> list[jax.Array]:

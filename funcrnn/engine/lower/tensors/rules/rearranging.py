@@ -68,6 +68,10 @@ def padded(b: Builder, a: Tensor, fill: Tensor, config: Sequence[Sequence[int]])
     return a
 
 
+def _reshape_in_order(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
+    return reshaped(b, transposed(a, node.params["dimensions"]), node.outputs[0].shape)
+
+
 def _stack(b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
     axis = node.params["axis"]
     return joined([reshaped(b, a, replaced(node.outputs[0].shape, axis, 1)) for a in tensors], axis)
@@ -109,6 +113,7 @@ _VIEWS = frozenset({*IDENTITIES, "broadcast_in_dim", "squeeze", "transpose", "sl
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(IDENTITIES, lambda _, __, *tensors: list(tensors)),
     **dict.fromkeys(("reshape", "squeeze"), lambda b, node, a: reshaped(b, a, node.outputs[0].shape)),
+    "reshape[dimensions]": _reshape_in_order,
     "broadcast_in_dim": _broadcast,
     "transpose": lambda _, node, a: transposed(a, node.params["permutation"]),
     "slice": _slice,
