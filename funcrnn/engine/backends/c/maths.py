@@ -107,7 +107,11 @@ def _polynomial(x: Real, coefficients: Sequence[float]) -> Real:
 
 def _fitted(x: Real, function: Callable[[float], float], low: float, high: float, degree: int) -> Real:
     """The Chebyshev series of a smooth function, by Clenshaw's recurrence."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high)).coef
+    # NumPy's own fit loses two digits of a float64.
+    count = degree + 1
+    cosines = np.cos(np.outer(range(count), range(1, 2 * count, 2)) % (4 * count) * (math.pi / (2 * count)))
+    values = np.array([function((low + high + (high - low) * t) / 2) for t in cosines[1].tolist()])
+    series = [values.mean(), *(2 / count * math.fsum(row * (values - values.mean())) for row in cosines[1:])]
     t = x.fma(2 / (high - low), (low + high) / (low - high))
     twice, last, before = t + t, x.like(series[-1]), x.like(0)
     for coefficient in series[-2:0:-1]:
@@ -219,7 +223,7 @@ def log1p(x: Real) -> Real:
 def asinh(x: Real) -> Real:
     size, huge = abs(x), abs(x) > 1e9
     grown = size + size * size / (1 + size.fma(size, 1).apply("sqrt"))
-    return (log1p(where(huge, size, grown)) + where(huge, x.like(math.log(2)), 0)).signed_as(x)
+    return (log1p(where(huge, size - 1, grown)) + where(huge, x.like(math.log(2)), 0)).signed_as(x)
 
 
 def acosh(x: Real) -> Real:
@@ -358,8 +362,8 @@ def lgamma(x: Real) -> Real:
     reflected, z, factors, angle = _for_stirling(x)
     series = _polynomial(1 / (z * z), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z
     stirling = (z - 0.5).fma(log(z) - 1, series + (math.log(2 * math.pi) - 1) / 2)
-    product = math.prod(factors[1:], start=factors[0]) * where(reflected, math.pi / abs(sin(angle)), 1)
-    result = where(reflected, log(product) - stirling, stirling - log(product))
+    unreflected = stirling - log(math.prod(factors[1:], start=factors[0]))
+    result = where(reflected, log(math.pi / abs(sin(angle))) - unreflected, unreflected)
     return where(abs(x).apply("eq", math.inf), math.inf, where(x.apply("eq", 1) | x.apply("eq", 2), 0, result))
 
 

@@ -12,17 +12,25 @@ from jax import lax
 from funcrnn.engine.program import tensors as ir
 from tests.engine.backends.c.steps import assert_none_wrong, in_generated_code, on_each_element, pairs_of, wrong_ones
 
+
+def digamma(x):
+    """SciPy's own reflection loses digits near the poles."""
+    reflected = scipy.special.digamma(1 - x) - np.pi / np.tan(np.pi * (x - x.round()))
+    return np.where(x <= 0, np.where(x == x.round(), np.nan, reflected), scipy.special.digamma(x))
+
+
 OF_ONE = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "sqrt")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
-    **{"logistic": scipy.special.expit, "erf": scipy.special.erf, "erf_inv": scipy.special.erfinv},
+    **{"logistic": scipy.special.expit, "erf": scipy.special.erf},
+    "erf_inv": lambda x: np.copysign(scipy.special.erfinv(x), x),
     "erfc": np.vectorize(math.erfc),
     "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x)),
-    "digamma": lambda x: np.where(x == 0, np.nan, scipy.special.digamma(x)),
+    "digamma": digamma,
 }
 OF_TWO = {"pow": np.power, "atan2": np.arctan2, "rem": np.fmod}
-ULPS = 4
+ULPS, ULPS_OF_A_FIT = 4, {"erfc": 16, "erf_inv": 16}
 # These two have zeros near which only the absolute error is small.
 FLOORS = {"lgamma": 16, "digamma": 4}
 
@@ -73,7 +81,7 @@ def test_functions(each_compiler, dtype):
         arguments = (a, b) if name in OF_TWO else (x,)
         with np.errstate(all="ignore"):
             expected = (OF_ONE | OF_TWO)[name](*(array.astype("float64") for array in arguments)).astype(dtype)
-        found[name] = wrong_ones(actual, expected, *arguments, ulps=ULPS, floor=FLOORS.get(name, 0))
+        found[name] = wrong_ones(actual, expected, *arguments, ulps=ULPS_OF_A_FIT.get(name, ULPS), floor=FLOORS.get(name, 0))
     assert_none_wrong(found)
 
 

@@ -21,7 +21,7 @@ STEPS = SNAPSHOT_INTERVAL + 2
 
 def oscillators(w, s, x):
     s = jnp.stack([s[:, 1] + x, jnp.sin(s[:, 0] * w[0]) - w[1] * s[:, 1] / 4], -1) / 2
-    return s, s.max(-1)
+    return s, s.sum(-1)
 
 
 def dense(w, h, x):
