@@ -79,8 +79,8 @@ class Case:
         mapped = f"\n\nstep = jax.vmap(step, (None, 0, 0))  # over {self.batch[0]} rows" if self.by_row else ""
         return "\n    ".join(["def step(p, state, x):", *body]) + mapped
 
-    def step(self):
-        scope = dict(NAMES)
+    def step(self, **names):
+        scope = NAMES | names
         exec(self.source(), scope)
         return scope["step"]
 

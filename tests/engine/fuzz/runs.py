@@ -122,7 +122,8 @@ def program(case, run):
     """From the data to the values and the gradients, under the case's transformations."""
     options = case.options
     axes = {name: 0 if name in options.mapped else None for name in (*ARGUMENTS, "timing")}
-    step, run = case.step(), functools.partial(_with_key, run) if options.key else run
+    step = case.step(scan=jax.lax.scan) if run is on_lax_scan else case.step()
+    run = functools.partial(_with_key, run) if options.key else run
 
     def mapped(function):
         return jax.vmap(function, (axes,), axis_size=2 + case.seed % 2) if options.mapped else function

@@ -202,7 +202,7 @@ CONTROL = """
 lax.scan(lambda s, t: (jnp.sin(t + s / 2), jnp.cumsum(s) * t), {b}.ravel()[:{k}], jnp.resize({a}, <<9;12>>))[1] / 2
 lax.fori_loop(<<0;1>>, <<1;3;4>>, lambda t, s: jnp.<<tanh;sin>>(s * {w} + {b} / (1 + t)), {a})
 lax.fori_loop(0, {k}, lambda t, s: s.at[{to}t].add(0.5 * jnp.sin(s[{to}t - 1])), {a})
-lax.scan(lambda s, t: (jnp.tanh(t + s * {scalar}), s * t), {b}[0], {a}, reverse=<<True;False>>)[<<0;1>>]
+scan(lambda s, t: (jnp.tanh(t + s * {scalar}), s * t), {b}[0], {a}, reverse=<<True;False>>)[<<0;1>>]
 lax.cond(<<{flag}.ravel()[0];{scalar} > 0>>, lambda s: jnp.sin(s) * {w}, lambda s: s - {b}, {a})
 lax.switch({index}, [jnp.cos, lambda s: s * {b}, lambda s: s + {w}], {a})
 lax.while_loop(lambda s: s[0] < {index} % 4, lambda s: (s[0] + 1, s[1] * 3 + {j}), (0, {i}))[1]

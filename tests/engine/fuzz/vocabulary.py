@@ -1,11 +1,15 @@
 """The names that the source of a random step may use."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.random import threefry_prng_impl
+
+import funcrnn as fr
 
 
 @jax.custom_jvp
@@ -41,6 +45,7 @@ def noise(shape, dtype):
 fmuladd = getattr(lax, "fmuladd", lambda a, b, c: a * b + c)  # JAX 0.10 has none
 
 NAMES = {
+    "scan": functools.partial(fr.scan, backend="compiled"),
     **{"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd, "threefry": threefry_prng_impl},
     **{function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise)},
 }
