@@ -25,6 +25,9 @@ _LOOPS: weakref.WeakKeyDictionary[Any, dict[Hashable, Loop | str]] = weakref.Wea
 class UserScan:
     """A call of `lax.scan`, traced once."""
 
+    _structure: Any
+    _concrete: list[Any]
+
     def __init__(self, call: Callable[[], Any], backend: str) -> None:
         def traced_results() -> list[Any]:
             leaves, self._structure = jax.tree.flatten(call())
