@@ -13,7 +13,7 @@ import funcrnn as fr
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL
 from tests.support import ORACLE, UNOPTIMISED, assert_close, normal, value_and_gradients, weighted_sum
 
-STEPS = 2 * SNAPSHOT_INTERVAL + 3
+STEPS = 3 * SNAPSHOT_INTERVAL + 3
 DECAY, GAIN, FIRST, XS = (
     np.asarray(normal(i, *shape)) for i, shape in enumerate([(16,), (16,), (2, 16, 16), (STEPS, 2, 16)])
 )
@@ -44,7 +44,7 @@ def both(array):
 
 PROGRAMS = {
     "a short last chunk": lambda scan: gradient(scan, DECAY, GAIN, FIRST, XS),
-    "whole chunks": lambda scan: gradient(scan, DECAY, GAIN, FIRST, XS[: 2 * SNAPSHOT_INTERVAL]),
+    "whole chunks": lambda scan: gradient(scan, DECAY, GAIN, FIRST, XS[: 3 * SNAPSHOT_INTERVAL]),
     "reverse": lambda scan: gradient(scan, DECAY, GAIN, FIRST, XS, reverse=True),
     "vmap of the state's weights": lambda scan: jax.vmap(functools.partial(gradient, scan))(both(DECAY)),
     "vmap of what the state ignores": lambda scan: jax.vmap(lambda gain: gradient(scan, DECAY, gain))(both(GAIN)),

@@ -66,8 +66,9 @@ def test_complex_numbers_on_the_axes_and_far_from_one():
     def functions(x, y):
         z = lax.complex(x, y)
         results = {name: getattr(lax, name)(z) for name in ("sqrt", "log", "abs", "sign")} | {"inverse": 1 / z}
+        results["over infinity"] = z / lax.complex(abs(x) + INF, y)
         results["barrier"] = lax.optimization_barrier((x, z))[1]
-        # Adding one drops the sign of a zero, on which XLA's versions differ.
+        # XLA's versions differ in the signs of zeros.
         return {name: [jnp.where(part == 0, 1, part) for part in (a.real, a.imag)] for name, a in results.items()}
 
     assert_as_in_xla(functions, *pairs_of(np.float32([0, -0.0, 2, -3, 1e-15, -1e15, 1e30])), ulps=8)

@@ -364,7 +364,8 @@ def lgamma(x: Real) -> Real:
     stirling = (z - 0.5).fma(log(z) - 1, series + (math.log(2 * math.pi) - 1) / 2)
     unreflected = stirling - log(math.prod(factors[1:], start=factors[0]))
     result = where(reflected, log(math.pi / abs(sin(angle))) - unreflected, unreflected)
-    return where(abs(x).apply("eq", math.inf), math.inf, where(x.apply("eq", 1) | x.apply("eq", 2), 0, result))
+    pole = abs(x).apply("eq", math.inf) | (reflected & angle.apply("eq", 0))
+    return where(pole, math.inf, where(x.apply("eq", 1) | x.apply("eq", 2), 0, result))
 
 
 def digamma(x: Real) -> Real:

@@ -27,11 +27,9 @@ def _multiply(a: Pair, b: Pair, times: Callable[[Array, Array], Array] = jnp.mul
 def _divide(a: Pair, b: Pair) -> Pair:
     """Scaled, so that the squares neither overflow nor vanish."""
     scale = jnp.maximum(abs(b[0]), abs(b[1]))
-    real, imaginary = b[0] / scale, b[1] / scale
+    real, imaginary = (jnp.where(jnp.isinf(part), jnp.sign(part), part / scale) for part in b)
     size, product = real * b[0] + imaginary * b[1], _multiply(a, (real, -imaginary))
-    return jnp.where(scale == 0, a[0] / scale, product[0] / size), jnp.where(
-        scale == 0, a[1] / scale, product[1] / size
-    )
+    return [jnp.where(scale == 0, own / b[0], part / size) for own, part in zip(a, product, strict=True)]
 
 
 def _exp(a: Pair) -> Pair:
@@ -48,9 +46,10 @@ def _log(a: Pair) -> Pair:
 
 
 def _sqrt(a: Pair) -> Pair:
+    """As in XLA, the root of a negative number is the upper one, whatever the sign of its zero."""
     large = jnp.sqrt(jnp.hypot(*a) / 2 + abs(a[0]) / 2)
     small = jnp.where(large == 0, 0, abs(a[1]) / (2 * large))
-    return jnp.where(a[0] >= 0, large, small), jnp.copysign(jnp.where(a[0] >= 0, small, large), a[1])
+    return jnp.where(a[0] >= 0, large, small), jnp.where(a[0] >= 0, small, large) * jnp.where(a[1] < 0, -1, 1)
 
 
 def _tanh(a: Pair) -> Pair:
