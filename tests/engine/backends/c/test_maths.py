@@ -81,7 +81,9 @@ def test_functions(each_compiler, dtype):
         arguments = (a, b) if name in OF_TWO else (x,)
         with np.errstate(all="ignore"):
             expected = (OF_ONE | OF_TWO)[name](*(array.astype("float64") for array in arguments)).astype(dtype)
-        found[name] = wrong_ones(actual, expected, *arguments, ulps=ULPS_OF_A_FIT.get(name, ULPS), floor=FLOORS.get(name, 0))
+        found[name] = wrong_ones(
+            actual, expected, *arguments, ulps=ULPS_OF_A_FIT.get(name, ULPS), floor=FLOORS.get(name, 0)
+        )
     assert_none_wrong(found)
 
 
