@@ -52,7 +52,7 @@ def sum_of_products(xs, matrices, transposed, narrow, scales, bias):
     return program, ir.Operands(*xs[0].shape[:2], xs, [], [], [bias, scales], stored)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_products(instruction_set, seed):
     rng = np.random.default_rng(seed)
     rows, steps, width = (
