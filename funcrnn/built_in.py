@@ -11,8 +11,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.core
 import numpy as np
+
+from funcrnn.values import is_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 _may_compile_cache: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -50,7 +51,7 @@ def compiled_outside_jit(step: Step) -> Step:
 def _has_values(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biufc" and leaf.dtype.isnative
-    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+    return isinstance(leaf, jax.Array) and not is_traced(leaf)
 
 
 def _may_compile(layer: Any) -> bool:

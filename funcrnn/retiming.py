@@ -18,6 +18,7 @@ from jax import Array
 
 from funcrnn.cell import PyTree, Timeline
 from funcrnn.display import describe
+from funcrnn.values import by_row, over_features
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,9 +125,8 @@ def final_step(timeline: Timeline, ys: PyTree, *, flip: bool = False) -> PyTree:
         if mask is None:
             return jax.lax.index_in_dim(values, 0 if reverse else length - 1, axis)
         times = jnp.argmax(mask if reverse else jnp.flip(mask, axis), axis, keepdims=True)
-        features = tuple(range(2, values.ndim))
-        taken = jnp.take_along_axis(values, jnp.expand_dims(times if reverse else length - 1 - times, features), axis)
-        return jnp.where(jnp.expand_dims(mask.any(axis, keepdims=True), features), taken, jnp.zeros((), y.dtype))
+        taken = jnp.take_along_axis(values, over_features(times if reverse else length - 1 - times, values), axis)
+        return by_row(mask.any(axis, keepdims=True), taken, jnp.zeros((), y.dtype))
 
     return jax.tree.map(final, ys)
 

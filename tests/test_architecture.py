@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "atomic": set(),
     "display": set(),
     "quantized": set(),
+    "values": set(),
     "handwritten": {"cell"},
     "retiming": {"cell", "display"},
     "layers": {"cell", "display", "retiming"},
@@ -41,7 +42,7 @@ def imports_of(room):
 def test_a_room_imports_only_what_it_may(room):
     imported = set(imports_of(room))
     rooms = {[*name.split("."), "__init__"][1] for name in imported if name.split(".")[0] == "funcrnn"} - {room}
-    rooms -= {"quantized"}  # a kind of array, which any room may meet
+    rooms -= {"quantized", "values"}  # about arrays, which any room may meet
     assert rooms <= ({*MAY_IMPORT, *ON_TOP[: ON_TOP.index(room)]} - {"engine"} if room in ON_TOP else MAY_IMPORT[room])
     assert not [name for name in imported if name.startswith("jax._src")]
 

@@ -14,9 +14,10 @@ from funcrnn.cell import Cell, Params, PyTree, State, check_key, member_key
 from funcrnn.display import describe
 from funcrnn.layers.activation import as_activation
 from funcrnn.layers.base import Builtin, settings
-from funcrnn.layers.checks import check_bound, check_choice, check_params, check_width, features
+from funcrnn.layers.checks import check_bound, check_params, check_width, features
 from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
 from funcrnn.layers.products import DroppedRows, output_type, sum_type
+from funcrnn.values import check_choice
 
 
 class Parameter(NamedTuple):
@@ -58,7 +59,7 @@ class Recurrent(Builtin, Cell):
             if field.name in ("activation", "gate_activation", "output_activation") and value is not field.default:
                 as_activation(value)
             if "choices" in field.metadata:
-                check_choice(self, field.name, value, field.metadata["choices"])
+                check_choice(field.name, value, field.metadata["choices"], self.constructor)
 
     @property
     def projects_input(self) -> bool:

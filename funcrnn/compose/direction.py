@@ -14,10 +14,9 @@ from funcrnn.cell import Layer, Params, PyTree, State, Timeline, member_key
 from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, present, refuse_step
 from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
-from funcrnn.layers.checks import check_choice
 from funcrnn.layers.function import LayerLike, as_layer
-from funcrnn.layers.products import over_features
 from funcrnn.retiming import final_step, on_common_steps, on_steps, with_final
+from funcrnn.values import check_choice, over_features
 
 Merge = str | Callable[[Any, Any], Any]
 
@@ -60,7 +59,7 @@ class Bidirectional(Composite):
 
     def __post_init__(self) -> None:
         if not callable(self.merge):
-            check_choice(self, "merge", self.merge, _MERGES)
+            check_choice("merge", self.merge, _MERGES, self.constructor)
 
     def __repr__(self) -> str:
         backward = "" if self.backward_layer == self.forward_layer else f", {self.backward_layer!r}"

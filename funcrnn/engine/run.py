@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +15,7 @@ from funcrnn.engine import dispatch
 from funcrnn.engine.trace.avals import reshaped, vary, varying_axes
 from funcrnn.engine.trace.jaxprs import trace_open
 from funcrnn.engine.trace.loop import FlatFunction, Loop, split
+from funcrnn.values import is_array, is_traced, partition
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
 """`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
@@ -74,10 +75,10 @@ class LoopCall:
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
         trees = (self.constants, self.carry, self.inputs)
-        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if _is_array(a)))
+        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if is_array(a)))
         if not axes:
             return self
-        constants, carry, inputs = jax.tree.map(lambda a: vary(a, axes) if _is_array(a) else a, trees)
+        constants, carry, inputs = jax.tree.map(lambda a: vary(a, axes) if is_array(a) else a, trees)
 
         def varying(step: Step) -> Step:
             return lambda *arguments: jax.tree.map(lambda a: vary(a, axes), step(*arguments))
@@ -91,26 +92,31 @@ class LoopCall:
 
     def _trace(self) -> tuple[Loop, list[Any], Any] | str:
         """The loop, its operands and the structure of its results; or the reason why a bare scan must run."""
-        constants = [leaf for leaf in jax.tree.leaves(self.constants) if _is_array(leaf)]
-        carry, xs = jax.tree.leaves(self.carry), jax.tree.leaves(self.inputs)
-        if reason := self._needs_bare_scan([*constants, *carry, *xs]):
+        operands, rebuilt = partition((self.constants, self.carry, self.inputs), is_array)
+        if reason := self._needs_bare_scan(operands):
             return reason
-        x_axes = self._time_axes()
+        carries, x_axes, results = len(jax.tree.leaves(self.carry)), self._time_axes(), None
+        constants, carry, xs = split(operands, len(operands) - carries - len(x_axes), carries)
+
+        def flat(step: Step, ignored: int, *operands: Any) -> list[Any]:
+            nonlocal results
+            leaves, results = jax.tree.flatten(step(*rebuilt(operands[ignored:])))
+            return leaves
+
         one_step = [
             reshaped(jax.typeof(x), np.delete(x.shape, axis).tolist()) for x, axis in zip(xs, x_axes, strict=True)
         ]
-        flat = _Flat(self)
-        body, captured = trace_open(flat.function(self.step), [*constants, *carry, *one_step])
+        body, captured = trace_open(functools.partial(flat, self.step, 0), [*constants, *carry, *one_step])
         if body.effects:
             return dispatch.side_effects(body)
         reverse_mode: FlatFunction = body
         # A hand-written pass knows nothing of a traced value that the step closes over, so it cannot give its gradient.
-        if self.handwritten is not None and not any(isinstance(value, jax.core.Tracer) for value in captured):
-            reverse_mode = flat.function(self.handwritten, ignored=len(captured))
+        if self.handwritten is not None and not any(map(is_traced, captured)):
+            reverse_mode = functools.partial(flat, self.handwritten, len(captured))
         loop = Loop(
             body=body,
             constants=len(captured) + len(constants),
-            carries=len(carry),
+            carries=carries,
             x_axes=tuple(x_axes),
             y_axes=(self.time_axis,) * (len(body.outputs) - len(carry)),
             rows=self.rows,
@@ -120,7 +126,7 @@ class LoopCall:
             active=None if self.inputs.active is None else 0,
             reverse_mode=reverse_mode,
         )
-        return loop, [*captured, *constants, *carry, *xs], flat.results
+        return loop, [*captured, *operands], results
 
     def _needs_bare_scan(self, operands: list[Any]) -> str | None:
         if self.bare and self.backend == "scan":
@@ -146,25 +152,3 @@ class LoopCall:
 
 EMPTY = "there are no steps or no rows"
 NO_JIT = "jit is disabled"
-
-
-class _Flat:
-    """Turns steps over a run's pytrees into functions of their array leaves. It keeps no array alive."""
-
-    def __init__(self, run: LoopCall) -> None:
-        leaves, self._structure = jax.tree.flatten((run.constants, run.carry, run.inputs))
-        self._static = {i: leaf for i, leaf in enumerate(leaves) if not _is_array(leaf)}
-        self.results: Any = None
-
-    def function(self, step: Step, ignored: int = 0) -> FlatFunction:
-        def flat(*operands: Any) -> list[Any]:
-            rest = iter(split(operands, ignored)[1])
-            leaves = [self._static[i] if i in self._static else next(rest) for i in range(self._structure.num_leaves)]
-            results, self.results = jax.tree.flatten(step(*self._structure.unflatten(leaves)))
-            return results
-
-        return flat
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.core.Tracer | np.ndarray | np.generic)

@@ -12,8 +12,9 @@ from jax import Array
 
 from funcrnn.cell import Params, State
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_choice, features, is_number
+from funcrnn.layers.checks import features, is_number
 from funcrnn.layers.products import widened
+from funcrnn.values import check_choice
 
 ActivationLike = str | Callable[[Array], Array]
 
@@ -74,7 +75,7 @@ class Activation(Stateless):
     def __post_init__(self) -> None:
         self._settle(function=next((name for f, name in _KNOWN_FUNCTIONS if f is self.function), self.function))
         if not callable(self.function):
-            check_choice(self, "function", self.function, _NAMED)
+            check_choice("function", self.function, _NAMED, self.constructor)
         defaults = _NAMED[self.name][1] if self.name else ()
         for position, setting in enumerate(("alpha", "beta")):
             value = getattr(self, setting)

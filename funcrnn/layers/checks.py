@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import chex
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree
 from funcrnn.display import describe
+from funcrnn.values import is_integer
 
 if TYPE_CHECKING:
     from funcrnn.layers.base import Builtin
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 def check_sizes(layer: Builtin, **sizes: Any) -> None:
     for name, size in sizes.items():
         rule = f"{layer.constructor}: `{name}` must be an integer of 1 or more; received {size!r}."
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+        if not is_integer(size):
             raise TypeError(rule)
         if int(size) < 1:
             raise ValueError(rule)
@@ -39,12 +40,6 @@ def check_rate(layer: Builtin, rate: Any) -> None:
         raise TypeError(rule)
     if not 0 <= rate < 1:
         raise ValueError(f"{rule} For 10%, pass 0.1.")
-
-
-def check_choice(layer: Builtin, name: str, value: Any, choices: Collection[Any]) -> None:
-    if not any(value is choice or (isinstance(value, str) and value == choice) for choice in choices):
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{layer.constructor}: `{name}` must be one of {listed}; received {value!r}.")
 
 
 def is_number(value: Any) -> bool:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from funcrnn.cell import Cell, Params, PyTree, State, Timeline, check_key
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
-from funcrnn.layers.checks import check_choice, check_params, check_width, features
+from funcrnn.layers.checks import check_params, check_width, features
 from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
 from funcrnn.layers.products import along_rows, dot, output_type, plus_bias, sum_type
 from funcrnn.layers.sliding import (
@@ -25,6 +25,7 @@ from funcrnn.layers.sliding import (
     slide,
     zero_unless,
 )
+from funcrnn.values import check_choice
 
 # Up to this kernel size, a depthwise convolution is a sum of shifted copies, which XLA fuses into one pass.
 _MOST_SHIFTS = 32
@@ -88,7 +89,7 @@ class Conv(Builtin):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "padding", self.padding, ("causal", "same", "valid"))
+        check_choice("padding", self.padding, ("causal", "same", "valid"), self.constructor)
         if self.size % self.groups:
             raise ValueError(f"conv1d: `groups` must divide `size`; received {self.groups} and {self.size}.")
 

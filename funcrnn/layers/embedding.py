@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.display import describe
@@ -18,6 +17,7 @@ from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import check_params
 from funcrnn.layers.initializers import Initializer, draw, standard_normal
 from funcrnn.layers.products import widened
+from funcrnn.values import is_traced
 
 
 @settings
@@ -76,7 +76,7 @@ class _IdCheck:
 
 def check_ids(subject: str, ids: Any, mask: Any, count: int, fix: str) -> None:
     """Refuses concrete ids outside [0, count), at the steps that `mask` keeps."""
-    if not isinstance(ids, np.ndarray | jax.Array) or isinstance(ids, Tracer) or isinstance(mask, Tracer):
+    if not isinstance(ids, np.ndarray | jax.Array) or is_traced(ids) or is_traced(mask):
         return
     if isinstance(ids, jax.Array) and not ids.is_fully_addressable:
         return

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.display import describe
 from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import check_same_shapes, features, several
 from funcrnn.layers.embedding import check_ids
-from funcrnn.layers.products import over_features, sum_type
+from funcrnn.layers.products import sum_type
+from funcrnn.values import by_row, is_traced
 
 
 class _Loss(Stateless):
@@ -75,9 +75,9 @@ class SoftmaxCE(_Loss):
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         logits, target, *own_mask = several(self, xs)
-        if not jnp.issubdtype(target.dtype, jnp.integer) or any(isinstance(m, Tracer) for m in own_mask):
+        if not jnp.issubdtype(target.dtype, jnp.integer) or any(is_traced(m) for m in own_mask):
             return
-        if own_mask and own_mask[0].shape == target.shape and not isinstance(target, Tracer):
+        if own_mask and own_mask[0].shape == target.shape and not is_traced(target):
             target = np.where(own_mask[0], target, 0)
         check_ids(f"{self!r} takes classes", target, mask, features(self, logits), "Give a logit to every class")
 
@@ -125,9 +125,7 @@ class MSE(_Loss):
 
 
 def _kept(mask: Array | None, a: Array) -> Array:
-    if mask is None:
-        return a
-    return jnp.where(over_features(mask, a), a, jnp.zeros_like(a))
+    return a if mask is None else by_row(mask, a, jnp.zeros_like(a))
 
 
 def _like(x: PyTree, dprediction: Array, dtarget: Array | None) -> PyTree:

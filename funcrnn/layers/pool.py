@@ -8,10 +8,11 @@ from jax import Array, lax
 
 from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.layers.base import settings
-from funcrnn.layers.checks import check_choice, check_sizes, features
-from funcrnn.layers.products import over_features, widened
+from funcrnn.layers.checks import check_sizes, features
+from funcrnn.layers.products import widened
 from funcrnn.layers.sliding import Sliding, WholeSequence, slide, zero_unless
 from funcrnn.retiming import final_step, retimed, steps_of
+from funcrnn.values import by_row, check_choice, over_features
 
 
 def pool(window: int | None = None, *, stride: int | None = None, kind: str = "mean", padding: str = "valid") -> Pool:
@@ -40,8 +41,8 @@ class Pool(WholeSequence):
     padding: str
 
     def __post_init__(self) -> None:
-        check_choice(self, "kind", self.statistic, ("mean", "max"))
-        check_choice(self, "padding", self.padding, ("valid", "same"))
+        check_choice("kind", self.statistic, ("mean", "max"), self.constructor)
+        check_choice("padding", self.padding, ("valid", "same"), self.constructor)
         if self.window is not None:
             self._settle(stride=self.window if self.stride is None else self.stride)
             check_sizes(self, window=self.window, stride=self.stride)
@@ -70,7 +71,7 @@ class Pool(WholeSequence):
         valid = jnp.ones(xs.shape[:2], bool) if mask is None else mask
         counts = valid.sum(axis, keepdims=True)
         if self.statistic == "max":
-            return zero_unless(counts > 0, _or_lowest(valid, xs).max(axis, keepdims=True, initial=-jnp.inf))
+            return zero_unless(counts > 0, by_row(valid, xs, -jnp.inf).max(axis, keepdims=True, initial=-jnp.inf))
         return _mean(zero_unless(valid, widened(xs)).sum(axis, keepdims=True), counts).astype(xs.dtype)
 
     def _over_windows(self, padded: Array, valid: Array) -> Array:
@@ -79,13 +80,9 @@ class Pool(WholeSequence):
             return lax.reduce_window(a, start, operation, window, stride)  # pyright: ignore[reportArgumentType]
 
         if self.statistic == "max":
-            return reduced(_or_lowest(valid, padded), -jnp.inf, lax.max)
+            return reduced(by_row(valid, padded, -jnp.inf), -jnp.inf, lax.max)
         counts = reduced(valid.astype(jnp.float32), 0.0, lax.add)
         return _mean(reduced(widened(padded), 0.0, lax.add), counts).astype(padded.dtype)
-
-
-def _or_lowest(valid: Array, xs: Array) -> Array:
-    return jnp.where(over_features(valid, xs), xs, -jnp.inf)
 
 
 def _mean(sums: Array, counts: Array) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcrnn.cell import Params
+from funcrnn.values import over_features as over_features
 
 
 def sum_type(*arrays: Any) -> Any:
@@ -30,11 +31,6 @@ def widened(x: Array) -> Array:
 def along_rows(vector: Any, like: Array) -> Array:
     """A vector of features, repeated for every row of `like` and in its type."""
     return jnp.broadcast_to(jnp.asarray(vector).astype(like.dtype), like.shape)
-
-
-def over_features(per_row: Array, like: Array) -> Array:
-    """A value for each row, with an axis of size 1 for each of the further axes of `like`."""
-    return jnp.expand_dims(per_row, tuple(range(per_row.ndim, like.ndim)))
 
 
 def sum_rows(x: Array) -> Array:

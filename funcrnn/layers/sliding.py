@@ -13,8 +13,8 @@ from jax import Array
 
 from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.layers.base import Builtin
-from funcrnn.layers.products import over_features
 from funcrnn.retiming import Steps, retimed
+from funcrnn.values import by_row, over_features
 
 
 class WholeSequence(Builtin):
@@ -122,7 +122,7 @@ def scattered(ys: Array, mask: Array) -> Array:
 
 
 def zero_unless(mask: Array, ys: Array) -> Array:
-    return jnp.where(over_features(mask, ys), ys, jnp.zeros((), ys.dtype))
+    return by_row(mask, ys, jnp.zeros((), ys.dtype))
 
 
 def _taken(xs: Array, times: Array) -> Array:

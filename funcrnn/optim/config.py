@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import numpy as np
 import optax
 from jax.typing import ArrayLike
+
+from funcrnn.values import is_traced
 
 
 class RMSPropDialect(NamedTuple):
@@ -157,7 +158,7 @@ def _check_tfjs_class(name: Any) -> None:
 
 
 def _check_number(name: str, value: Any) -> None:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return
     if isinstance(value, bool) or not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number; got {value!r}.")

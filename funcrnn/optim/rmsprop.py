@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,6 +15,7 @@ from funcrnn.optim import arithmetic
 from funcrnn.optim.arithmetic import Slots
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.trees import check_gradient, gradient_leaves, is_none, is_trainable
+from funcrnn.values import is_traced
 
 
 class RMSPropState(NamedTuple):
@@ -147,7 +147,7 @@ def _rate(config: RMSPropConfig, count: jax.Array, *, has_params: bool) -> Any:
 
 
 def _known_non_zero(setting: Any) -> bool:
-    return not isinstance(setting, jax.core.Tracer) and bool(np.any(setting))
+    return not is_traced(setting) and bool(np.any(setting))
 
 
 def _parameter_leaves(structure: Any, params: Params) -> list[Any]:

@@ -15,6 +15,7 @@ import numpy as np
 from funcrnn.cell import FunctionCell, Layer, PyTree, State, check_key
 from funcrnn.display import describe
 from funcrnn.engine.dispatch import BACKENDS
+from funcrnn.values import check_choice, is_integer
 
 GUESSED_UNBATCHED = (
     "xs was taken to be one sequence, (T, D). If it is a batch of scalar sequences, pass x[..., None] or batched=True."
@@ -108,9 +109,10 @@ def counted_steps(xp: Any, settings: CallSettings, lengths: Any, mask: Any) -> A
     return within if mask is None else within & mask
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; received {value!r}.")
+def checked_steps(steps: Any) -> int:
+    if not is_integer(steps) or steps < 0:
+        raise ValueError(f"steps must be a Python integer, 0 or more (static under jit); received {steps!r}.")
+    return int(steps)
 
 
 def chunk_length(checkpoint: Any, steps: int) -> int | None:
@@ -132,9 +134,7 @@ def _is_batched(xs: PyTree, state: State) -> bool:
 
 def _sizes(xs: PyTree, state: State, steps: Any, batched: bool, time_major: bool, hint: str) -> tuple[int, int]:
     if steps is not None and not jax.export.is_symbolic_dim(steps):
-        if isinstance(steps, bool) or not isinstance(steps, numbers.Integral) or steps < 0:
-            raise ValueError(f"steps must be a Python integer, 0 or more (static under jit); received {steps!r}.")
-        steps = int(steps)
+        steps = checked_steps(steps)
     leaves = jax.tree.leaves_with_path(xs)
     if not leaves:
         if steps is None or not jax.tree.leaves(state):

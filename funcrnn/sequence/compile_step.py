@@ -17,6 +17,7 @@ from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.mistakes import naming_the_cause
 from funcrnn.sequence.states import as_named, first_state
 from funcrnn.sequence.stream import cell_of, check_concrete
+from funcrnn.values import is_key, partition
 
 _REMEMBERED_BYTES = 1 << 18
 
@@ -68,20 +69,16 @@ def compile_step(
     return _FrameFunction(cell, step, params, plain(x), plain(state))
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _plain(leaf: Any) -> Any:
     """In one of NumPy's usual types."""
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.key_data(leaf)
     leaf = jnp.asarray(leaf)
     return leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4 else leaf
 
 
 def _like(leaf: Any, like: Any) -> Any:
-    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if _is_key(like) else leaf.astype(like.dtype)
+    return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if is_key(like) else leaf.astype(like.dtype)
 
 
 class _FrameFunction:
@@ -151,12 +148,8 @@ class _FrameFunction:
                 self._valid_ids.add(frame)
 
     def _under_jit(self, step: Callable[..., Any], params: Params) -> Callable[[Sequence[bytes]], list[np.ndarray]]:
-        leaves, structure = jax.tree.flatten(params)
-        arrays = {i: jnp.array(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
-
-        def flat(arrays: dict[int, jax.Array], state: State, x: PyTree) -> list[jax.Array]:
-            params = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
-            return jax.tree.leaves(step(params, x, state)[::-1])
-
-        compiled = jax.jit(flat).lower(arrays, *self._example).compile()
+        arrays, rebuilt = partition(params, lambda leaf: isinstance(leaf, jax.Array | np.ndarray))
+        arrays = list(map(jnp.array, arrays))
+        flat = jax.jit(lambda arrays, state, x: jax.tree.leaves(step(rebuilt(arrays), x, state)[::-1]))
+        compiled = flat.lower(arrays, *self._example).compile()
         return lambda given: [np.array(leaf) for leaf in compiled(arrays, *self._arrays(given))]

@@ -11,11 +11,12 @@ import jax
 import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
-from funcrnn.display import printable, table
+from funcrnn.display import Table, printable, table
 from funcrnn.engine.dispatch import PARTITIONED, UNTRIED
 from funcrnn.engine.run import LoopCall
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
+from funcrnn.values import partition
 
 _MEANINGS = {
     "fused": "fused loop",
@@ -78,13 +79,7 @@ class Explanation:
         return "\n".join([table(self._rows()), *self._notes()])
 
     def _repr_html_(self) -> str:
-        head, *rows = self._rows()
-
-        def line(tag: str, row: tuple[str, ...]) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align: left">{html.escape(t)}</{tag}>' for t in row) + "</tr>"
-
-        grid = f"<table>{line('th', head)}{''.join(line('td', row) for row in rows)}</table>"
-        return grid + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return Table.of(self._rows())._repr_html_() + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
 
     def _notes(self) -> list[str]:
         untried = self.platform == "cuda" and any(any(loop.compiled) for loop in self.loops)
@@ -130,13 +125,8 @@ def explain(
             return
         loops[names] = LoopReport("/".join(names), *run.describe(platform, PARTITIONED if devices > 1 else None))
 
-    leaves, structure = jax.tree.flatten((params, arrays))
-
-    def run(abstract: dict[int, Any]) -> Any:
-        params, arrays = structure.unflatten(abstract.get(i, leaf) for i, leaf in enumerate(leaves))
-        return call.run(layer, settings, params, arrays, observer=observe)
-
-    jax.eval_shape(run, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)})
+    abstract, rebuilt = partition((params, arrays), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    jax.eval_shape(lambda leaves: call.run(layer, settings, *rebuilt(leaves), observer=observe), abstract)
     guessed = options.get("batched") is None and not settings.batched
     reading = f"The input is read as one sequence of {settings.steps} steps, not as a batch." if guessed else None
     return Explanation(platform, tuple(loops.values()), reading)

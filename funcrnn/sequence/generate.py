@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,11 +14,11 @@ from jax.typing import ArrayLike
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
 from funcrnn.display import describe
-from funcrnn.engine.trace.masking import by_row
-from funcrnn.sequence.arguments import as_layer, check_arguments, check_values
+from funcrnn.sequence.arguments import as_layer, check_arguments, check_values, checked_steps
 from funcrnn.sequence.sampling import drawn, seeds_of
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.unroll import unroll
+from funcrnn.values import by_row, is_traced
 
 _STEPS_BETWEEN_LOOKS = 64  # at whether every row has stopped
 
@@ -79,16 +77,15 @@ def generate(
             f"generate needs a model that runs one step at a time; {cell!r} needs the whole sequence. "
             "Leave out the layers that look ahead or pool over time."
         )
-    if not _is_integer(steps) or steps < 0:
-        raise ValueError(f"steps must be a Python integer, 0 or more (static under jit); received {steps!r}.")
+    steps = checked_steps(steps)
     ids, lengths = _checked_prompt(cell, prompt, lengths)
     choices = _checked_choices(key, temperature, top_k, top_p, stop)
     traceable = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
     run = _compiled if traceable and is_built_in(cell) else _generate
     if ids.ndim == 2:
-        return run(cell, int(steps), params, ids, lengths, state, choices)
+        return run(cell, steps, params, ids, lengths, state, choices)
     ids, lengths, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, lengths, state))
-    return jax.tree.map(lambda leaf: leaf[0], run(cell, int(steps), params, ids, lengths, state, choices))
+    return jax.tree.map(lambda leaf: leaf[0], run(cell, steps, params, ids, lengths, state, choices))
 
 
 def _generate(
@@ -159,7 +156,7 @@ def _checked_prompt(cell: Cell, prompt: Any, lengths: Any) -> tuple[Any, Any]:
         raise ValueError(f"{rule}; received {describe(prompt)}. With no text to continue, pass a start token.")
     settings, arrays = check_arguments(cell, prompt, None, lengths=lengths)
     check_values(cell, settings, arrays)
-    if lengths is not None and not _is_traced(arrays.lengths) and not np.all(arrays.lengths):
+    if lengths is not None and not is_traced(arrays.lengths) and not np.all(arrays.lengths):
         raise ValueError("Each prompt needs at least one token; lengths holds a 0. Begin each with a start token.")
     return jnp.asarray(prompt).astype(jnp.int32), arrays.lengths
 
@@ -168,8 +165,8 @@ def _checked_choices(key: Any, temperature: Any, top_k: Any, top_p: Any, stop: A
     def number(name: str, value: Any, rule: str, holds: Callable[[Any], Any]) -> Any:
         if value is None and name != "temperature":
             return None
-        plain: Any = value if _is_traced(value) else np.asarray(value)
-        if plain.ndim or not (_is_traced(value) or (jnp.issubdtype(plain.dtype, jnp.number) and holds(plain))):
+        plain: Any = value if is_traced(value) else np.asarray(value)
+        if plain.ndim or not (is_traced(value) or (jnp.issubdtype(plain.dtype, jnp.number) and holds(plain))):
             raise ValueError(f"{name} must be {rule}; received {value!r}.")
         return plain.astype("float32")
 
@@ -181,16 +178,8 @@ def _checked_choices(key: Any, temperature: Any, top_k: Any, top_p: Any, stop: A
         if stop.ndim > 1 or (stop.size and not jnp.issubdtype(stop.dtype, jnp.integer)):
             raise ValueError(f"stop must be a token id, or a list of them; received {describe(stop)}.")
         stop = stop.astype("int32").ravel() if stop.size else None
-    if not _is_traced(temperature) and temperature == 0:
+    if not is_traced(temperature) and temperature == 0:
         return _Choices(None, None, None, None, stop)
     if key is None:
         raise ValueError("Drawing needs a key. Pass key=jax.random.key(seed), or temperature=0 for the likeliest.")
     return _Choices(check_key(key), temperature, top_k, top_p, stop)
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)

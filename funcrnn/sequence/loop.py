@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State
 from funcrnn.engine.run import Inputs, LoopCall, Step
-from funcrnn.engine.trace.masking import by_row, first_active, first_valid_row
+from funcrnn.engine.trace.masking import first_active, first_valid_row
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
 from funcrnn.sequence import padding, wrappers
 from funcrnn.sequence.deferred import DeferredCheck, marked
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.traced import TracedFunction
 from funcrnn.sequence.wrappers import StepConstants, StepInputs
+from funcrnn.values import by_row
 
 if TYPE_CHECKING:
     from funcrnn.sequence.timeline import Unrolling

@@ -12,9 +12,10 @@ from funcrnn.engine.dispatch import BACKENDS, PARTITIONED
 from funcrnn.engine.run import NO_JIT
 from funcrnn.engine.trace.loop import Loop, split
 from funcrnn.engine.user_scan import UserScan
-from funcrnn.sequence.arguments import check_choice, chunk_length
+from funcrnn.sequence.arguments import chunk_length
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.explain import Explanation, LoopReport, placement
+from funcrnn.values import check_choice, partition
 
 Carry = TypeVar("Carry")
 X = TypeVar("X")
@@ -103,16 +104,15 @@ def explain_scan(
     check_choice("backend", backend, BACKENDS)
     chunk_length(checkpoint, 0)
     platform, devices = placement((init, xs))
-    leaves, structure = jax.tree.flatten((init, xs))
+    abstract, rebuilt = partition((init, xs), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
     name = str(getattr(getattr(f, "func", f), "__name__", type(f).__name__))
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return Explanation(platform, (LoopReport(name, "scan", "scan", NO_JIT, NO_JIT, False),))
     reports = []
 
-    def describe(abstract: dict[int, Any]) -> None:
-        arrays = structure.unflatten(abstract.get(i, leaf) for i, leaf in enumerate(leaves))
-        traced = UserScan(functools.partial(jax.lax.scan, f, *arrays, length, reverse, unroll), backend)
+    def describe(leaves: list[Any]) -> None:
+        traced = UserScan(functools.partial(jax.lax.scan, f, *rebuilt(leaves), length, reverse, unroll), backend)
         reports.append(LoopReport(name, *traced.describe(platform, PARTITIONED if devices > 1 else None)))
 
-    jax.eval_shape(describe, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)})
+    jax.eval_shape(describe, abstract)
     return Explanation(platform, tuple(reports))

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +18,7 @@ from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.mistakes import naming_the_cause
 from funcrnn.sequence.states import first_state
+from funcrnn.values import is_traced
 
 _RECORDED_STEPS, _RECORDED_NUMBERS = 32, 4096
 
@@ -42,7 +42,7 @@ def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
 
 
 def check_concrete(caller: str, *trees: PyTree) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees)):
+    if any(is_traced(leaf) for leaf in jax.tree.leaves(trees)):
         raise TypeError(f"{caller} needs the values of its arguments. Call it outside `jit`, `grad` and `vmap`.")
 
 

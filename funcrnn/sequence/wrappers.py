@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, call_step
-from funcrnn.engine.trace.masking import by_row
 from funcrnn.sequence import padding
 from funcrnn.sequence.guards import guarded
+from funcrnn.values import by_row
 
 
 class StepInputs(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from funcrnn.display import describe
+from funcrnn.values import is_integer
 
 
 class Batch(NamedTuple):
@@ -94,7 +94,7 @@ def in_groups(items: Any, size: int) -> list[Any]:
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if not is_integer(value):
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}; got {value}.")

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from funcrnn.cell import PyTree
+from funcrnn.values import is_traced
 
 
 def copied(batch: PyTree) -> PyTree:
     """`batch` in memory of its own. JAX reads host memory in place and late, when a loader may have filled it again."""
 
     def copy(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not _may_share_a_buffer(leaf)):
+        if is_traced(leaf) or (isinstance(leaf, jax.Array) and not _may_share_a_buffer(leaf)):
             return leaf
         return np.asarray(leaf).copy()
 

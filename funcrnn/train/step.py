@@ -19,6 +19,7 @@ from funcrnn.cell import Params, PyTree, State
 from funcrnn.train import devices
 from funcrnn.train.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
+from funcrnn.values import is_key
 
 
 @jax.tree_util.register_dataclass
@@ -32,8 +33,7 @@ class StepKey:
 
     @classmethod
     def source(cls, key: jax.Array) -> Callable[[int], StepKey]:
-        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        bits, implementation = (jax.random.key_data(key), jax.random.key_impl(key)) if is_typed else (key, None)
+        bits, implementation = (jax.random.key_data(key), jax.random.key_impl(key)) if is_key(key) else (key, None)
         return lambda step: cls(bits, np.uint32(step), implementation)
 
     def key(self) -> jax.Array:

@@ -18,10 +18,11 @@ from funcrnn.compose.stack import Stack
 from funcrnn.display import describe
 from funcrnn.layers.activation import Activation
 from funcrnn.layers.losses import MSE, SoftmaxCE
-from funcrnn.layers.products import along_rows, over_features, widened
+from funcrnn.layers.products import along_rows, widened
 from funcrnn.retiming import on_steps, steps_of
 from funcrnn.sequence.unroll import unroll
 from funcrnn.train.batch import Batch
+from funcrnn.values import over_features
 
 Metrics = dict[str, Any]
 

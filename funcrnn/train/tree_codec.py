@@ -13,6 +13,7 @@ import numpy as np
 
 from funcrnn.cell import PyTree
 from funcrnn.quantized import Quantized
+from funcrnn.values import is_key
 
 Arrays = dict[str, np.ndarray]
 
@@ -77,10 +78,6 @@ def _below(name: str, key: str | int) -> str:
     return f"{name}/{str(key).replace('%', '%25').replace('/', '%2F')}"
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _type_of(leaf: Any) -> str:
     leaf = leaf if hasattr(leaf, "dtype") else jnp.asarray(leaf)
     return f"{jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)}{list(leaf.shape)}"
@@ -93,7 +90,7 @@ def _encode_leaf(leaf: Any, name: str, arrays: Arrays) -> dict[str, Any]:
             "filter an Equinox model with `eqx.filter(model, eqx.is_array)`."
         )
     outline: dict[str, Any] = {"kind": "array"}
-    if _is_key(leaf):
+    if is_key(leaf):
         outline["prng"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
     array = np.asarray(leaf, order="C")
     if array.dtype.kind in "OSUMm":

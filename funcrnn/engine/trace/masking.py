@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.engine.trace.loop import FlatFunction, Loop
+from funcrnn.values import by_row
 
 
 def with_unwritten_filled(loop: Loop, run: FlatFunction) -> FlatFunction:
@@ -24,13 +25,6 @@ def with_unwritten_filled(loop: Loop, run: FlatFunction) -> FlatFunction:
         return run(*constants, *carry, *xs)
 
     return filled
-
-
-def by_row(chosen: jax.Array, these: Any, others: Any) -> Any:
-    """`jnp.where` on pytrees, with `chosen` along the leading axes."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(chosen, range(chosen.ndim, a.ndim)), a, b), these, others
-    )
 
 
 def fill_inactive(tree: Any, active: jax.Array, time_axis: int, reverse: bool) -> Any:

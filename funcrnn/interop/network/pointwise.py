@@ -13,8 +13,9 @@ from jax import Array
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.compose.residual import CellResidual
 from funcrnn.layers.base import Stateless, settings
-from funcrnn.layers.checks import check_choice, check_params, check_width, features, several
+from funcrnn.layers.checks import check_params, check_width, features, several
 from funcrnn.layers.products import along_rows
+from funcrnn.values import check_choice
 
 _MERGES: dict[str, Callable[[tuple[Array, ...]], Array]] = {
     "concat": lambda xs: jnp.concatenate(xs, -1),
@@ -37,7 +38,7 @@ class Merge(Stateless):
     arity = 1, None
 
     def __post_init__(self) -> None:
-        check_choice(self, "how", self.how, _MERGES)
+        check_choice("how", self.how, _MERGES, self.constructor)
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:
         return _MERGES[self.how](several(self, x)), None

@@ -18,10 +18,10 @@ from funcrnn.cell import Layer, Params, PyTree, State, Timeline
 from funcrnn.compose.members import Composite, masked
 from funcrnn.compose.shapes import one_step
 from funcrnn.layers.base import Builtin, Stateless, settings
-from funcrnn.layers.checks import check_choice
 from funcrnn.layers.sliding import WholeSequence, in_call_order, in_running_order
 from funcrnn.retiming import retimed, steps_of, unmarked
 from funcrnn.sequence.unroll import unroll
+from funcrnn.values import check_choice
 
 Shape = tuple[int | None, ...]
 
@@ -92,7 +92,7 @@ class OnTensors(WholeSequence):
     takes_marks = True
 
     def __post_init__(self) -> None:
-        check_choice(self, "operation", self.operation, OPERATIONS)
+        check_choice("operation", self.operation, OPERATIONS, self.constructor)
 
     def __repr__(self) -> str:
         return f"{self.operation}({', '.join(map(str, self.arguments))})"

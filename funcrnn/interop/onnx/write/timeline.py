@@ -23,9 +23,9 @@ from funcrnn.interop.onnx import layout
 from funcrnn.interop.onnx.write.primitive import operator
 from funcrnn.layers.base import Stateless
 from funcrnn.layers.conv import Conv
-from funcrnn.layers.products import over_features
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.timeline import Unrolling
+from funcrnn.values import by_row
 
 Results = tuple[PyTree, State]
 
@@ -59,7 +59,7 @@ class OnnxTimeline(Unrolling):
 
         def step(state: State, inputs: tuple[PyTree, Any]) -> tuple[State, PyTree]:
             y, new = call_step(cell, params, inputs[0], state, None)
-            return new if self.mask is None else _where(inputs[1], new, state), y
+            return new if self.mask is None else by_row(inputs[1], new, state), y
 
         if jax.tree.leaves(state):
             state, ys = jax.lax.scan(step, state, (xs, self.mask), reverse=self.reverse)
@@ -113,10 +113,6 @@ class OnnxTimeline(Unrolling):
         for direction, state in enumerate(states):
             last = jax.tree.structure(state).unflatten(index_in_dim(part, direction, 0, False) for part in lasts)
             # onnxruntime zeroes the state of a row with no steps.
-            last = last if self.mask is None else _where(self.mask.any(0), last, state)
+            last = last if self.mask is None else by_row(self.mask.any(0), last, state)
             results.append((index_in_dim(ys, direction, 1, False), last))
         return results
-
-
-def _where(rows: jax.Array, then: State, otherwise: State) -> State:
-    return jax.tree.map(lambda a, b: jnp.where(over_features(rows, a), a, b), then, otherwise)

@@ -11,6 +11,7 @@ import numpy as np
 
 from funcrnn.interop.onnx.write.graph import OnnxValue
 from funcrnn.interop.onnx.write.rules.complex import Pair
+from funcrnn.values import by_row
 
 if TYPE_CHECKING:
     from funcrnn.interop.onnx.write.convert import Converter
@@ -65,17 +66,13 @@ def _while(graph: Converter, arguments: list[Any], outputs: list[Any], params: A
     def step(count: Any, flag: Any, *carry: Any) -> list[Any]:
         new = graph.run(params["body_jaxpr"], [*arguments[first:second], *carry])
         if params["cond_jaxpr"].out_avals[0].ndim:  # under `vmap`, the rows that have finished are held
-            new = graph.inline(_held, *goes_on(list(carry)), new, list(carry))
+            new = graph.inline(by_row, *goes_on(list(carry)), new, list(carry))
         return [any_of(goes_on(new)), *new]
 
     carry = arguments[second:]
     return _results(
         graph, outputs, "Loop", "", any_of(goes_on(carry)), carry, body=_body(graph, [_COUNT, _FLAG, *carry], step)
     )
-
-
-def _held(active: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(jnp.expand_dims(active, range(active.ndim, a.ndim)), a, b), new, old)
 
 
 def _cond(graph: Converter, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
