@@ -58,21 +58,21 @@ def _may_compile(layer: Any) -> bool:
     """A member such as an embedding must see the values of its input, so a model with one compiles member by member."""
     try:
         if layer not in _may_compile_cache:
-            _may_compile_cache[layer] = is_built_in(layer) and not any(map(_holds_check, _members(layer)))
+            _may_compile_cache[layer] = is_built_in(layer) and not any(map(_holds_check, members(layer)))
         return _may_compile_cache[layer]
     except TypeError:  # a layer of the user's need not be hashable
         return False
 
 
-def _members(layer: Any) -> list[Any]:
+def members(layer: Any) -> list[Any]:
     found: list[Any] = []
     layer.map_members(lambda member: found.append(member) or member)
     return found
 
 
 def _holds_check(layer: Any) -> bool:
-    members = _members(layer)
-    return any(map(_holds_check, members)) if members else _has_check(type(layer))
+    inside = members(layer)
+    return any(map(_holds_check, inside)) if inside else _has_check(type(layer))
 
 
 @functools.cache

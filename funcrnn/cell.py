@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.built_in import compiled_outside_jit
+from funcrnn.built_in import members as members
 from funcrnn.display import describe
 from funcrnn.quantized import dequantized
 
@@ -275,12 +276,6 @@ class HeldNoise(Cell):
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return self if self.cell.draws_noise else dataclasses.replace(self, cell=change(self.cell))
-
-
-def members(layer: Layer) -> list[Layer]:
-    found: list[Layer] = []
-    layer.map_members(lambda member: found.append(member) or member)
-    return found
 
 
 def overrides(layer: Layer, method: str) -> bool:

@@ -83,11 +83,9 @@ def _values_and_gradients(
     def loss(moving: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         given = structure.unflatten(moving.get(_name(path), leaf) for path, leaf in leaves)
         ys, last = unroll(layer, given["params"], given["xs"], given["state"], **options)
-        results = [
-            (path, a) for path, a in jax.tree.leaves_with_path({"outputs": ys, "final state": last}) if _is_real(a)
-        ]
+        results = jax.tree.leaves_with_path({"outputs": ys, "final state": last})
+        by_name = {_name(path): a for path, a in results if _is_real(a)}
         flat = [a for a in jax.tree.leaves((ys, last)) if _is_real(a)]
-        by_name = {_name(path): result for path, result in results}
         return sum((jnp.vdot(a, weight) for a, weight in zip(flat, weights, strict=True)), 0.0), by_name
 
     gradients, values = jax.jit(jax.grad(loss, has_aux=True))({_name(p): leaf for p, leaf in leaves if _is_real(leaf)})

@@ -83,6 +83,7 @@ class LayerGraph(NamedMembers):
     widths: tuple[tuple[WireEnd, int], ...]
 
     member_noun = "node"
+    made_by = "graph"
 
     def __post_init__(self) -> None:
         layers, tied = dict(self.members), dict(self.tied)
@@ -94,10 +95,6 @@ class LayerGraph(NamedMembers):
         check_sizes(self, **{f"widths[{str(source)!r}]": width for source, width in self.widths})
         if any(read.delay for read in self.wiring.reads) and not isinstance(self, Cell):
             raise TypeError(f"A graph with a delayed wire runs one step at a time, but {self.why_no_step}.")
-
-    @property
-    def constructor(self) -> str:
-        return "graph"
 
     @property
     def arity(self) -> tuple[int, int | None]:

@@ -30,9 +30,7 @@ def residual(layer: LayerLike) -> Layer:
 
 
 class Residual(Wrapper):
-    @property
-    def constructor(self) -> str:
-        return "residual"
+    made_by = "residual"
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         ys, state = timeline.member(None, self.layer, params, xs, state)

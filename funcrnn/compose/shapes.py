@@ -57,15 +57,7 @@ class _SingleStep:
         return as_sequence(y), state
 
     def member(
-        self,
-        name: str | None,
-        layer: Layer,
-        params: Params,
-        xs: PyTree,
-        state: State,
-        *,
-        flip: bool = False,
-        marks: bool = False,
+        self, name: str | None, layer: Layer, params: Params, xs: PyTree, state: State, **_: bool
     ) -> tuple[PyTree, State]:
         ys, state = layer.over_time(self, params, xs, state)
         return jax.tree.map(_one_step_long, ys), state

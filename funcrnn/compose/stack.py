@@ -47,9 +47,7 @@ def stack(*layers: LayerLike, **named: LayerLike) -> Stack:
 
 
 class Stack(NamedMembers):
-    @property
-    def constructor(self) -> str:
-        return "stack"
+    made_by = "stack"
 
     def __repr__(self) -> str:
         return f"stack({', '.join(f'{name}={layer!r}' for name, layer in self.members)})"
@@ -134,4 +132,4 @@ class CellStack(Stack, Cell):
         cells, noisy = {}, {}
         for name, cell, own, own_x, own_state in self._with_inputs(params, x, state):
             cells[name], noisy[name] = member_noise(key, name, cell, own, own_x, own_state)
-        return CellStack(tuple(cells.items())), present(noisy)
+        return dataclasses.replace(self, members=tuple(cells.items())), present(noisy)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from jax import Array
-
-from funcrnn.cell import Cell, Params, PyTree, State
+from funcrnn.cell import Params, PyTree, State
 from funcrnn.compose.stack import CellStack
 from funcrnn.layers.products import dot_transposed, output_type
 from funcrnn.retiming import unmarked
@@ -23,7 +21,3 @@ class TiedStack(CellStack):
         h, state = super().run(run_member, params, x, state)
         h, table = unmarked(h), params[self.members[0][0]]["w"]
         return dot_transposed(h, table).astype(output_type(h, table)), state
-
-    def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
-        stack, params = super().draw_noise(key, params, x, state)
-        return TiedStack(vars(stack)["members"]), params

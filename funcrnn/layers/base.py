@@ -54,6 +54,7 @@ class Builtin(Layer):
     arity: ClassVar[Any] = 1, 1  # the fewest and the most inputs that a graph may wire to it; None is no limit
     input_names: ClassVar[Any] = ()  # by which a wire may name them
     sizes: ClassVar[tuple[str, ...]] = ()  # the settings that must be counts
+    made_by: ClassVar[str] = ""  # the public name, where it is not the class's in snake case
 
     def __post_init__(self) -> None:
         check_sizes(self, **{name: getattr(self, name) for name in self.sizes})
@@ -64,7 +65,7 @@ class Builtin(Layer):
 
     @property
     def constructor(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower().lstrip("_")
+        return self.made_by or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower().lstrip("_")
 
     @property
     def kind(self) -> str:

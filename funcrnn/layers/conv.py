@@ -86,16 +86,13 @@ class Conv(Builtin):
     b_init: Initializer = zeros
 
     sizes = "size", "kernel", "stride", "dilation", "groups"
+    made_by = "conv1d"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("padding", self.padding, ("causal", "same", "valid"), self.constructor)
         if self.size % self.groups:
             raise ValueError(f"conv1d: `groups` must divide `size`; received {self.groups} and {self.size}.")
-
-    @property
-    def constructor(self) -> str:
-        return "conv1d"
 
     @property
     def span(self) -> int:

@@ -18,7 +18,19 @@ EPSILON = 1e-5
 
 
 @settings
-class LayerNorm(Stateless):
+class _Norm(Stateless):
+    _: dataclasses.KW_ONLY
+    dtype: Any = None
+    epsilon: float = EPSILON
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_number(self.epsilon) and self.epsilon >= 0):
+            raise ValueError(f"{self.constructor}: `epsilon` must be a number of 0 or more; received {self.epsilon!r}.")
+
+
+@settings
+class LayerNorm(_Norm):
     """Layer normalisation over the last axis (Ba, Kiros and Hinton, 2016, arXiv:1607.06450).
 
         y = w ⊙ (x − mean(x)) / √(var(x) + ε) + b
@@ -32,13 +44,7 @@ class LayerNorm(Stateless):
     """
 
     _: dataclasses.KW_ONLY
-    dtype: Any = None
-    epsilon: float = EPSILON
     bias: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_epsilon(self)
 
     def init(self, key: Array, xs: PyTree) -> Params:
         width = features(self, xs)
@@ -61,7 +67,7 @@ class LayerNorm(Stateless):
 
 
 @settings
-class RMSNorm(Stateless):
+class RMSNorm(_Norm):
     """Root mean square normalisation over the last axis (Zhang and Sennrich, 2019, arXiv:1910.07467).
 
         y = w ⊙ x / √(mean(x²) + ε)
@@ -74,17 +80,7 @@ class RMSNorm(Stateless):
     [[0.0, 0.0, 0.0, 2.0]]
     """
 
-    _: dataclasses.KW_ONLY
-    dtype: Any = None
-    epsilon: float = EPSILON
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_epsilon(self)
-
-    @property
-    def constructor(self) -> str:
-        return "rms_norm"
+    made_by = "rms_norm"
 
     def init(self, key: Array, xs: PyTree) -> Params:
         return {"w": draw(ones, key, self.dtype, features(self, xs))}
@@ -94,11 +90,6 @@ class RMSNorm(Stateless):
         check_width(self, x, params["w"].shape[0])
         unit = rms_normalized(jnp.asarray(x).astype(sum_type(x, params["w"])), float(self.epsilon))
         return (unit * along_rows(params["w"], unit)).astype(output_type(x, params["w"])), None
-
-
-def _check_epsilon(layer: LayerNorm | RMSNorm) -> None:
-    if not (is_number(layer.epsilon) and layer.epsilon >= 0):
-        raise ValueError(f"{layer.constructor}: `epsilon` must be a number of 0 or more; received {layer.epsilon!r}.")
 
 
 def rms_normalized(x: Array, epsilon: float) -> Array:

@@ -15,7 +15,7 @@ from funcrnn.values import over_features as over_features
 
 def sum_type(*arrays: Any) -> Any:
     """The type of states and sums."""
-    return jnp.float64 if any(array.dtype == jnp.float64 for array in arrays) and _has_float64() else jnp.float32
+    return jax.dtypes.canonicalize_dtype(jnp.float64 if any(a.dtype == jnp.float64 for a in arrays) else jnp.float32)
 
 
 def output_type(*arrays: Any) -> Any:
@@ -79,11 +79,6 @@ def split(a: Array, count: int) -> list[Array]:
     return jnp.split(a, count, -1)
 
 
-def _operand_type(weights: Any, *operands: Any) -> Any:
-    """Products are taken in the weights' type, unless that would round a float64 operand."""
-    return jnp.float64 if sum_type(*operands) == jnp.float64 else jax.dtypes.canonicalize_dtype(weights.dtype)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DroppedRows:
@@ -119,14 +114,11 @@ class DroppedRows:
 
 
 def _contract(a: Array, a_axes: tuple[int, ...], b: Array, b_axes: tuple[int, ...], *, weights: Array) -> Array:
-    dtype = _operand_type(weights, a, b)
+    """Products are taken in the weights' type, unless that would round a float64 operand."""
+    dtype = jnp.float64 if sum_type(a, b) == jnp.float64 else jax.dtypes.canonicalize_dtype(weights.dtype)
     return lax.dot_general(
         jnp.asarray(a).astype(dtype),
         jnp.asarray(b).astype(dtype),
         ((a_axes, b_axes), ((), ())),
         preferred_element_type=sum_type(a, b, weights),
     )
-
-
-def _has_float64() -> bool:
-    return jax.dtypes.canonicalize_dtype(jnp.float64) == jnp.float64

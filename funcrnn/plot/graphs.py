@@ -25,25 +25,20 @@ def wiring(graph: Any, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(graph, LayerGraph):
         raise TypeError(f"wiring draws what `fr.graph` returns; received {graph!r}. Print other layers.")
-    svg = graph._repr_svg_()
-    ax = given_or_new(ax, figsize=_inches(svg), gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1})
-    _draw(svg, ax)
+    root = ElementTree.fromstring(graph._repr_svg_())
+    width, height = float(root.attrib["width"]), float(root.attrib["height"])
+    inches = width / _PIXELS_AN_INCH, height / _PIXELS_AN_INCH
+    ax = given_or_new(ax, figsize=inches, gridspec_kw={"left": 0, "right": 1, "bottom": 0, "top": 1})
+    _draw(root, width, height, ax)
     return ax
 
 
-def _inches(svg: str) -> tuple[float, float]:
-    root = ElementTree.fromstring(svg)
-    return float(root.attrib["width"]) / _PIXELS_AN_INCH, float(root.attrib["height"]) / _PIXELS_AN_INCH
-
-
-def _draw(svg: str, ax: Any) -> None:
+def _draw(root: ElementTree.Element, width: float, height: float, ax: Any) -> None:
     from matplotlib.patches import FancyBboxPatch, PathPatch
 
-    width, height = (side * _PIXELS_AN_INCH for side in _inches(svg))
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     ax.set_axis_off()
     points = 72 * min(ax.bbox.width / width, ax.bbox.height / height) / ax.figure.dpi
-    root = ElementTree.fromstring(svg)
     for element in root.iter():
         tag, given = element.tag.rpartition("}")[2], element.attrib
         colours = {"facecolor": given.get("fill"), "edgecolor": given.get("stroke", "none"), "linewidth": 0.8}

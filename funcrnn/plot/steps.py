@@ -13,7 +13,7 @@ from funcrnn.cells.lstm import LSTM
 from funcrnn.compose.paths import by_path
 from funcrnn.display import printable
 from funcrnn.plot.axes import given_or_new
-from funcrnn.sequence.arguments import check_arguments, counted_steps
+from funcrnn.sequence.arguments import CallSettings, check_arguments, counted_steps
 from funcrnn.sequence.inside import gate_values, stepping_cell, total_gradients
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
@@ -48,7 +48,7 @@ def gradient_flow(
     [4.0, 3.0, 2.0, 1.0]
     """
     gradients = total_gradients(layer, params, xs, d_outputs, state, d_state, **options)
-    leaves = _batch_major(by_path(gradients), layer, xs, state, options)
+    leaves = _batch_major(by_path(gradients), layer, check_arguments(xs, state, **options)[0])
     ax, colour = given_or_new(ax), None
     for k, (name, leaf) in enumerate(leaves.items()):
         norms = np.hypot.reduce(np.abs(leaf), axis=(0, 2), initial=0)
@@ -105,11 +105,10 @@ def gates(
     return _heat_map(bands, ax, cmap="viridis", vmin=0, vmax=1)
 
 
-def _batch_major(leaves: dict[str, Any], layer: Any, xs: PyTree, state: State, options: Any) -> dict[str, np.ndarray]:
+def _batch_major(leaves: dict[str, Any], layer: Any, settings: CallSettings) -> dict[str, np.ndarray]:
     """Each leaf as (B, T, units), in double precision."""
     if not leaves:
         raise ValueError(f"There is nothing to draw: {layer!r} has no state. Pass a recurrent layer.")
-    settings, _ = check_arguments(stepping_cell(layer), xs, state, **options)
 
     def arranged(leaf: Any) -> np.ndarray:
         leaf = np.asarray(leaf, np.complex128 if np.iscomplexobj(leaf) else np.float64)
@@ -125,11 +124,10 @@ def _batch_major(leaves: dict[str, Any], layer: Any, xs: PyTree, state: State, o
 
 def _one_row(leaves: dict[str, Any], row: int, layer: Any, xs: PyTree, state: State, options: Any) -> dict[str, Any]:
     """Each leaf as (units, T), with NaN at masked steps, and the magnitude of what is complex."""
-    arranged = _batch_major(leaves, layer, xs, state, options)
-    rows, steps, _ = next(iter(arranged.values())).shape
+    settings, arrays = check_arguments(xs, state, **options)
+    arranged, rows, steps = _batch_major(leaves, layer, settings), settings.rows, settings.steps
     if not -rows <= row < rows:
         raise ValueError(f"`row` must be one of the batch's {rows} rows; received {row}.")
-    settings, arrays = check_arguments(stepping_cell(layer), xs, state, **options)
     mask = counted_steps(np, settings, arrays.lengths, arrays.mask)
     counts = np.broadcast_to(True if mask is None else mask.T if settings.time_major else mask, (rows, steps))
     real = {name: np.abs(leaf) if np.iscomplexobj(leaf) else leaf for name, leaf in arranged.items()}

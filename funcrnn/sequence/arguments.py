@@ -60,7 +60,6 @@ def as_layer(layer: Layer | Callable[..., Any]) -> Layer:
 
 
 def check_arguments(
-    layer: Layer,
     xs: PyTree,
     state: State,
     *,
@@ -80,9 +79,11 @@ def check_arguments(
     check_choice("backward", backward, ("auto", "autodiff"))
     if key is not None:
         check_key(key)
-    guessed = batched is None
-    batched = _is_batched(xs, state) if batched is None else bool(batched)
-    hint = "" if not guessed else " " + (_GUESSED_BATCHED if batched else GUESSED_UNBATCHED)
+    if batched is None:
+        batched = has_batch_axis(xs, 1) if jax.tree.leaves(xs) else has_batch_axis(state, 0)
+        hint = " " + (_GUESSED_BATCHED if batched else GUESSED_UNBATCHED)
+    else:
+        batched, hint = bool(batched), ""
     rows, steps = _sizes(xs, state, steps, batched, time_major, hint)
     shape = (steps,) if not batched else (steps, rows) if time_major else (rows, steps)
     mask, resets = _booleans("mask", mask, shape, hint), _booleans("resets", resets, shape, hint)
@@ -127,8 +128,9 @@ def chunk_length(checkpoint: Any, steps: int) -> int | None:
     return int(checkpoint)
 
 
-def _is_batched(xs: PyTree, state: State) -> bool:
-    leaves, time_axes = (jax.tree.leaves(xs), 1) if jax.tree.leaves(xs) else (jax.tree.leaves(state), 0)
+def has_batch_axis(tree: PyTree, time_axes: int) -> bool:
+    """Whether any leaf has an axis besides those for time and, if it is floating, one for its features."""
+    leaves = jax.tree.leaves(tree)
     return any(jnp.ndim(leaf) > time_axes + jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves)
 
 

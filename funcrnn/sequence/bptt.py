@@ -14,6 +14,7 @@ from funcrnn.sequence import call
 from funcrnn.sequence.arguments import CallArrays, CallSettings, as_layer, check_arguments, check_values
 from funcrnn.sequence.states import as_named
 from funcrnn.sequence.timeline import Probes
+from funcrnn.values import partition
 
 
 class Gradients(NamedTuple):
@@ -65,7 +66,7 @@ def bptt(
     ([4.0, 3.0, 2.0, 1.0], [3.0, 2.0, 1.0, 0.0], 4.0)
     """
     layer = as_layer(layer)
-    settings, arrays = check_arguments(layer, xs, state, **options)
+    settings, arrays = check_arguments(xs, state, **options)
     check_values(layer, settings, arrays)
     return call.carry_out(_backward_pass, layer, settings, params, arrays, (d_outputs, d_state))
 
@@ -85,21 +86,20 @@ def _backward_pass(
         return vary(jnp.zeros(shape, leaf.dtype), axes) if _has_gradient(leaf) else None
 
     probes = jax.tree.map(zeros, state), jax.tree.map(lambda leaf: zeros(leaf, (settings.steps,)), state)
-    leaves, structure = jax.tree.flatten((params, arrays.xs, *probes))
+    wrt = params, arrays.xs, *probes
+    moving, rebuilt = partition(wrt, _has_gradient)
 
-    def forward(moving: dict[int, Any]) -> Any:
-        params, xs, *probes = structure.unflatten(moving.get(i, leaf) for i, leaf in enumerate(leaves))
+    def forward(moving: list[Any]) -> Any:
+        params, xs, *probes = rebuilt(moving)
         results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes))
         pairs = _paired("d_outputs", results[0], cotangents[0]) + _paired(
             "d_state", results[1], as_named(results[1], cotangents[1])
         )
         return [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
 
-    _, pull_back, given = jax.vjp(
-        forward, {i: leaf for i, leaf in enumerate(leaves) if _has_gradient(leaf)}, has_aux=True
-    )
-    (gradients,) = pull_back(given)
-    return Gradients(*structure.unflatten(gradients.get(i) for i in range(len(leaves))))
+    _, pull_back, given = jax.vjp(forward, moving, has_aux=True)
+    gradients = iter(pull_back(given)[0])
+    return Gradients(*jax.tree.map(lambda leaf: next(gradients) if _has_gradient(leaf) else None, wrt))
 
 
 def _has_gradient(leaf: Any) -> bool:

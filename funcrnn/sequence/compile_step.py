@@ -14,6 +14,7 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.display import describe
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.stream import FinalStep
+from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.mistakes import naming_the_cause
 from funcrnn.sequence.states import as_named, first_state
 from funcrnn.sequence.stream import cell_of, check_concrete
@@ -52,7 +53,7 @@ def compile_step(
     with naming_the_cause(params, x):
         x = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, shape=jnp.shape(leaf), dtype=jnp.result_type(leaf)), x)
         leaves = jax.tree.leaves(x) or list(map(jnp.asarray, jax.tree.leaves(state)))
-        batched = any(leaf.ndim > jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves)
+        batched = has_batch_axis(leaves, 0)
         rows = {leaf.shape[:1] for leaf in leaves} if batched else {(1,)}
         if len(rows) > 1:
             raise ValueError(f"Every leaf of x must start with the same batch axis; received {describe(x)}.")

@@ -115,7 +115,7 @@ def explain(
     rotated: `qr` is not an operation of the fused loop (...:2); for a few columns, write Gram-Schmidt's steps...
     """
     layer = as_layer(layer)
-    settings, arrays = check_arguments(layer, xs, state, **options)
+    settings, arrays = check_arguments(xs, state, **options)
     platform, devices = placement((params, arrays))
     loops: dict[tuple[str, ...], LoopReport] = {}
 

@@ -154,7 +154,7 @@ def _checked_prompt(cell: Cell, prompt: Any, lengths: Any) -> tuple[Any, Any]:
         raise ValueError(f"{rule}; its rows differ in length. Pad them with `fr.pad_sequences`.") from None
     if prompt.ndim not in (1, 2) or not prompt.shape[-1] or not jnp.issubdtype(prompt.dtype, jnp.integer):
         raise ValueError(f"{rule}; received {describe(prompt)}. With no text to continue, pass a start token.")
-    settings, arrays = check_arguments(cell, prompt, None, lengths=lengths)
+    settings, arrays = check_arguments(prompt, None, lengths=lengths)
     check_values(cell, settings, arrays)
     if lengths is not None and not is_traced(arrays.lengths) and not np.all(arrays.lengths):
         raise ValueError("Each prompt needs at least one token; lengths holds a 0. Begin each with a start token.")

@@ -40,7 +40,7 @@ def run_loop(call: Unrolling, cell: Cell, params: Params, xs: PyTree, state: Sta
     if call.mask is not None:
         if mixing.anywhere:
             xs = padding.filled_from_each_step(call.without_padding(xs), call.mask, call.time_axis)
-        initial = None if resets is None else wrappers.state_after_reset(cell, params, x, state)
+        initial = None if resets is None else wrappers.or_zeros(cell.initial_state(params, x), state)
         first = padding.first_valid_state(state, initial, resets, call.mask, call.time_axis, call.reverse)
         any_valid, _ = first_valid_row(call.mask.ravel(), None)
         fixed = fixed._replace(x=None if mixing.anywhere else x, state=first, any_valid=any_valid)

@@ -74,7 +74,6 @@ def unroll(
     layer = as_layer(layer)
     with naming_the_cause(params, xs):
         settings, arrays = check_arguments(
-            layer,
             xs,
             state,
             reverse=reverse,

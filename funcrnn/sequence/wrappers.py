@@ -83,29 +83,22 @@ def add_probe(state: State, probe: State) -> State:
 def resetting(step: Step, cell: Cell, reverse: bool) -> Step:
     """Replaces the state that crosses the boundary between this step and the one before it in time."""
 
-    def reset(fixed: StepConstants, now: StepInputs, state: State) -> State:
-        return by_row(now.reset, state_after_reset(cell, fixed.params, now.x, state), state)
+    def resetting_step(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
+        def reset(state: State) -> State:
+            return by_row(now.reset, or_zeros(cell.initial_state(fixed.params, now.x), state), state)
 
-    def reset_before(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
-        return step(fixed, now, reset(fixed, now, state))
+        y, state = step(fixed, now, state if reverse else reset(state))
+        return y, reset(state) if reverse else state
 
-    def reset_after(fixed: StepConstants, now: StepInputs, state: State) -> tuple[PyTree, State]:
-        y, state = step(fixed, now, state)
-        return y, reset(fixed, now, state)
-
-    return reset_after if reverse else reset_before
+    return resetting_step
 
 
-def state_after_reset(cell: Cell, params: Params, x: PyTree, state: State) -> State:
-    return _or_zeros(cell.initial_state(params, x), state)
-
-
-def _or_zeros(initial: State, like: State) -> State:
+def or_zeros(initial: State, like: State) -> State:
     """The initial state, typed like the running one, with zeros for the bare functions, which have none."""
     if initial is None:
         return jax.tree.map(jnp.zeros_like, like)
     if isinstance(initial, dict) and isinstance(like, dict):
-        return {name: _or_zeros(initial.get(name), part) for name, part in like.items()}
+        return {name: or_zeros(initial.get(name), part) for name, part in like.items()}
     leaves, structure = jax.tree.flatten(like)
     pairs = zip(jax.tree.leaves(initial), leaves, strict=True)
     return structure.unflatten(jnp.broadcast_to(jnp.asarray(a).astype(b.dtype), b.shape) for a, b in pairs)

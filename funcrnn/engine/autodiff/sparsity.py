@@ -7,22 +7,16 @@ from collections.abc import Sequence
 from funcrnn.engine.trace.graph import StepGraph, Var
 from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import ELEMENTWISE
-from funcrnn.engine.trace.reach import reachable
 from funcrnn.engine.trace.sums import linear_operands
 
 
 def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:
     """The operands that have a tangent, and the parts of the carry that get one at some step."""
-    body, pairs = loop.body, list(zip(loop.carry, loop.next_carry, strict=True))
-
-    def moved_by(var: Var) -> list[Var]:
-        made = (v for node in body.readers.get(var, ()) if node.name != "stop_gradient" for v in node.outputs)
-        return [v for v in (*made, *(old for old, new in pairs if new is var)) if v.is_inexact]
-
+    body = loop.body
+    stopped = {var for node in body.nodes if node.name == "stop_gradient" for var in node.outputs}
     # A hand-written pass may send a gradient where the step shows no way.
     starts = [*pick(body.inputs, has_tangent), *([] if loop.reverse_mode is body else loop.carry)]
-    moving = reachable((var for var in starts if var.is_inexact), moved_by)
-    return [var in moving for var in body.inputs]
+    return loop.reached(starts, lambda var: var.is_inexact and var not in stopped)
 
 
 def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var]) -> list[Var]:

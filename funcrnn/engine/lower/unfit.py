@@ -13,6 +13,9 @@ _OURS = pathlib.Path(__file__).parents[2]
 _LIBRARIES = tuple(
     f"{folder}{os.sep}" for folder in (pathlib.Path(jax.__file__).parent, _OURS / "engine", _OURS / "sequence")
 )
+_PRESETS = jax.lax.DotAlgorithmPreset
+_FAST = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _PRESETS.TF32_TF32_F32)
+FULL_PRECISION = (jax.lax.Precision.HIGHEST, _PRESETS.DEFAULT, _PRESETS.F32_F32_F32, _PRESETS.TF32_TF32_F32_X3)
 
 
 class Unfit(Exception):
@@ -28,3 +31,13 @@ def at_line(node: GraphNode, message: str, *enclosing: GraphNode, advice: str | 
     )
     place = f" ({frame.file_name}:{frame.line_num})" if frame else ""
     return message + place + (f"; {advice}" if advice else "")
+
+
+def check_algorithm(node: GraphNode) -> None:
+    """Raises `Unfit` if the product asks for arithmetic that a program does not have."""
+    precision = node.params["precision"]
+    if any(part not in (*_FAST, *FULL_PRECISION) for part in jax.tree.leaves(precision)):
+        raise Unfit(f"asks for the algorithm {precision}")
+    widest = 4 if isinstance(precision, _PRESETS) and precision != _PRESETS.DEFAULT else node.outputs[0].dtype.itemsize
+    if any(var.dtype.itemsize > widest for var in node.inputs):
+        raise Unfit("narrows its operands")

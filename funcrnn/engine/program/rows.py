@@ -38,35 +38,25 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Input:
+class _Operand:
+    index: int
+    width: int
+
+
+class Input(_Operand):
     """This row of `streams[index]` at this step."""
 
-    index: int
-    width: int
 
-
-@dataclass(frozen=True)
-class Carried:
+class Carried(_Operand):
     """This row of `states[index]`, as the step before left it."""
 
-    index: int
-    width: int
 
-
-@dataclass(frozen=True)
-class Context:
+class Context(_Operand):
     """This row of `contexts[index]`: the same at every step."""
 
-    index: int
-    width: int
 
-
-@dataclass(frozen=True)
-class Vector:
+class Vector(_Operand):
     """`vectors[index]`: the same for every row and step."""
-
-    index: int
-    width: int
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import jax
 from funcrnn.engine.trace import jaxprs
 from funcrnn.engine.trace.avals import reshaped
 from funcrnn.engine.trace.graph import StepGraph, Var
+from funcrnn.engine.trace.reach import reachable
 
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
@@ -105,6 +106,17 @@ class Loop:
     def varying(self) -> set[Var]:
         """The values that change from step to step."""
         return self.carried | self.body.downstream(self.xs)
+
+    def reached(self, starts: Iterable[Var], passes: Callable[[Var], bool] = lambda _: True) -> list[bool]:
+        """The operands that the starts reach at some step, by way of the values that `passes` accepts."""
+        pairs = list(zip(self.carry, self.next_carry, strict=True))
+
+        def onward(var: Var) -> Iterable[Var]:
+            made = (v for node in self.body.readers.get(var, ()) for v in node.outputs)
+            return filter(passes, (*made, *(old for old, new in pairs if new is var)))
+
+        found = reachable(filter(passes, starts), onward)
+        return [var in found for var in self.body.inputs]
 
     def opened(self) -> Loop:
         """The loop with every call in its body inlined, once no more derivatives will be taken."""

@@ -9,17 +9,15 @@ from typing import Any
 import jax
 
 from funcrnn.engine.trace.avals import reshaped
-from funcrnn.engine.trace.graph import Var
 from funcrnn.engine.trace.jaxprs import trace
 from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick
-from funcrnn.engine.trace.reach import reachable
 
 
 def with_maps_inside(loop: Loop) -> tuple[Loop, list[Mapped]]:
     """The loop with no maps, and the maps with those parts of the carry marked that differ among the copies."""
     levels: list[Mapped] = []
     for level in reversed(loop.maps):
-        levels.insert(0, level._replace(operands=_spread(loop, level.operands)))
+        levels.insert(0, level._replace(operands=tuple(loop.reached(pick(loop.body.inputs, level.operands)))))
         loop = _mapped(loop, levels[0])
     return dataclasses.replace(loop, maps=()), levels
 
@@ -42,17 +40,6 @@ def around_mapped(loop: Loop, levels: Sequence[Mapped], run: FlatFunction) -> Fl
         return [*(widened(a, on, [True] * len(on)) for a, on in zip(carry, on_carry, strict=True)), *ys, *sums]
 
     return function if levels else run
-
-
-def _spread(loop: Loop, mapped: Sequence[bool]) -> tuple[bool, ...]:
-    pairs = list(zip(loop.carry, loop.next_carry, strict=True))
-
-    def reached(var: Var) -> list[Var]:
-        made = (v for node in loop.body.readers.get(var, ()) for v in node.outputs)
-        return [*made, *(old for old, new in pairs if new is var)]
-
-    differing = reachable(pick(loop.body.inputs, mapped), reached)
-    return tuple(var in differing for var in loop.body.inputs)
 
 
 def _mapped(loop: Loop, level: Mapped) -> Loop:

@@ -49,9 +49,7 @@ class Masked(CellWrapper):
     _: dataclasses.KW_ONLY
     zeros: bool = False
 
-    @property
-    def outputs_state(self) -> bool:
-        return False
+    outputs_state = False  # pyright: ignore[reportAssignmentType]
 
     def init(self, key: Array, xs: PyTree) -> Params:
         return self.layer.init(key, xs[0])

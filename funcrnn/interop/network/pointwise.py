@@ -74,9 +74,7 @@ class Skip(CellResidual):
 
     count: int
 
-    @property
-    def constructor(self) -> str:
-        return "skip"
+    made_by = "skip"
 
     def _sum(self, x: PyTree, y: PyTree) -> PyTree:
         return super()._sum(jnp.broadcast_to(x[..., : self.count], y.shape), y)

@@ -10,14 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.lower.unfit import FULL_PRECISION, Unfit, check_algorithm
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.quantized import QuantizedBlock
-
-_PRESETS = jax.lax.DotAlgorithmPreset
-_FAST = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _PRESETS.TF32_TF32_F32)
-_FULL = (jax.lax.Precision.HIGHEST, _PRESETS.DEFAULT, _PRESETS.F32_F32_F32, _PRESETS.TF32_TF32_F32_X3)
 
 
 class Matrix(NamedTuple):
@@ -56,7 +52,7 @@ def lower(
     if row.axis is not None and row.axis not in own.free:
         raise Unfit("has a matrix for each row" if row.axis in own.batch else MIXES_ROWS)
     check_algorithm(node)
-    precise = any(part in _FULL for part in jax.tree.leaves(node.params["precision"]))
+    precise = any(part in FULL_PRECISION for part in jax.tree.leaves(node.params["precision"]))
     blocks = grouped(row.columns, own.batch, own.free, own.summed)
     limit(blocks.shape[0] * blocks.shape[1])
     width = math.prod(weights.shape[i] for i in other.free)
@@ -86,16 +82,6 @@ def is_plain(node: GraphNode, side: int) -> bool:
 def grouped(columns: np.ndarray, *groups: tuple[int, ...]) -> np.ndarray:
     """`columns` with each group of axes merged into one."""
     return columns.transpose(sum(groups, ())).reshape([math.prod(columns.shape[i] for i in group) for group in groups])
-
-
-def check_algorithm(node: GraphNode) -> None:
-    """Raises `Unfit` if the product asks for arithmetic that a program does not have."""
-    precision = node.params["precision"]
-    if any(part not in (*_FAST, *_FULL) for part in jax.tree.leaves(precision)):
-        raise Unfit(f"asks for the algorithm {precision}")
-    widest = 4 if isinstance(precision, _PRESETS) and precision != _PRESETS.DEFAULT else node.outputs[0].dtype.itemsize
-    if any(var.dtype.itemsize > widest for var in node.inputs):
-        raise Unfit("narrows its operands")
 
 
 def _integers(block: QuantizedBlock, axes: DotAxes) -> tuple[Matrix, bool]:
