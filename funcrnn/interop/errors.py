@@ -18,7 +18,7 @@ class Refusal(ValueError):
 
 def printable(text: str, limit: int = 200) -> str:
     """A file's text can be of any length, so it is cut short too."""
-    return display.printable(text if len(text) <= limit else text[:limit] + "...")
+    return display.printable(display.shortened(text, limit))
 
 
 @contextlib.contextmanager

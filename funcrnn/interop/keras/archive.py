@@ -15,10 +15,8 @@ from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import Matched, StoredCell
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.model import whole_model
-from funcrnn.interop.network.contents import Choices, ModelContents
-from funcrnn.interop.network.parts import Part
-from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.keras.whole.model import model_contents
+from funcrnn.interop.network.contents import ModelContents
 
 WEIGHTS = "model.weights.h5"
 
@@ -62,18 +60,13 @@ def contents(tree: hdf5.HDF5Index, model: LayerConfig | None, version: str) -> M
         if (match := _VARIABLE.fullmatch(name)) and not name.startswith(("optimizer/", "metrics/")):
             groups[modern.get(match[1], match[1] or "")].append(name)
 
-    def networks(choices: Choices) -> dict[str, Network]:
-        return keras_model.networks(_match(tree, groups, model), KerasVersion.of(version), choices)
-
     def own(entry: keras_model.DeclaredLayer) -> list[LazyArray]:
         """A layer that several models share is stored once."""
         shared = (group for group in groups if tree.text(group + "vars", "name") == entry.names[-1])
         return [tree.arrays[name] for name in groups.get(entry.group) or groups.get(next(shared, None) or "/", [])]
 
-    def whole() -> Part:
-        return whole_model(model, KerasVersion.of(version), own, networks)
-
-    return ModelContents(_tensors(tree, groups, model) if groups else tree.arrays, networks, model=whole)
+    tensors = _tensors(tree, groups, model) if groups else tree.arrays
+    return model_contents(tensors, KerasVersion.of(version), lambda: model, lambda: _match(tree, groups, model), own)
 
 
 def _modern_groups(tree: hdf5.HDF5Index) -> dict[str, str]:

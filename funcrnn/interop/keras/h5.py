@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from funcrnn.interop.errors import Refusal
@@ -10,11 +11,9 @@ from funcrnn.interop.files.source import LazyArray, ModelFile, parse_json, uniqu
 from funcrnn.interop.keras import archive
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.model import whole_model
+from funcrnn.interop.keras.whole.model import model_contents
 from funcrnn.interop.keras.whole.weights import by_position
-from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
-from funcrnn.interop.network.parts import Part
-from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.network.contents import ModelContents, by_layer
 
 
 def read(source: ModelFile) -> ModelContents:
@@ -31,24 +30,22 @@ def read(source: ModelFile) -> ModelContents:
             raise Refusal(f"it is a Keras {version} file; load and save it with Keras 2.2, which converts its weights")
         return parse_json(tree.text("", "model_config") or "{}")
 
-    def networks(choices: Choices) -> dict[str, Network]:
-        declared = keras_model.declared_layers(config())
-        return keras_model.networks(_match(layers, declared), KerasVersion.of(version), choices)
+    def matched() -> keras_model.Matched:
+        return _match(layers, keras_model.declared_layers(config()))
 
-    def whole() -> Part:
-        model = config()
-        tops = {top.names[0]: top for top in keras_model.members(keras_model.DeclaredLayer((), "", model))}
+    @functools.cache
+    def tops() -> dict[str, keras_model.DeclaredLayer]:
+        return {top.names[0]: top for top in keras_model.members(keras_model.DeclaredLayer((), "", config()))}
 
-        def own(entry: keras_model.DeclaredLayer) -> list[LazyArray]:
-            return by_position(tops[entry.names[0]], layers.get(entry.names[0], {}), entry)
-
-        return whole_model(model, KerasVersion.of(version), own, networks)
+    def weights_of(entry: keras_model.DeclaredLayer) -> list[LazyArray]:
+        return by_position(tops()[entry.names[0]], layers.get(entry.names[0], {}), entry)
 
     everything = layers | {"": _weights(tree, f"{root}/top_level_model_weights".lstrip("/"))}
     weights = [(layer, name.removesuffix(":0"), own[name]) for layer, own in everything.items() for name in own]
     in_layers = ((name if layer in ("", *name.split("/")) else f"{layer}/{name}", a) for layer, name, a in weights)
     tensors = uniquely_named(each[1:] for each in weights)
-    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)), whole)
+    stored = by_layer(uniquely_named(in_layers))
+    return model_contents(tensors, KerasVersion.of(version), config, matched, weights_of, stored)
 
 
 def _weights(tree: hdf5.HDF5Index, group: str) -> dict[str, LazyArray]:

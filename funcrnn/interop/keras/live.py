@@ -10,14 +10,11 @@ import numpy as np
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, uniquely_named
-from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import Matched, StoredCell
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.model import whole_model
-from funcrnn.interop.network.contents import Choices, ModelContents, by_layer
-from funcrnn.interop.network.parts import Part
-from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.keras.whole.model import model_contents
+from funcrnn.interop.network.contents import ModelContents, by_layer
 
 _LIBRARIES = ("keras", "tf_keras")
 _SETTINGS = ("units", "use_bias", "reset_after", "go_backwards", "merge_mode", "zero_output_for_mask")
@@ -46,18 +43,16 @@ def contents(model: Any) -> ModelContents:
     owners = {id(variable): "/".join(names) or layer.name for names, layer in layers for variable in layer.weights}
     in_layers = ((f"{owners[id(v)]}/{v.name.rpartition('/')[2].removesuffix(':0')}", arrays[id(v)]) for v in variables)
 
-    def networks(choices: Choices) -> dict[str, Network]:
-        matched: Matched = []
+    def matched() -> Matched:
+        found: Matched = []
         for names, layer in (entry for entry in layers if _is_recurrent(entry[1])):
             cells = [StoredCell((), [arrays[id(v)] for v in cell.weights]) for cell in _cells(layer) if cell.built]
-            matched.append(("/".join(names) or layer.name, _serialised(layer), cells))
-        return keras_model.networks(matched, version, choices)
+            found.append(("/".join(names) or layer.name, _serialised(layer), cells))
+        return found
 
-    def whole() -> Part:
-        own = {names: [arrays[id(variable)] for variable in layer.weights] for names, layer in layers}
-        return whole_model(_config(model), version, lambda entry: own.get(entry.names, []), networks)
-
-    return ModelContents(tensors, networks, by_layer(uniquely_named(in_layers)), whole)
+    own = {names: [arrays[id(v)] for v in layer.weights] for names, layer in layers}
+    stored = by_layer(uniquely_named(in_layers))
+    return model_contents(tensors, version, lambda: _config(model), matched, lambda e: own.get(e.names, []), stored)
 
 
 def _config(model: Any) -> LayerConfig:

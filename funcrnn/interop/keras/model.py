@@ -9,12 +9,9 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from funcrnn.interop.errors import Refusal, about
-from funcrnn.interop.files.source import LazyArray, check_depth, unused_name
+from funcrnn.interop.files.source import LazyArray, check_depth
 from funcrnn.interop.keras import layout
-from funcrnn.interop.keras.layout import KerasLayerReader, LayerConfig
-from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.network.contents import Choices
-from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.keras.layout import LayerConfig
 
 _RECURRENT_KERNEL = re.compile(r"(.*/)?recurrent_kernel(_\d+)?(:\d+)?", re.DOTALL)
 _CELL_WEIGHT = re.compile(r"(.*/)?(kernel|recurrent_kernel|bias)(_\d+)?(:\d+)?", re.DOTALL)
@@ -38,14 +35,6 @@ class StoredCell:
 
 
 Matched = list[tuple[str, LayerConfig, list[StoredCell]]]
-
-
-def networks(matched: Matched, version: KerasVersion, choices: Choices) -> dict[str, Network]:
-    found: dict[str, Network] = {}
-    for name, layer, cells in matched:
-        reader = KerasLayerReader(unused_name(name, found), version, choices)
-        found[reader.name] = reader.network(layer, [[read() for read in cell.weights] for cell in cells])
-    return found
 
 
 def declared_layers(model: LayerConfig) -> list[DeclaredLayer]:

@@ -12,13 +12,10 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, ModelFile, check_count
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.model import whole_model
+from funcrnn.interop.keras.whole.model import model_contents
 from funcrnn.interop.keras.whole.weights import by_name
-from funcrnn.interop.network.contents import Choices, ModelContents
-from funcrnn.interop.network.parts import Part
-from funcrnn.interop.network.recurrence import Network
+from funcrnn.interop.network.contents import ModelContents
 
-_VERSION = KerasVersion(())
 _DTYPES = {"float32": "<f4", "int32": "<i4", "bool": "?", "complex64": "<c8"}
 _QUANTISED = {"uint8": "u1", "uint16": "<u2", "float16": "<f2"}
 
@@ -31,12 +28,8 @@ def read(source: ModelFile, model: dict[str, Any]) -> ModelContents:
     # An optimiser's slots are named after their weights, as in `gru/kernel/m`.
     weights = {name: read for name, read in tensors.items() if name.rpartition("/")[0] not in tensors}
     topology = model.get("modelTopology") or {}
-    networks = functools.partial(_networks, topology, weights)
-
-    def whole() -> Part:
-        return whole_model(_config(topology), _VERSION, lambda entry: by_name(weights, entry), networks)
-
-    return ModelContents(tensors, networks, model=whole)
+    config, matched = functools.partial(_config, topology), functools.partial(_match, topology, weights)
+    return model_contents(tensors, KerasVersion(()), config, matched, functools.partial(by_name, weights))
 
 
 def _config(topology: dict[str, Any]) -> dict[str, Any]:
@@ -45,14 +38,14 @@ def _config(topology: dict[str, Any]) -> dict[str, Any]:
     return topology.get("model_config", topology)
 
 
-def _networks(topology: dict[str, Any], tensors: dict[str, LazyArray], choices: Choices) -> dict[str, Network]:
+def _match(topology: dict[str, Any], tensors: dict[str, LazyArray]) -> keras_model.Matched:
     declared = keras_model.declared_layers(_config(topology))
     cells = keras_model.cells_by_name(tensors)
     matched = keras_model.match_by_name(declared, cells) if declared else keras_model.without_config(cells)
     if matched is None:
         names = ["/".join(entry.names) for entry in declared]
         raise Refusal(f"its manifest does not hold one set of weights for each of the layers {names}")
-    return keras_model.networks(matched, _VERSION, choices)
+    return matched
 
 
 def _group(source: ModelFile, group: dict[str, Any]) -> dict[str, LazyArray]:

@@ -16,7 +16,8 @@ from funcrnn.cell import Layer, Params, PyTree, State, members
 from funcrnn.compose.graph import LayerGraph
 from funcrnn.compose.stack import Stack
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.network.tensors import Input, Shape
+from funcrnn.interop.network.tensors import InputShape, Shape
+from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.unroll import unroll
 
 _FREE_SIZE = 12  # stands in for a size that is free
@@ -89,16 +90,14 @@ def _usual_type(leaf: Any) -> Any:
 
 def _from_example(xs: PyTree, state: State) -> Signature:
     leaves = jax.tree.leaves(xs)
-    batched = any(np.ndim(leaf) > 1 + jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves)
+    batched = has_batch_axis(xs, 1)
     leading = {np.shape(leaf)[: 1 + batched] for leaf in leaves}
     if len(leading) != 1 or len(sizes := leading.pop()) != 1 + batched:
         raise Refusal(f"`xs` must be sequences of (B, T, ...) or (T, ...); got the shapes {[*map(np.shape, leaves)]}")
     inputs = jax.tree.map(lambda leaf: InputType(np.shape(leaf)[1 + batched :], _usual_type(leaf)), xs)
-    return (
-        Signature(inputs, state, *sizes)
-        if batched
-        else Signature(inputs, jax.tree.map(lambda s: s[None], state), 1, *sizes)
-    )
+    if batched:
+        return Signature(inputs, state, *sizes)
+    return Signature(inputs, jax.tree.map(lambda s: s[None], state), 1, *sizes)
 
 
 def _declared(layer: Layer) -> Signature | None:
@@ -106,9 +105,9 @@ def _declared(layer: Layer) -> Signature | None:
     firsts: list[Any] = [layer.members[0][1]] if isinstance(layer, Stack) else [layer]
     if isinstance(layer, LayerGraph):
         readers = [(sources[0].node, dict(layer.members)[name]) for name, sources in layer.wiring.feeds]
-        found = {source: reader for source, reader in readers if isinstance(reader, Input)}
+        found = {source: reader for source, reader in readers if isinstance(reader, InputShape)}
         firsts = [found.get(name) for name in layer.wiring.inputs]
-    if not firsts or not all(isinstance(first, Input) for first in firsts):
+    if not firsts or not all(isinstance(first, InputShape) for first in firsts):
         return _declared(firsts[0]) if isinstance(layer, Stack) else None
     inputs = [InputType(first.shape[1:], np.int32 if first.tokens else np.float32) for first in firsts]
     steps = max(first.shape[0] or 0 for first in firsts) or None

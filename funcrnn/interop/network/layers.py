@@ -31,6 +31,7 @@ from funcrnn.layers.embedding import Embedding
 from funcrnn.layers.function import Function
 
 CELLS: dict[str, Any] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
+NOISE_WRAPPERS = Zoneout, DropConnect, RecurrentDropout  # which do nothing without a key
 _ACTIVATION_SETTINGS = {
     "elman": ("activation",),
     "gru": ("gate_activation", "activation"),
@@ -111,7 +112,7 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         return Feedforward("activation", {}, layer)
     if type(layer) is Function:
         return Feedforward("activation", {}, _known_activation(layer, target))
-    if type(layer) in (Zoneout, DropConnect, RecurrentDropout):  # which do nothing without a key
+    if type(layer) in NOISE_WRAPPERS:
         return to_network(layer.layer, params, target)
     if type(layer) is Dropout:
         return Feedforward("dropout", {})

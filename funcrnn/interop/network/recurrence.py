@@ -117,7 +117,7 @@ class Feedforward:
 Network = Recurrence | BothDirections | Backwards | Chain | Feedforward
 
 
-def leaves(network: Network) -> list[Recurrence | Feedforward]:
+def leaves(network: Network) -> list[Any]:
     match network:
         case Chain(members):
             return [leaf for member in members.values() for leaf in leaves(member)]

@@ -58,7 +58,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 
 
 @settings
-class Input(Builtin):
+class InputShape(Builtin):
     """Checks the shape of a model's input, where later layers depend on it. With `tokens`, it is of integers."""
 
     shape: Shape
@@ -73,7 +73,7 @@ class Input(Builtin):
         return masked(timeline, xs), None
 
 
-class StepInput(Input, Stateless):
+class StepInput(InputShape, Stateless):
     """For a model that takes any number of steps, and so may run one at a time."""
 
     def step(self, params: Params, x: Array, state: State = None, *, key: Array | None = None) -> tuple[Array, None]:

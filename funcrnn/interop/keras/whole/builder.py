@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import re
 from typing import Any, NamedTuple
@@ -17,8 +16,7 @@ from funcrnn.interop.network.tensors import Shape
 MAX_NODES = 2000
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
+class KerasTensor(NamedTuple):
     """A Keras tensor: the wire that carries it, its shape without the batch axis, and the wire of its mask."""
 
     wire: str
@@ -35,9 +33,6 @@ class Tensor:
         if self.shape[-1] is None:
             raise Refusal("the width of its input is not recorded; give the model an `Input`, and save it again")
         return self.shape[-1]
-
-    def but(self, **changes: Any) -> Tensor:
-        return dataclasses.replace(self, **changes)
 
 
 class BuiltNode(NamedTuple):

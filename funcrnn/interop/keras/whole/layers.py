@@ -9,7 +9,7 @@ import numpy as np
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.keras import layout
-from funcrnn.interop.keras.whole.builder import Tensor
+from funcrnn.interop.keras.whole.builder import KerasTensor
 from funcrnn.interop.keras.whole.site import CallSite, as_list
 from funcrnn.interop.keras.whole.weights import roles
 from funcrnn.interop.network import parts
@@ -35,9 +35,9 @@ def _weights(site: CallSite) -> dict[str, np.ndarray]:
     return dict(zip(names, arrays, strict=True))
 
 
-def _each_step(site: CallSite, part: parts.Part, width: int | None = None) -> Tensor:
+def _each_step(site: CallSite, part: parts.Part, width: int | None = None) -> KerasTensor:
     shape = site.x.shape if width is None else (*site.x.shape[:-1], width)
-    return site.x.but(wire=site.add(part[0], site.x.wire, params=part[1]), shape=shape)
+    return site.x._replace(wire=site.add(part[0], site.x.wire, params=part[1]), shape=shape)
 
 
 def _over_features(site: CallSite) -> int:
@@ -68,53 +68,53 @@ def _from_layer(kind: str, config: dict[str, Any]) -> Activation:
     return Activation("thresholded_relu", threshold, clip=most) if threshold else Activation("relu", clip=most)
 
 
-def _then_activation(site: CallSite, y: Tensor) -> Tensor:
+def _then_activation(site: CallSite, y: KerasTensor) -> KerasTensor:
     function = _activation_of(site, site.config.get("activation") or "linear")
-    return y if function.name == "identity" else y.but(wire=site.add(function, y.wire, suffix=function.kind))
+    return y if function.name == "identity" else y._replace(wire=site.add(function, y.wire, suffix=function.kind))
 
 
-def _activation(site: CallSite) -> Tensor:
+def _activation(site: CallSite) -> KerasTensor:
     named = site.kind == "Activation"
     function = _activation_of(site, site.config["activation"]) if named else _from_layer(site.kind, site.config)
     return _each_step(site, (function, {}))
 
 
-def _softmax(site: CallSite) -> Tensor:
+def _softmax(site: CallSite) -> KerasTensor:
     if site.x.mask and not site.stored.version.is_tfjs:
         raise Refusal("it is given a mask over time, which Keras applies to its last axis")
     if (axis := site.axis(len(site.x.shape))) != len(site.x.shape):
         return site.on_tensors("softmax", axis)
-    return _each_step(site, (Activation("softmax"), {})).but(mask=None)
+    return _each_step(site, (Activation("softmax"), {}))._replace(mask=None)
 
 
-def _noise(site: CallSite) -> Tensor:
+def _noise(site: CallSite) -> KerasTensor:
     if site.kind not in NOISE[:2] or not site.config.get("rate"):
         return site.x
     shared = site.kind == "SpatialDropout1D" or as_list(site.config.get("noise_shape"))[1:-1] == [1]
     return _each_step(site, (Dropout(site.config["rate"], variational=shared), {}))
 
 
-def _dense(site: CallSite) -> Tensor:
+def _dense(site: CallSite) -> KerasTensor:
     part = parts.dense(site.x.width, *_weights(site).values())
     return _then_activation(site, _each_step(site, part, part[1]["w"].shape[1]))
 
 
-def _embedding(site: CallSite) -> Tensor:
+def _embedding(site: CallSite) -> KerasTensor:
     if not site.x.tokens:
         raise Refusal("it can be read only where its token ids are an input of the model")
     table = _weights(site)["embeddings"]
     expect_shape("the table", table, site.config["input_dim"], site.config["output_dim"])
     wire = site.add(Embedding(*table.shape), site.x.wire, params=parts.parameters(w=table))
     mask = site.add(NotEqual(0), site.x.wire, suffix="mask") if site.config.get("mask_zero") else None
-    return Tensor(wire, (*site.x.shape, table.shape[1]), mask)
+    return KerasTensor(wire, (*site.x.shape, table.shape[1]), mask)
 
 
-def _masking(site: CallSite) -> Tensor:
+def _masking(site: CallSite) -> KerasTensor:
     mask = site.add(NotEqual(float(site.config.get("mask_value", 0))), site.x.wire, suffix="mask")
-    return site.x.but(wire=site.add(Fill(0), site.x.wire, mask), mask=mask)
+    return site.x._replace(wire=site.add(Fill(0), site.x.wire, mask), mask=mask)
 
 
-def _layer_norm(site: CallSite) -> Tensor:
+def _layer_norm(site: CallSite) -> KerasTensor:
     site.expect(rms_scaling=False)
     width, weights = _over_features(site), _weights(site)
     for name, array in weights.items():
@@ -123,12 +123,12 @@ def _layer_norm(site: CallSite) -> Tensor:
     return _each_step(site, (LayerNorm(epsilon=site.config.get("epsilon", 1e-3), bias="beta" in weights), params))
 
 
-def _batch_norm(site: CallSite) -> Tensor:
+def _batch_norm(site: CallSite) -> KerasTensor:
     weights = {name.removeprefix("moving_"): array for name, array in _weights(site).items()}
     return _each_step(site, parts.batch_norm(_over_features(site), site.config.get("epsilon", 1e-3), **weights))
 
 
-def _normalization(site: CallSite) -> Tensor:
+def _normalization(site: CallSite) -> KerasTensor:
     width = site.x.width if site.config.get("axis") in (None, [], ()) else _over_features(site)
     given = _weights(site) or site.config
     mean, variance = (np.broadcast_to(np.float32(given[name]).ravel(), width) for name in ("mean", "variance"))
@@ -137,18 +137,18 @@ def _normalization(site: CallSite) -> Tensor:
     return _each_step(site, (FrozenScale(), parts.parameters(w=w, b=b)))
 
 
-def _sequence(site: CallSite) -> Tensor:
+def _sequence(site: CallSite) -> KerasTensor:
     site.expect(data_format="channels_last")
     if len(site.x.shape) != 2:
         raise Refusal(f"it takes a sequence of vectors, and is given the shape {site.x.shape}")
     return site.x
 
 
-def _slid(x: Tensor, wire: str, sliding: Sliding, width: int) -> Tensor:
-    return Tensor(wire, (x.shape[0] and sliding.count(x.shape[0]), width))
+def _slid(x: KerasTensor, wire: str, sliding: Sliding, width: int) -> KerasTensor:
+    return KerasTensor(wire, (x.shape[0] and sliding.count(x.shape[0]), width))
 
 
-def _conv(site: CallSite) -> Tensor:
+def _conv(site: CallSite) -> KerasTensor:
     x, names = _sequence(site), {"stride": "strides", "dilation": "dilation_rate", "groups": "groups"}
     settings = {ours: site.size(theirs, 1) for ours, theirs in names.items()}
     layer, params = parts.conv(x.width, *_weights(site).values(), padding=site.config["padding"], **settings)
@@ -156,36 +156,36 @@ def _conv(site: CallSite) -> Tensor:
     return _then_activation(site, _slid(x, site.add(layer, x.wire, params=params), sliding, layer.size))
 
 
-def _pool(site: CallSite) -> Tensor:
+def _pool(site: CallSite) -> KerasTensor:
     x, window, padding = _sequence(site), site.size("pool_size"), site.config.get("padding", "valid")
     stride = site.size("strides", window)
     layer = pool(window, stride=stride, kind="max" if "Max" in site.kind else "mean", padding=padding)
     return _slid(x, site.add(layer, x.wire), Sliding(window, stride, padding), x.width)
 
 
-def _global_pool(site: CallSite) -> Tensor:
+def _global_pool(site: CallSite) -> KerasTensor:
     x = _sequence(site)
     if "Max" in site.kind or not x.mask or site.stored.version.is_tfjs:
         wire = site.add(pool(kind="max" if "Max" in site.kind else "mean"), x.wire)
     else:
         total = site.add(pool(), site.add(Fill(0), x.wire, x.mask, suffix="zeros"), suffix="all")
         wire = site.add(Merge("quotient"), total, site.add(pool(), x.mask, suffix="share"))
-    y = Tensor(wire, x.shape[1:])
+    y = KerasTensor(wire, x.shape[1:])
     return site.on_tensors("repeat", 1, inputs=[y]) if site.config.get("keepdims") else y
 
 
-def _flatten(site: CallSite) -> Tensor:
+def _flatten(site: CallSite) -> KerasTensor:
     site.expect(data_format="channels_last")
-    return site.on_tensors("reshape", -1) if site.x.has_time else site.x.but(mask=None)
+    return site.on_tensors("reshape", -1) if site.x.has_time else site.x._replace(mask=None)
 
 
-def _pad(site: CallSite) -> Tensor:
+def _pad(site: CallSite) -> KerasTensor:
     _sequence(site)
     before, after = (as_list(site.config["padding" if site.kind == "ZeroPadding1D" else "cropping"]) * 2)[:2]
     return site.on_tensors("pad", *((before, after) if site.kind == "ZeroPadding1D" else (-before, -after)))
 
 
-EACH_STEP: dict[str, Callable[[CallSite], Tensor]] = {
+EACH_STEP: dict[str, Callable[[CallSite], KerasTensor]] = {
     "Dense": _dense,
     **dict.fromkeys(("Activation", *_ACTIVATION_LAYERS), _activation),
     **dict.fromkeys((*NOISE, "Identity", "ActivityRegularization"), _noise),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.keras.whole.builder import Tensor
+from funcrnn.interop.keras.whole.builder import KerasTensor
 from funcrnn.interop.keras.whole.site import CallSite, as_list
 from funcrnn.interop.network.masking import Fill
 from funcrnn.interop.network.pointwise import Merge
@@ -14,7 +14,7 @@ _HOW |= {"Maximum": "max", "Minimum": "min", "Concatenate": "concat"}
 MERGES = (*_HOW, "Dot")
 
 
-def merge(site: CallSite) -> Tensor:
+def merge(site: CallSite) -> KerasTensor:
     xs, rank = site.inputs, max(len(x.shape) for x in site.inputs)
     if site.kind == "Dot":
         axes = (as_list(site.config["axes"]) * 2)[:2]
@@ -36,14 +36,14 @@ def merge(site: CallSite) -> Tensor:
     wires = [site.add(Last(), x.wire, suffix="step") if one else x.wire for x, one in zip(xs, single, strict=True)]
     mask = _mask(site)
     if not any(x.mask for x in xs) or not site.stored.version.merges_read_masks:
-        return Tensor(site.add(Merge(_HOW[site.kind]), *wires), tuple(shape), mask)
+        return KerasTensor(site.add(Merge(_HOW[site.kind]), *wires), tuple(shape), mask)
     if site.kind in ("Maximum", "Minimum"):
         raise Refusal("it is given a mask")
     if site.kind == "Multiply":
         wires = [site.add(Fill(1), w, x.mask, suffix="ones") if x.mask else w for x, w in zip(xs, wires, strict=True)]
     wire = site.add(Merge(_HOW[site.kind]), *wires)
     wire = site.add(Fill(0), wire, mask, suffix="zeros") if mask and site.kind == "Multiply" else wire
-    return Tensor(wire, tuple(shape), mask)
+    return KerasTensor(wire, tuple(shape), mask)
 
 
 def _mask(site: CallSite) -> str | None:

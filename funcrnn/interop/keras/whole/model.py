@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from funcrnn.interop.errors import Refusal, about
-from funcrnn.interop.files.source import LazyArray, check_depth
+from funcrnn.interop.files.source import LazyArray, check_depth, unused_name
 from funcrnn.interop.keras import layout
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.builder import GraphBuilder, Tensor
+from funcrnn.interop.keras.whole.builder import GraphBuilder, KerasTensor
 from funcrnn.interop.keras.whole.calls import MASK_COMBINERS, MASK_SOURCES, MODELS, Call, CallGraph, call_graph
 from funcrnn.interop.keras.whole.layers import CONVERTERS, EACH_STEP, NOISE
 from funcrnn.interop.keras.whole.merges import MERGES, merge
 from funcrnn.interop.keras.whole.recurrent import recurrent
-from funcrnn.interop.keras.whole.site import CallSite, StoredModel
-from funcrnn.interop.network.contents import Choices, no_architecture
+from funcrnn.interop.keras.whole.site import CallSite, StoredModel, Weights
+from funcrnn.interop.network.contents import Choices, ModelContents, StoredLayer, no_architecture
 from funcrnn.interop.network.masking import NotEqual
 from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
-from funcrnn.interop.network.tensors import Input, OnTensors, Shape, StepInput, TimeDistributed
+from funcrnn.interop.network.tensors import InputShape, OnTensors, Shape, StepInput, TimeDistributed
 from funcrnn.layers.pool import Last
 
 _RECURRENT = (*layout.KINDS, "RNN", "Bidirectional")
 _KNOWN = (*MODELS, *CONVERTERS, *MERGES, *_RECURRENT, "TimeDistributed")
 
 
-def whole_model(
-    config: LayerConfig | None,
+def model_contents(
+    tensors: Mapping[str, LazyArray],
     version: KerasVersion,
-    weights: Callable[[DeclaredLayer], list[LazyArray]],
-    networks: Callable[[Choices], dict[str, Network]],
-) -> Part:
+    config: Callable[[], LayerConfig | None],
+    matched: Callable[[], keras_model.Matched],
+    weights: Weights,
+    layers: dict[str, StoredLayer] | None = None,
+) -> ModelContents:
+    """`matched` gives the recurrent layers with their arrays. Neither it nor `config` is called until it is needed."""
+
+    def networks(choices: Choices) -> dict[str, Network]:
+        found: dict[str, Network] = {}
+        for name, layer, cells in matched():
+            reader = layout.KerasLayerReader(unused_name(name, found), version, choices)
+            found[reader.name] = reader.network(layer, [[read() for read in cell.weights] for cell in cells])
+        return found
+
+    return ModelContents(tensors, networks, layers, lambda: _whole(config(), version, weights, networks))
+
+
+def _whole(config: LayerConfig | None, version: KerasVersion, weights: Weights, networks: Callable[..., Any]) -> Part:
     if not config:
         no_architecture()
     model = DeclaredLayer((), "", config)
@@ -75,13 +90,13 @@ def _wrapped(entry: DeclaredLayer) -> DeclaredLayer:
 
 def _part(
     stored: StoredModel, entry: DeclaredLayer, shapes: dict[str, Shape], *, sequences: bool, outermost: bool = False
-) -> tuple[Part, list[Tensor]]:
+) -> tuple[Part, list[KerasTensor]]:
     """A layer or a model as one of ours, and its outputs."""
     builder, inputs = GraphBuilder(), []
     for name, shape in shapes.items():
         source, tokens = builder.add_input(name), sequences and len(shape) == 1
-        wire = builder.add(f"{name}_shape", (Input(shape, tokens=tokens) if sequences else Last(), {}), source)
-        inputs.append(Tensor(wire, shape, tokens=tokens))
+        wire = builder.add(f"{name}_shape", (InputShape(shape, tokens=tokens) if sequences else Last(), {}), source)
+        inputs.append(KerasTensor(wire, shape, tokens=tokens))
     name = "" if entry.layer["class_name"] in MODELS else entry.names[-1]
     outputs = _apply(CallSite(builder, stored, entry, name, inputs))
     if outermost and len({shape[0] for shape in shapes.values()} - {None}) > 1:
@@ -91,7 +106,7 @@ def _part(
     return builder.finish([output.wire for output in outputs]), outputs
 
 
-def _keep_needed_shapes(builder: GraphBuilder, inputs: list[Tensor], outermost: bool) -> None:
+def _keep_needed_shapes(builder: GraphBuilder, inputs: list[KerasTensor], outermost: bool) -> None:
     """An input's shape stays in the model only where it does not follow from the parameters."""
     used = {type(node.layer) for node in builder.nodes.values()}
     if outermost and OnTensors in used:
@@ -104,7 +119,7 @@ def _keep_needed_shapes(builder: GraphBuilder, inputs: list[Tensor], outermost: 
             builder.bypass(x.wire)
 
 
-def _apply(site: CallSite) -> list[Tensor]:
+def _apply(site: CallSite) -> list[KerasTensor]:
     if site.kind in MODELS:
         return _model(site)
     if site.kind == "TimeDistributed":
@@ -122,7 +137,7 @@ def _apply(site: CallSite) -> list[Tensor]:
             raise Refusal(str(error).rstrip(".")) from error
 
 
-def _model(site: CallSite) -> list[Tensor]:
+def _model(site: CallSite) -> list[KerasTensor]:
     graph, is_tfjs = call_graph(site.entry), site.stored.version.is_tfjs
     if is_tfjs and any(x.mask for x in site.inputs) and _checked_kinds(site.entry) & {*_RECURRENT}:
         raise Refusal(f"layer {'/'.join(site.entry.names)!r}: it is a model that is given a mask")
@@ -138,15 +153,15 @@ def _model(site: CallSite) -> list[Tensor]:
         if site.kind == "Sequential" and len(results[name]) > 1:
             raise Refusal(f"layer {'/'.join(call.entry.names)!r}: it has several outputs, in a Sequential model")
     outputs = [results[source[:2]][source.port] for source in graph.outputs]
-    return [y.but(mask=None) for y in outputs] if is_tfjs else outputs
+    return [y._replace(mask=None) for y in outputs] if is_tfjs else outputs
 
 
-def _with_mask_of(x: Tensor, y: Tensor) -> Tensor:
+def _with_mask_of(x: KerasTensor, y: KerasTensor) -> KerasTensor:
     """In TensorFlow.js, a mask stays in force even after a layer that does not support one."""
-    return y.but(mask=y.mask or x.mask) if y.has_time and y.shape[0] == x.shape[0] else y
+    return y._replace(mask=y.mask or x.mask) if y.has_time and y.shape[0] == x.shape[0] else y
 
 
-def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, list[Tensor]]) -> list[Tensor]:
+def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, list[KerasTensor]]) -> list[KerasTensor]:
     """A call's tensors, with the masks that the layer will see."""
     inputs = [results[source[:2]][source.port] for source in call.inputs]
     if call.options.get("training") is True and site.kind not in NOISE:
@@ -154,25 +169,25 @@ def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, lis
     if site.kind in MERGES and "trainable" not in site.config:  # an operation, such as `a + b`
         if len(inputs) < 2 or len({len(x.shape) for x in inputs}) > 1 or site.kind in ("Dot", "Average"):
             raise Refusal(f"it is the operation {site.kind}, on other than several tensors of one rank")
-        return [x.but(mask=None) for x in inputs]
+        return [x._replace(mask=None) for x in inputs]
     if comparison := graph.comparison(call):
         source, value = results[comparison[0][:2]][comparison[0].port], comparison[1]
         mask = site.add(NotEqual(float(value)), source.wire, suffix="mask")
-        return [inputs[0].but(mask=mask), *inputs[1:]]
+        return [inputs[0]._replace(mask=mask), *inputs[1:]]
     if kinds := graph.mask_operations(call):
         passed_on = any(x.mask for x in inputs) or "OnesLike" in kinds  # which makes every step count
         if not passed_on or kinds - MASK_SOURCES - MASK_COMBINERS:
             raise Refusal("it is given a mask that the model computes itself")
     elif site.kind in _RECURRENT and len(inputs) > 1 and site.stored.version.numbers >= (3,):
-        return [x.but(mask=None) for x in inputs]  # Keras 3 passes a mask only to a call of one tensor
+        return [x._replace(mask=None) for x in inputs]  # Keras 3 passes a mask only to a call of one tensor
     return inputs
 
 
-def _time_distributed(site: CallSite) -> list[Tensor]:
+def _time_distributed(site: CallSite) -> list[KerasTensor]:
     x, inner = site.x, _wrapped(site.entry)
     mask = x.mask if site.stored.version.passes_masks_on else None
     if inner.layer["class_name"] in EACH_STEP:
-        return [y.but(mask=mask) for y in _apply(dataclasses.replace(site, entry=inner))]
+        return [y._replace(mask=mask) for y in _apply(dataclasses.replace(site, entry=inner))]
     sequences = len(x.shape) > 2 or "Embedding" in _checked_kinds(inner)
     with about(f"layer {'/'.join(site.entry.names)!r}"):
         if len(x.shape) < 2 or None in x.shape[1:] or (x.mask and len(x.shape) > 2):
@@ -181,4 +196,4 @@ def _time_distributed(site: CallSite) -> list[Tensor]:
     if y.mask:
         raise Refusal(f"layer {'/'.join(site.entry.names)!r}: it makes a mask for each step")
     wire = site.add(TimeDistributed(layer, sequence=sequences), x.wire, params=params)
-    return [Tensor(wire, (x.shape[0], *y.shape), mask)]
+    return [KerasTensor(wire, (x.shape[0], *y.shape), mask)]

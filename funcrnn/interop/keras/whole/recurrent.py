@@ -9,7 +9,7 @@ from funcrnn.compose.direction import Reverse, bidirectional
 from funcrnn.compose.weight_noise import recurrent_dropout
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.keras import layout
-from funcrnn.interop.keras.whole.builder import Tensor
+from funcrnn.interop.keras.whole.builder import KerasTensor
 from funcrnn.interop.keras.whole.site import CallSite
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.layers import to_layer
@@ -20,7 +20,7 @@ from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.pool import Last
 
 
-def recurrent(site: CallSite) -> list[Tensor]:
+def recurrent(site: CallSite) -> list[KerasTensor]:
     (x, *first_state), version = site.inputs, site.stored.version
     direction = layout.directions_of(site.entry.layer)[0]
     config, cell = direction["config"], layout.cells_of(direction)[0]["config"]
@@ -46,12 +46,12 @@ def recurrent(site: CallSite) -> list[Tensor]:
 
     mask = x.mask if version.passes_masks_on else None
     outputs = [
-        Tensor(wire, (x.shape[0], width), mask)
+        KerasTensor(wire, (x.shape[0], width), mask)
         if every_step
-        else Tensor(site.add(Last(), wire, suffix="last"), (width,))
+        else KerasTensor(site.add(Last(), wire, suffix="last"), (width,))
         for wire, width in zip(wires, widths, strict=False)
     ]
-    final = [Tensor(wire, (width,)) for wire, width in zip(wires[len(widths) :], state, strict=False)]
+    final = [KerasTensor(wire, (width,)) for wire, width in zip(wires[len(widths) :], state, strict=False)]
     return outputs + (final if config.get("return_state") else [])
 
 
@@ -64,10 +64,10 @@ def _network(site: CallSite) -> Network:
     return network
 
 
-def _check(x: Tensor, config: dict[str, Any], directions: list[Network]) -> None:
+def _check(x: KerasTensor, config: dict[str, Any], directions: list[Network]) -> None:
     if config.get("time_major"):
         raise Refusal("it is time-major, and a model's layers must have the batch axis first")
-    width = len(_cells(directions[0])[0].w)
+    width = len(form.leaves(directions[0])[0].w)
     if len(x.shape) != 2 or x.shape[1] not in (None, width):
         raise Refusal(f"it takes a sequence of {width} features, and is given the shape {x.shape}")
 
@@ -89,15 +89,11 @@ def _directions(network: Network) -> list[Network]:
     return [network.forward, network.backward] if isinstance(network, BothDirections) else [network]
 
 
-def _cells(direction: Network) -> list[Any]:
-    return form.leaves(direction)
-
-
 def _output_widths(network: Network) -> list[int]:
-    widths = [_cells(direction)[-1].size for direction in _directions(network)]
+    widths = [form.leaves(direction)[-1].size for direction in _directions(network)]
     merge = getattr(network.network if isinstance(network, Backwards) else network, "merge", None)
     return widths if merge == form.both else [sum(widths) if merge == "concat" else widths[0]]
 
 
 def _state_widths(directions: list[Network]) -> list[int]:
-    return [cell.size for each in directions for cell in _cells(each) for _ in range(1 + (cell.kind == "lstm"))]
+    return [cell.size for each in directions for cell in form.leaves(each) for _ in range(1 + (cell.kind == "lstm"))]

@@ -11,9 +11,11 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray
 from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.builder import GraphBuilder, Tensor
+from funcrnn.interop.keras.whole.builder import GraphBuilder, KerasTensor
 from funcrnn.interop.network.recurrence import Network
 from funcrnn.interop.network.tensors import OnTensors
+
+Weights = Callable[[DeclaredLayer], list[LazyArray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,7 @@ class StoredModel:
     """What a file or a live model holds. `weights` gives a layer's arrays in order, if it is not recurrent."""
 
     version: KerasVersion
-    weights: Callable[[DeclaredLayer], list[LazyArray]]
+    weights: Weights
     networks: dict[str, Network]
 
 
@@ -31,7 +33,7 @@ class CallSite:
     stored: StoredModel
     entry: DeclaredLayer
     name: str
-    inputs: list[Tensor]
+    inputs: list[KerasTensor]
 
     @property
     def kind(self) -> str:
@@ -42,7 +44,7 @@ class CallSite:
         return self.entry.layer["config"]
 
     @property
-    def x(self) -> Tensor:
+    def x(self) -> KerasTensor:
         if len(self.inputs) != 1:
             raise Refusal(f"it is given {len(self.inputs)} inputs, in place of one")
         return self.inputs[0]
@@ -51,7 +53,7 @@ class CallSite:
         name = f"{self.name}_{suffix}" if suffix else self.name
         return self.builder.add(name, (layer, params or {}), *sources, owner=(self.entry.names, suffix), ports=ports)
 
-    def on_tensors(self, operation: str, *arguments: int, inputs: list[Tensor] | None = None) -> Tensor:
+    def on_tensors(self, operation: str, *arguments: int, inputs: list[KerasTensor] | None = None) -> KerasTensor:
         inputs = inputs or self.inputs
         layer = OnTensors(operation, arguments, tuple(x.shape for x in inputs))
         steps = 720720  # which any likely reshape divides
@@ -59,7 +61,7 @@ class CallSite:
         shape = tuple(size if size == other else None for size, other in zip(first, second, strict=True))
         if None in shape[len(shape) > 1 :]:
             raise Refusal("the width of its output depends on the number of steps, which the model leaves open")
-        return Tensor(self.add(layer, *(x.wire for x in inputs)), shape)
+        return KerasTensor(self.add(layer, *(x.wire for x in inputs)), shape)
 
     def size(self, setting: str, default: int | None = None) -> int:
         """A setting that may be written as a list of one."""
@@ -67,11 +69,11 @@ class CallSite:
         (size,) = as_list(value)
         return size
 
-    def axis(self, rank: int, setting: str = "axis") -> int:
+    def axis(self, rank: int) -> int:
         """Counted from the batch axis, in a tensor that has `rank` others."""
-        axes = as_list(self.config.get(setting, -1))
+        axes = as_list(self.config.get("axis", -1))
         if len(axes) != 1 or axes[0] is None or not axes[0] % (rank + 1):
-            raise Refusal(f"its {setting} is {self.config[setting]}, and it can be read only over one axis of a row")
+            raise Refusal(f"its axis is {self.config['axis']}, and it can be read only over one axis of a row")
         return axes[0] % (rank + 1)
 
     def expect(self, **settings: Any) -> None:

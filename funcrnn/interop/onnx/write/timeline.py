@@ -14,10 +14,8 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, members
 from funcrnn.compose.direction import Bidirectional
 from funcrnn.compose.learned_state import NAME, LearnedState
 from funcrnn.compose.members import entries, masked
-from funcrnn.compose.weight_noise import DropConnect, RecurrentDropout
-from funcrnn.compose.zoneout import Zoneout
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.network.layers import CELLS, to_network
+from funcrnn.interop.network.layers import CELLS, NOISE_WRAPPERS, to_network
 from funcrnn.interop.network.recurrence import BothDirections, Recurrence
 from funcrnn.interop.onnx import layout
 from funcrnn.interop.onnx.write.primitive import operator
@@ -73,7 +71,7 @@ class OnnxTimeline(Unrolling):
 
     def _stock(self, cell: Any, params: Params) -> Recurrence | None:
         """The cell as ONNX's own, if it is one. Without a key, these wrappers change no step."""
-        while type(cell) in (LearnedState, Zoneout, DropConnect, RecurrentDropout):
+        while type(cell) in (LearnedState, *NOISE_WRAPPERS):
             cell = cell.layer
         if type(cell) not in CELLS.values() or (self.has_gaps and self.mask is not None):
             return None
