@@ -12,7 +12,7 @@ from funcrnn.engine.program.rows import Span
 from funcrnn.engine.trace.reach import leading_to, reachable
 
 
-class BufferLayout(enum.IntEnum):
+class RowLayout(enum.IntEnum):
     """Where a buffer's rows lie: the first four in an array of the call, the others in scratch memory."""
 
     SHARED = 0
@@ -35,11 +35,11 @@ class Phase(enum.IntEnum):
 
 
 @dataclass
-class Buffer:
+class RowBuffer:
     """Some columns for each row. A temporary has no layout until its lifetime is known."""
 
     width: int
-    layout: BufferLayout | None = None
+    layout: RowLayout | None = None
     array: int | None = None
 
 
@@ -122,17 +122,17 @@ class OuterProducts(Instruction):
 
 
 @dataclass
-class Code:
+class Plan:
     """Each instruction follows those that it reads from. Until storage is shared, a temporary has one writer."""
 
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[RowBuffer] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     states: set[int] = field(default_factory=set)
     """The buffers that are carried. The last instructions of the loop copy the next states into them."""
     active: int | None = None
 
-    def new_buffer(self, width: int, layout: BufferLayout | None = None, array: int | None = None) -> Span:
-        self.buffers.append(Buffer(width, layout, array))
+    def new_buffer(self, width: int, layout: RowLayout | None = None, array: int | None = None) -> Span:
+        self.buffers.append(RowBuffer(width, layout, array))
         return Span(len(self.buffers) - 1, 0, width)
 
     def is_temporary(self, span: Span | None) -> bool:

@@ -6,8 +6,6 @@ import numpy as np
 
 from funcrnn.engine.backends.cpu import library
 from funcrnn.engine.backends.cpu.code import (
-    BufferLayout,
-    Code,
     ColumnSum,
     Factor,
     Instruction,
@@ -15,6 +13,8 @@ from funcrnn.engine.backends.cpu.code import (
     Narrow,
     OuterProducts,
     Phase,
+    Plan,
+    RowLayout,
     RowOperation,
 )
 from funcrnn.engine.backends.cpu.formats import Format
@@ -24,7 +24,7 @@ from funcrnn.engine.program import rows as ir
 _ROWWISE, _TOTAL, _PRODUCT, _OUTER_PRODUCTS, _NARROW = range(5)
 
 
-def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: int) -> np.ndarray:
+def encode(code: Plan, tuning: Tuning, program: ir.Program, rows: int, steps: int) -> np.ndarray:
     """The header, the regions, the region of active steps, and the instructions of each phase."""
     used = {span.value for each in code.instructions for span in each.spans}
     regions = {buffer: index for index, buffer in enumerate(sorted(used | ({code.active} - {None})))}  # pyright: ignore
@@ -40,12 +40,12 @@ def encode(code: Code, tuning: Tuning, program: ir.Program, rows: int, steps: in
     return np.array(words, np.int64)
 
 
-def _tile_rows(code: Code, tuning: Tuning) -> int:
+def _tile_rows(code: Plan, tuning: Tuning) -> int:
     """Counts the tiles of the fullest phase, and twice the widest row for whatever else passes through the cache."""
     columns = 1
     for phase in Phase:
         spans = [span for each in code.instructions if each.phase == phase and each.is_rowwise for span in each.spans]
-        tiles = {span.value for span in spans if code.buffers[span.value].layout == BufferLayout.TILE}
+        tiles = {span.value for span in spans if code.buffers[span.value].layout == RowLayout.TILE}
         widest = max((span.width for span in spans), default=0)
         columns = max(columns, sum(max(code.buffers[tile].width, 16) for tile in tiles) + 2 * widest)
     return min(max(tuning.tile_columns // columns, 1), 32)

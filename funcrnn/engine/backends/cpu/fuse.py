@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator
 
-from funcrnn.engine.backends.cpu.code import BufferLayout, Code, Formula, Instruction, MatrixProducts, OuterProducts
+from funcrnn.engine.backends.cpu.code import Formula, Instruction, MatrixProducts, OuterProducts, Plan, RowLayout
 from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program.rows import Span
 
 _ADD = "add(_,_)"
 
 
-def fuse_scales(code: Code) -> None:
+def fuse_scales(code: Plan) -> None:
     """A product with an 8-bit matrix scales its own columns, as it writes them."""
     writers = code.private_writers()
     for position, each in enumerate(code.instructions):
@@ -21,14 +21,14 @@ def fuse_scales(code: Code) -> None:
         product, scales = writers.get(each.sources[0]), each.sources[1]
         vector = code.buffers[scales.value]
         eight_bits = isinstance(product, MatrixProducts) and product.format.widened == Format.INT8
-        if eight_bits and vector.layout == BufferLayout.SHARED and vector.array is not None:
+        if eight_bits and vector.layout == RowLayout.SHARED and vector.array is not None:
             assert isinstance(product, MatrixProducts)
             matrix = product.matrices[0]._replace(scales=(vector.array, scales.start))
             code.instructions[position] = MatrixProducts(each.target, product.sources, [matrix], product.format)
     code.prune()
 
 
-def fuse_products(code: Code, *, hoist: bool) -> None:
+def fuse_products(code: Plan, *, hoist: bool) -> None:
     """Makes each sum of products one accumulation. With `hoist`, the terms that need no state form one of their own."""
     writers, recurrent = code.private_writers(), code.downstream(code.states)
     products = {span: each for span, each in writers.items() if isinstance(each, MatrixProducts)}
@@ -70,7 +70,7 @@ def fuse_products(code: Code, *, hoist: bool) -> None:
     code.prune()
 
 
-def fuse_outer_products(code: Code) -> None:
+def fuse_outer_products(code: Plan) -> None:
     """Sums with the same right factor pack it once."""
     sums = [each for each in code.instructions if isinstance(each, OuterProducts)]
     last = {(each.sources[0], each.format): each for each in sums}
@@ -81,7 +81,7 @@ def fuse_outer_products(code: Code) -> None:
             code.instructions.remove(each)
 
 
-def fuse_maps(code: Code, operations: Collection[str]) -> None:
+def fuse_maps(code: Plan, operations: Collection[str]) -> None:
     """Computes a value in the registers of its only reader, wherever the library has the two as one operation."""
     writers = {span: each for span, each in code.private_writers().items() if isinstance(each, Formula)}
     for each in code.instructions:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from funcrnn.engine.backends.cpu.code import Code, Copy, Instruction, Join, MatrixProducts, Narrow, OuterProducts, Phase
+from funcrnn.engine.backends.cpu.code import Copy, Instruction, Join, MatrixProducts, Narrow, OuterProducts, Phase, Plan
 from funcrnn.engine.backends.cpu.formats import Format
 from funcrnn.engine.program.rows import Span
 
 
-def assign_phases(code: Code, *, hoist: bool, lean_loop: bool) -> None:
+def assign_phases(code: Plan, *, hoist: bool, lean_loop: bool) -> None:
     """Products leave the loop if they can, since more rows then share each pass over the matrix.
 
     Those that feed the state leave only with `hoist`. With `lean_loop`, so does everything else that can.
@@ -39,7 +39,7 @@ def assign_phases(code: Code, *, hoist: bool, lean_loop: bool) -> None:
     _keep_states_for_later(code)
 
 
-def _keep_states_for_later(code: Code) -> None:
+def _keep_states_for_later(code: Plan) -> None:
     """After the loop a state holds only its last value, so whatever reads it there gets a copy made at each step."""
     copies: dict[Span, Span] = {}
     for each in code.instructions:
@@ -51,7 +51,7 @@ def _keep_states_for_later(code: Code) -> None:
     code.instructions[:0] = [Copy(copy, [span]) for span, copy in copies.items()]
 
 
-def narrow_left_factors(code: Code, packs: Callable[[Phase], bool]) -> None:
+def narrow_left_factors(code: Plan, packs: Callable[[Phase], bool]) -> None:
     """Puts a `Narrow` before each product on a matrix unit. A unit cannot read a matrix that is not packed."""
     narrowed: dict[tuple[Span, Phase, Format], Span] = {}
     instructions: list[Instruction] = []
@@ -68,7 +68,7 @@ def narrow_left_factors(code: Code, packs: Callable[[Phase], bool]) -> None:
     code.instructions = instructions
 
 
-def order(code: Code) -> None:
+def order(code: Plan) -> None:
     """Sorts the instructions by phase, and gathers row operations into runs as long as the products allow."""
     stage: dict[Instruction, int] = {}  # Even for row operations, and odd for products.
     writers: dict[int, Instruction] = {}
@@ -88,7 +88,7 @@ def order(code: Code) -> None:
     code.instructions.sort(key=key)
 
 
-def expand_concatenations(code: Code) -> None:
+def expand_concatenations(code: Plan) -> None:
     """One copy for each piece. Most of them vanish when storage is shared."""
     expanded: list[Instruction] = []
     for each in code.instructions:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 
-from funcrnn.engine.backends.cpu.code import BufferLayout, Code, Copy, Formula, Instruction, Phase
+from funcrnn.engine.backends.cpu.code import Copy, Formula, Instruction, Phase, Plan, RowLayout
 from funcrnn.engine.program.rows import Span
 
 
-def drop_copies(code: Code) -> None:
+def drop_copies(code: Plan) -> None:
     """Computes a temporary in the place to which it would be copied: a concatenation, a state or an output."""
     copies = [each for each in code.instructions if isinstance(each, Copy)]
     # Concatenations come first, so that every write to a next state is known when it is moved. Outputs come last.
@@ -21,7 +21,7 @@ def drop_copies(code: Code) -> None:
         _move(code, source.value, target)
 
 
-def _fits_in_state(code: Code, copy: Instruction) -> bool:
+def _fits_in_state(code: Plan, copy: Instruction) -> bool:
     """Whether the old state is read for the last time before the next one is first written."""
     state, temporary = copy.spans
     users = [each for each in code.instructions if any(span.value == temporary.value for span in each.spans)]
@@ -37,7 +37,7 @@ def _fits_in_state(code: Code, copy: Instruction) -> bool:
     )
 
 
-def _move(code: Code, buffer: int, home: Span) -> None:
+def _move(code: Plan, buffer: int, home: Span) -> None:
     def moved(span: Span) -> Span:
         return Span(home.value, home.start + span.start, span.width) if span.value == buffer else span
 
@@ -45,7 +45,7 @@ def _move(code: Code, buffer: int, home: Span) -> None:
         each.target, each.sources = each.target and moved(each.target), [moved(span) for span in each.sources]
 
 
-def assign_layouts(code: Code) -> None:
+def assign_layouts(code: Plan) -> None:
     """Gives each temporary the shortest life that serves its readers, and lets tiles use the memory of dead ones."""
     uses: dict[int, list[tuple[Phase, int, int]]] = collections.defaultdict(list)
     run = 0
@@ -58,13 +58,13 @@ def assign_layouts(code: Code) -> None:
     for buffer, used in uses.items():
         phases, runs, positions = map(set, zip(*used, strict=True))
         if len(phases) == 1 and len(runs) == 1 and runs != {-1}:
-            code.buffers[buffer].layout, last_use[buffer] = BufferLayout.TILE, max(positions)
+            code.buffers[buffer].layout, last_use[buffer] = RowLayout.TILE, max(positions)
         else:
-            code.buffers[buffer].layout = BufferLayout.SLOT if phases == {Phase.LOOP} else BufferLayout.BLOCK
+            code.buffers[buffer].layout = RowLayout.SLOT if phases == {Phase.LOOP} else RowLayout.BLOCK
     _reuse_tiles(code, last_use)
 
 
-def _reuse_tiles(code: Code, last_use: dict[int, int]) -> None:
+def _reuse_tiles(code: Plan, last_use: dict[int, int]) -> None:
     free: dict[int, list[int]] = collections.defaultdict(list)
     homes: dict[int, int] = {}
 

@@ -10,8 +10,6 @@ import numpy as np
 
 from funcrnn.engine.backends.cpu import formats, library
 from funcrnn.engine.backends.cpu.code import (
-    BufferLayout,
-    Code,
     ColumnSum,
     Copy,
     Factor,
@@ -21,6 +19,8 @@ from funcrnn.engine.backends.cpu.code import (
     MatrixProducts,
     OuterProducts,
     Phase,
+    Plan,
+    RowLayout,
     RowOperation,
 )
 from funcrnn.engine.program import rows as ir
@@ -31,7 +31,7 @@ class Translation:
     """The call's arrays are numbered: streams, states, contexts, vectors, matrices, literals, and then the results."""
 
     def __init__(self, program: ir.Program, operands: ir.Operands) -> None:
-        self.program, self.operands, self.code = program, operands, Code()
+        self.program, self.operands, self.code = program, operands, Plan()
         self.arguments: list[Any] = []
         self.results: list[jax.ShapeDtypeStruct] = []
         self._values: list[Span] = []
@@ -40,8 +40,8 @@ class Translation:
 
         self._streams = [self._argument(a, _layout(s)) for a, s in zip(operands.streams, program.streams, strict=True)]
         self._states = [self._first_state(state) for state in operands.states]
-        self._contexts = [self._argument(context, BufferLayout.PER_ROW) for context in operands.contexts]
-        self._vectors = [self._argument(vector, BufferLayout.SHARED) for vector in operands.vectors]
+        self._contexts = [self._argument(context, RowLayout.PER_ROW) for context in operands.contexts]
+        self._vectors = [self._argument(vector, RowLayout.SHARED) for vector in operands.vectors]
         self._first_matrix = len(self.arguments)
         self._offered = library.loaded().formats[library.chosen_instruction_set()]
         self.arguments += [m if program.dtype == np.float32 else m.astype(program.dtype) for m in operands.matrices]
@@ -55,7 +55,7 @@ class Translation:
 
         for value in program.values:
             self._values.append(self._translate(value))
-        last_states = [self._result_rows(state.width, program.dtype, BufferLayout.PER_ROW) for state in self._states]
+        last_states = [self._result_rows(state.width, program.dtype, RowLayout.PER_ROW) for state in self._states]
         for stream, span in program.outputs:
             self._output(stream, self._read(span))
         for term in program.sums:
@@ -65,7 +65,7 @@ class Translation:
             self.code.instructions.append(Copy(last, [state], phase=Phase.FINISH))
         self.code.prune()
 
-    def _argument(self, array: Any, layout: BufferLayout) -> Span:
+    def _argument(self, array: Any, layout: RowLayout) -> Span:
         self.arguments.append(array)
         return self.code.new_buffer(array.shape[-1], layout, len(self.arguments) - 1)
 
@@ -73,18 +73,18 @@ class Translation:
         self.results.append(jax.ShapeDtypeStruct(shape, dtype))
         return len(self.arguments) + len(self.results) - 1
 
-    def _result_rows(self, width: int, dtype: np.dtype, layout: BufferLayout) -> Span:
+    def _result_rows(self, width: int, dtype: np.dtype, layout: RowLayout) -> Span:
         rows, steps = self.operands.rows, self.operands.steps
         leading = {
-            BufferLayout.PER_ROW: (rows,),
-            BufferLayout.TIME_MAJOR: (steps, rows),
-            BufferLayout.BATCH_MAJOR: (rows, steps),
+            RowLayout.PER_ROW: (rows,),
+            RowLayout.TIME_MAJOR: (steps, rows),
+            RowLayout.BATCH_MAJOR: (rows, steps),
         }[layout]
         return self.code.new_buffer(width, layout, self._result((*leading, width), dtype))
 
     def _first_state(self, array: Any) -> Span:
-        first = self._argument(array, BufferLayout.PER_ROW)
-        state = self.code.new_buffer(first.width, BufferLayout.SLOT)
+        first = self._argument(array, RowLayout.PER_ROW)
+        state = self.code.new_buffer(first.width, RowLayout.SLOT)
         self.code.states.add(state.value)
         self.code.instructions.append(Copy(state, [first], phase=Phase.START))
         return state
@@ -102,7 +102,7 @@ class Translation:
         padded = [-(-width // 16) * 16 for width in widths.values()]  # Each starts on a cache line.
         numbers = [value.number for value in program.values if isinstance(value, ir.Literal)]
         with np.errstate(over="ignore"):
-            row = self._argument(np.repeat(np.asarray(numbers, program.dtype), padded), BufferLayout.SHARED)
+            row = self._argument(np.repeat(np.asarray(numbers, program.dtype), padded), RowLayout.SHARED)
         starts = np.cumsum([0, *padded]).tolist()
         return {index: Span(row.value, start, 1) for index, start in zip(widths, starts, strict=False)}
 
@@ -184,5 +184,5 @@ class Translation:
         self.code.instructions += [Copy(s, [n]) for (s, _), n in zip(changed, sources, strict=True)]
 
 
-def _layout(stream: ir.Stream) -> BufferLayout:
-    return BufferLayout.TIME_MAJOR if stream.time_major else BufferLayout.BATCH_MAJOR
+def _layout(stream: ir.Stream) -> RowLayout:
+    return RowLayout.TIME_MAJOR if stream.time_major else RowLayout.BATCH_MAJOR

@@ -58,7 +58,7 @@ class Tuning:
         return self.packs_in_loop if phase == Phase.LOOP else self.packs_outside
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """The size of a program, in numbers. A weight in a narrow format counts for its share of a number's bytes."""
 
     weights: int
@@ -73,7 +73,7 @@ class Load(NamedTuple):
     """With one for each piece that is joined."""
 
     @classmethod
-    def of(cls, program: ir.Program, formats: Mapping[int, Format] | None = None) -> Load:
+    def of(cls, program: ir.Program, formats: Mapping[int, Format] | None = None) -> Workload:
         values = list(enumerate(program.values))
         recurrent, feeding = ir.recurrent(program.values), ir.needed_by(program.next_states, program.values)
         sizes = {index: value.operand.width * value.width for index, value in values if isinstance(value, ir.Product)}
@@ -105,7 +105,7 @@ def slower_than_scan(program: ir.Program, rows: int, steps: int, narrow: bool = 
 
     `narrow` says that some weights have 16 or 8 bits, which XLA would widen at every call.
     """
-    load = Load.of(program)
+    load = Workload.of(program)
     if steps == 1 and not (narrow and load.weights >= 200_000):
         return "one step is quicker as plain XLA code than as a native call"
     if all(span.width <= 2 for span in program.next_states) and load.weights < 100 and rows * steps >= 128:
@@ -117,7 +117,7 @@ def slower_than_scan(program: ir.Program, rows: int, steps: int, narrow: bool = 
 
 def choose(program: ir.Program, rows: int, steps: int, formats: Mapping[int, Format]) -> Tuning:
     """`formats` has that of each product, by its place among the values."""
-    load, itemsize = Load.of(program, formats), np.dtype(program.dtype).itemsize
+    load, itemsize = Workload.of(program, formats), np.dtype(program.dtype).itemsize
     threads = min(max(load.work(rows, steps) // _WORK_PER_THREAD, 1), cores(), _MOST_THREADS)
     groups = _groups(load, itemsize, rows, steps, threads)
     group_rows = math.ceil(rows / groups)
@@ -147,7 +147,7 @@ def choose(program: ir.Program, rows: int, steps: int, formats: Mapping[int, For
     )
 
 
-def _groups(load: Load, itemsize: int, rows: int, steps: int, threads: int) -> int:
+def _groups(load: Workload, itemsize: int, rows: int, steps: int, threads: int) -> int:
     """As many as have rows enough to pay for reading all the weights, and for keeping sums of their own."""
     wide = library.loaded().instruction_sets[library.chosen_instruction_set()] == "avx512"
     fewest_rows = 1 if load.loop_weights * itemsize <= _cache_bytes() else 16 if wide else 8
