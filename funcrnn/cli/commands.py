@@ -38,7 +38,12 @@ def train(options: argparse.Namespace) -> int:
     text = _text(options)
     if text_checksum not in (None, text.checksum()):
         raise ValueError(f"{options.out} was trained on another text. Pass the same file, or leave out --resume.")
-    language_model.split(text, recipe)
+    needed = max(20, -(-10 * (recipe.batch_size * recipe.window + 1) // 9))
+    if len(text.tokens) < needed:
+        raise ValueError(
+            f"The text is too short: it has {len(text.tokens):,} characters, and one batch with a tenth held out needs "
+            f"{needed:,}. Use more text, or lower --batch-size or --window."
+        )
     _check_memory(recipe, len(text.alphabet), options.devices)
     print(f"{len(text.tokens):,} characters of {len(text.alphabet)} kinds, read as {text.encoding}")
     if options.encoding is None and not text.encoding.lower().startswith(("utf", "ascii")):
@@ -77,7 +82,7 @@ def inspect(options: argparse.Namespace) -> int:
 
 
 def _describe_ours(path: str) -> str:
-    saved, history, model = checkpoint.read_all(path)
+    saved, history, model = checkpoint.read(path)
     parts = [name for name, part in saved._asdict().items() if part is not None]
     lines = [f"funcrnn: {', '.join(parts)}"]
     for name, table in (history or {}).items():

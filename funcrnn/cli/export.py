@@ -31,7 +31,7 @@ def export(options: argparse.Namespace) -> int:
 def _model(path: str) -> tuple[Layer, Params]:
     if os.path.isdir(path) or not checkpoint.is_ours(path):
         return fr.interop.load_model(path)
-    saved, _, architecture = checkpoint.read_all(path)
+    saved, _, architecture = checkpoint.read(path)
     if architecture is None and isinstance(saved.metadata, dict) and "recipe" in saved.metadata:
         saved, recipe = language_model.load(path)
         return recipe.model(len(saved.metadata["alphabet"])), saved.result

@@ -85,12 +85,6 @@ def loss(model: Any, params: Params, batch: fr.Batch, state: State, key: Any = N
 def split(text: TokenizedText, recipe: Recipe) -> tuple[fr.Batches, fr.Batches]:
     """Streams of (character, next character) from the first 90% of the text, and from the last 10%."""
     cut = len(text.tokens) * 9 // 10
-    needed = max(20, -(-10 * (recipe.batch_size * recipe.window + 1) // 9))
-    if len(text.tokens) < needed:
-        raise ValueError(
-            f"The text is too short: it has {len(text.tokens):,} characters, and one batch with a tenth held out needs "
-            f"{needed:,}. Use more text, or lower --batch-size or --window."
-        )
     parts = text.tokens[:cut], text.tokens[cut:]
     training, validation = (fr.stream_batches((t[:-1], t[1:]), recipe.batch_size, recipe.window) for t in parts)
     return training, validation

@@ -126,13 +126,11 @@ def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None, model:
         write_atomically(path, safetensors.numpy.save(arrays, {"funcrnn": json.dumps(header)}))
 
 
-def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any]:
-    """The checkpoint, with each part that is named in `likes` compared with it, and the history, as NumPy arrays."""
-    return read_all(path, **likes)[:2]
+def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
+    """The checkpoint, the history as NumPy arrays, and the architecture as JSON values or None.
 
-
-def read_all(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
-    """Also gives the architecture, as JSON values, or None."""
+    Each part that is named in `likes` is compared with it.
+    """
     header, arrays = _read_file(path)
     try:
         # Asking for the field as well notices a 2 that has turned into a 1.

@@ -16,7 +16,7 @@ from funcrnn.train.batch import check_count
 from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
 from funcrnn.train.history import History
-from funcrnn.train.loop import Periods, TrainingLoop
+from funcrnn.train.loop import TrainingLoop
 from funcrnn.train.progress import progress_bar
 from funcrnn.train.run import START, TrainingRun, resumed
 from funcrnn.train.run_file import claimed
@@ -95,10 +95,8 @@ def fit(
     unlimited = steps is None and epochs is None
     epochs = 1 if unlimited else epochs
     task = Task.of(loss, params, batch_size)
-    (batches, first), (validation, first_held_out) = (
-        task.data("batches", batches, batch_size, 0),
-        task.data("validation", validation, batch_size, None),
-    )
+    batches, first = task.data("batches", batches, batch_size, 0)
+    validation, first_held_out = task.data("validation", validation, batch_size, None)
     _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
     _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
     if path is None and resume:
@@ -123,11 +121,9 @@ def fit(
         history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path else History(fresh)
         history.model = task.model
         run = TrainingRun(history, task.loss, step, steps_in_a_call(batches, first) if mesh is None else 1)
-        every = Periods(report_every, validate_every, save_every)
+        every, validating = (report_every, validate_every, save_every), None if held_out is None else validate
         with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
-            loop = TrainingLoop(
-                run, every, None if held_out is None else validate, patience, callback, path, mesh, bar, epochs, signals
-            )
+            loop = TrainingLoop(run, *every, validating, patience, callback, path, mesh, bar, epochs, signals)
             loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
     for message in _bad_news(run, steps if epochs is None else None, path):
         warnings.warn(message, RuntimeWarning, stacklevel=2)

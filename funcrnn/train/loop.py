@@ -23,18 +23,13 @@ _REASONS = (None, "callback", "interrupted", "terminated")  # among processes, t
 
 
 @dataclasses.dataclass(frozen=True)
-class Periods:
-    report: int
-    validate: int | None
-    save: int
-
-
-@dataclasses.dataclass(frozen=True)
 class TrainingLoop:
     """When each thing is done. It depends on the step's number alone, so all processes and resumed runs agree."""
 
     run: TrainingRun
-    every: Periods
+    report_every: int
+    validate_every: int | None
+    save_every: int
     validate: Callable[[], None] | None
     patience: int | None
     callback: Callable[[Params, History], Any] | None
@@ -68,7 +63,7 @@ class TrainingLoop:
         if due := self._validation_is_due():  # a resumed run may have been broken off in the middle of it
             self._pause(validate=True)
         item = next(batches, None) if run.step < steps else None
-        if not due and item and self.validate and (self.every.validate is not None or item[2] is not END_OF_EPOCH):
+        if not due and item and self.validate and (self.validate_every is not None or item[2] is not END_OF_EPOCH):
             run.forget_closing_validation()
         self._check_patience()
         while item and not history.stopped:
@@ -88,18 +83,18 @@ class TrainingLoop:
                 raise rescued(error, self.path, self.run.history) from None
 
     def _validation_is_due(self) -> bool:
-        return self.every.validate is not None and self.run.step > 0 and self.run.step % self.every.validate == 0
+        return self.validate_every is not None and self.run.step > 0 and self.run.step % self.validate_every == 0
 
     def _take(self, epoch: int, index: int, batch: Any) -> None:
-        run, every = self.run, self.every
+        run = self.run
         if batch is END_OF_EPOCH:
-            if self.validate and every.validate is None:
+            if self.validate and self.validate_every is None:
                 self._pause(validate=True)
             return
         run.advance(batch, epoch, index)
-        report = run.step % every.report == 0
+        report = run.step % self.report_every == 0
         validate = self._validation_is_due()
-        save = self.path is not None and run.step % every.save == 0
+        save = self.path is not None and run.step % self.save_every == 0
         if self.signals.due_after_step() or report or validate or save:
             self._pause(report=report, validate=validate, save=save)
 

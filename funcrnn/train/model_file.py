@@ -60,7 +60,7 @@ def load_model(path: FilePath, custom: Mapping[str, Any] | None = None) -> tuple
     """
     if not isinstance(custom, Mapping | None):
         raise TypeError(f'`custom` is a dict by name, such as {{"MyCell": MyCell}}; received {describe(custom)}.')
-    saved, _, model = checkpoint.read_all(path)
+    saved, _, model = checkpoint.read(path)
     if model is None:
         raise ValueError(
             f"{path} holds parameters and no architecture. Build the model as before, and take its parameters from "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from funcrnn.train.arrays import filled_up
 from funcrnn.train.batch import Batch, Batches, check_count, in_groups, shuffled
 from funcrnn.train.examples import Column, Examples, read_examples
 
@@ -94,13 +95,13 @@ def padder(data: Examples, batch_size: int) -> Callable[[tuple[np.ndarray, int]]
 
         def pad(column: Column) -> np.ndarray:
             if column.is_scalar:
-                return np.pad(np.array([column.arrays[i] for i in rows], column.dtype), (0, batch_size - len(rows)))
+                return filled_up(np.array([column.arrays[i] for i in rows], column.dtype), batch_size)
             padded = column.zeros(batch_size, steps if column.timed else longest[column.name])
             for row, i in zip(padded, rows, strict=False):
                 row[: len(column.arrays[i])] = column.arrays[i]
             return padded
 
-        lengths = np.pad(data.lengths[rows], (0, batch_size - len(rows)))
+        lengths = filled_up(data.lengths[rows], batch_size)
         return Batch(data.tree(pad), np.arange(steps) < lengths[:, None], lengths=lengths)
 
     return build

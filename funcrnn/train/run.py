@@ -110,7 +110,7 @@ def resumed(path: FilePath, fresh: Checkpoint, mesh: Mesh | None, *, keep_best: 
 
 
 def _history_in(path: FilePath, fresh: Checkpoint) -> History:
-    saved, tables = checkpoint.read(path, params=fresh.params, opt_state=fresh.opt_state, state=fresh.state)
+    saved, tables, _ = checkpoint.read(path, params=fresh.params, opt_state=fresh.opt_state, state=fresh.state)
     if tables is None:
         raise ValueError(f"{path} was not written by `fit`, so there is no run to resume. Pass its `.result` to `fit`.")
     for name in ("key", "state"):

@@ -63,11 +63,13 @@ def train_step(
         raise TypeError(f"optimizer must be an optax one, such as `fr.rmsprop(1e-3)`; got {type(optimizer).__name__}.")
     if clip is not None and not clip > 0:
         raise ValueError(f"clip must be a positive norm, or None for no clipping; got {clip}.")
+    takes_extras = isinstance(optimizer, optax.GradientTransformationExtraArgs)
 
     def descend(objective: Objective, params: Params, opt_state: PyTree, enabled: Any) -> tuple[Any, State]:
         metrics, state, grads = objective.differentiate(params)
         grads = jax.tree.map(jnp.conj, grads if clip is None else _clipped(grads, clip))
-        updates, next_opt_state = optimizer.update(grads, opt_state, params, **extras(objective, metrics, grads))
+        extras = {"value": metrics["loss"], "grad": grads, "value_fn": objective.as_function()} if takes_extras else {}
+        updates, next_opt_state = optimizer.update(grads, opt_state, params, **extras)
         next_params = optax.apply_updates(params, updates)
         chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, next_params)))
         applied = enabled & jnp.isfinite(metrics["loss"]) & _still_finite(params, next_params)
@@ -75,11 +77,6 @@ def train_step(
             applied, (next_params, next_opt_state, state), (params, opt_state, objective.state)
         )
         return (params, opt_state, metrics | {"applied": applied}), state
-
-    def extras(objective: Objective, metrics: Metrics, grads: PyTree) -> dict[str, Any]:
-        if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
-            return {}
-        return {"value": metrics["loss"], "grad": grads, "value_fn": objective.as_function()}
 
     compiled = _compiled(descend, loss, mesh)
 

@@ -22,9 +22,8 @@ from funcrnn.layers.products import along_rows, widened
 from funcrnn.retiming import on_steps, steps_of
 from funcrnn.sequence.unroll import unroll
 from funcrnn.train.batch import Batch
+from funcrnn.train.objective import Metrics
 from funcrnn.values import over_features
-
-Metrics = dict[str, Any]
 
 _BY_ENTRY: dict[str, Callable[[Array, Array], Any]] = {
     "mse": optax.squared_error,

@@ -198,7 +198,7 @@ def test_each_format_opens_whole(version):
     file = pathlib.Path(__file__).with_name(f"format_{version}.safetensors")
     with safetensors.safe_open(file, "np") as raw:
         assert json.loads(raw.metadata()["funcrnn"])["format"] == version
-    (saved, history), tensors = checkpoint.read(file), safetensors.numpy.load_file(file)
+    (saved, history, _), tensors = checkpoint.read(file), safetensors.numpy.load_file(file)
     assert type(saved.opt_state) is fr.RMSPropState and type(saved.state["lstm_0"]) is fr.LSTMState
     assert saved.position["step"] == 300 and saved.metadata["recipe"]["hidden"] == 8
     assert len(jax.tree.leaves((saved._replace(position=None, metadata=None), history))) == len(tensors)
