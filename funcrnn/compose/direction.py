@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Layer, Params, PyTree, State, Timeline, member_key
-from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, present, refuse_step
+from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, present
 from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
 from funcrnn.layers.function import LayerLike, as_layer
@@ -95,9 +95,6 @@ class Bidirectional(Composite):
             merged = timeline.member(None, _Merging(self.merge), {}, on_steps(both, steps), None)[0]
         return with_final(on_steps(merged, steps), final), present(states) or None
 
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        refuse_step(self, "each output depends on later inputs")
-
     def check_values(self, xs: PyTree, mask: Any) -> None:
         for layer in self._layers.values():
             layer.check_values(xs, mask)
@@ -150,9 +147,6 @@ class Reverse(Wrapper):
         ys, state = timeline.member(None, self.layer, params, xs, state, flip=True, marks=True)
         ordered = jax.tree.map(lambda y: _flipped(timeline, y), ys) if self.running_order else ys
         return with_final(ordered, lambda: final_step(timeline, ys, flip=True)), state
-
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        refuse_step(self, "each output depends on later inputs")
 
 
 def _flipped(timeline: Timeline, y: Any) -> Any:

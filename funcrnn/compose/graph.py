@@ -212,11 +212,11 @@ class LayerGraph(NamedMembers):
 
 class CellGraph(LayerGraph, Cell):
     def draw_noise(self, key: Array, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:
-        own, cells, noisy = self._entries(params, state), {}, {}
+        cells, noisy = {}, {}
 
-        def draw(name: str, cell: Cell, x: PyTree) -> PyTree:
-            cells[name], noisy[name] = member_noise(key, name, cell, own[name][0], x, own[name][1])
-            return output_like(cell, own[name][0], x, own[name][1])
+        def draw(name: str, cell: Cell, *arguments: Any) -> tuple[PyTree, None]:
+            cells[name], noisy[name] = member_noise(key, name, cell, *arguments)
+            return output_like(cell, *arguments), None
 
-        self._evaluate(x, self._held(params, x, state), draw)
+        self.run(draw, params, x, state)
         return dataclasses.replace(self, members=tuple(cells.items()), tied=()), present(noisy)

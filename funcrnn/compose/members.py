@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import jax
 from jax import Array
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, call_step, member_key, members
+from funcrnn.cell import Cell, Params, PyTree, State, Timeline, call_step, member_key, members
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
@@ -24,6 +24,10 @@ class Composite(Builtin):
 
     arity = 1, None
     wrap_members = True
+    why_no_step: Any = "each output depends on later inputs"
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        raise TypeError(f"{self!r} has no step: {self.why_no_step}. Run it on whole sequences with `fr.unroll`.")
 
     @property
     def draws_noise(self) -> bool:
@@ -47,7 +51,7 @@ class NamedMembers(Composite):
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
         if not isinstance(self, Cell):
-            refuse_step(self, self.why_no_step)
+            return super().step(params, x)
         return self.run(lambda name, *arguments: call_step(*arguments, key=member_key(key, name)), params, x, state)
 
     def run(self, run_member: Callable[..., Any], params: Params, x: PyTree, state: State) -> tuple[PyTree, State]:
@@ -84,10 +88,6 @@ class Wrapper(Composite):
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, layer=change(self.layer))
-
-
-def refuse_step(layer: Layer, cause: str) -> NoReturn:
-    raise TypeError(f"{layer!r} has no step: {cause}. Run it on whole sequences with `fr.unroll`.")
 
 
 def entries(owner: Builtin, names: Collection[str], params: Params, state: State) -> dict[str, tuple[Params, State]]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
-from funcrnn.compose.members import Wrapper, masked, refuse_step
+from funcrnn.compose.members import Wrapper, masked
 from funcrnn.compose.wrappers import CellWrapper
 from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike, as_layer
@@ -37,8 +37,9 @@ class Residual(Wrapper):
         (xs, ys), steps = on_common_steps(timeline, (xs, ys))
         return on_steps(masked(steps or timeline, self._sum(xs, ys)), steps), state
 
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        refuse_step(self, f"{self.layer!r} needs the whole sequence")
+    @property
+    def why_no_step(self) -> str:
+        return f"{self.layer!r} needs the whole sequence"
 
     def _sum(self, x: PyTree, y: PyTree) -> PyTree:
         if jax.tree.map(jnp.shape, x) != jax.tree.map(jnp.shape, y):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.layers.function import as_layer
+from funcrnn.sequence.arguments import check_arguments, counted_steps
 from funcrnn.train.arrays import as_array, as_floats, is_pandas
 from funcrnn.train.batch import Batch, Batches, OrderedBatches, check_count
 from funcrnn.train.epochs import check_batches
@@ -121,8 +122,8 @@ def _first_rows(tree: PyTree, rows: int) -> PyTree:
 
 def _for_arrays(layer: Layer, params: Params, xs: PyTree, lengths: Any, mask: Any, batch_size: int) -> PyTree:
     leaves = jax.tree.leaves(xs)
-    count, steps = leaves[0].shape[:2]
-    mask = _counted(count, steps, lengths, mask)
+    settings, arrays = check_arguments(xs, None, lengths=lengths, mask=mask, batched=True)
+    count, mask = settings.rows, counted_steps(np, settings, arrays.lengths, arrays.mask)
     if not count:
         one = Batch(jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), x.dtype), xs), np.ones(1, bool))
         like = jax.eval_shape(lambda: run_model(layer, params, one)[0][0])
@@ -157,17 +158,3 @@ def _window_inputs(batches: Batches) -> Iterator[tuple[Batch, int]]:
 
 def _rows(count: int, batch_size: int, values_in_a_row: int) -> int:
     return batch_size if batch_size * values_in_a_row <= _MOST_FILLED else min(count, batch_size)
-
-
-def _counted(count: int, steps: int, lengths: Any, mask: Any) -> np.ndarray | None:
-    if mask is not None:
-        mask = np.asarray(mask)
-        if mask.shape != (count, steps) or not np.isin(mask, (0, 1)).all():
-            raise ValueError(f"mask must be booleans of shape {(count, steps)}; received {mask.dtype}{mask.shape}.")
-        mask = mask.astype(bool)
-    if lengths is None:
-        return mask
-    lengths = np.asarray(lengths)
-    if lengths.shape != (count,) or lengths.dtype.kind not in "iu" or ((lengths < 0) | (lengths > steps)).any():
-        raise ValueError(f"lengths must be {count} integers from 0 to T = {steps}; received {lengths}.")
-    return (np.arange(steps) < lengths[:, None]) & (True if mask is None else mask)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params, PyTree, State, Timeline
-from funcrnn.compose.members import Wrapper, refuse_step
+from funcrnn.compose.members import Wrapper
 from funcrnn.layers.base import settings
 from funcrnn.retiming import retimed, unmarked
 
@@ -26,6 +26,7 @@ class StateWires(Wrapper):
     sequences: int = 1
 
     takes_marks = True
+    why_no_step = "a state passes between layers only at the end of a sequence"
 
     def init(self, key: Array, xs: PyTree) -> Params:
         return self.layer.init(key, self._split(xs)[0])
@@ -36,9 +37,6 @@ class StateWires(Wrapper):
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         pass
-
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        refuse_step(self, "a state passes between layers only at the end of a sequence")
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         (own, given), axis = self._split(xs), timeline.time_axis
