@@ -34,7 +34,7 @@ def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
     reason = f"{shortened(repr(layer))} is not a `Cell`, so it needs the whole sequence."
     with contextlib.suppress(AttributeError, NotImplementedError):
         try:
-            layer.step(None, None)  # pyright: ignore[reportAttributeAccessIssue]
+            layer.step(None, None)  # pyright: ignore[reportAttributeAccessIssue, reportFunctionMemberAccess]
         except TypeError as error:
             reason = str(error) if "has no step" in str(error) else reason
     where = f"In its member {'/'.join(path)!r}, " if path else ""

@@ -49,7 +49,7 @@ class Masked(CellWrapper):
     _: dataclasses.KW_ONLY
     zeros: bool = False
 
-    outputs_state = False  # pyright: ignore[reportAssignmentType]
+    outputs_state = False  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
     def init(self, key: Array, xs: PyTree) -> Params:
         return self.layer.init(key, xs[0])
