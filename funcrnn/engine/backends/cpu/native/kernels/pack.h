@@ -40,12 +40,12 @@ void pack(View from, Size depth, Size width, char* panels, Size panel_step) {
   fill_panels<kWidth, kRowBytes, 1>(from, depth, width, panels, panel_step, write);
 }
 
-// Transposes four columns of four rows.
+// Transposes four columns of four rows. A row of words may start at any byte.
 template <class T, Size kWidth>
-FUNCRNN_INLINE void transpose_square(const T* const* rows, Size k, T* target) {
-  typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T))));
-  Four a = *(const Four*)(rows[0] + k), b = *(const Four*)(rows[1] + k);
-  Four c = *(const Four*)(rows[2] + k), d = *(const Four*)(rows[3] + k);
+FUNCRNN_INLINE void transpose_square(const char* const* rows, Size offset, T* target) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(1), may_alias));
+  Four a = *(const Four*)(rows[0] + offset), b = *(const Four*)(rows[1] + offset);
+  Four c = *(const Four*)(rows[2] + offset), d = *(const Four*)(rows[3] + offset);
   Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
   Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
   *(Four*)(target + 0 * kWidth) = Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
@@ -58,12 +58,16 @@ template <class T, Size kWidth>
 void pack_transposed(View from, Size depth, Size width, char* panels, Size panel_step) {
   for (Size column = 0; column < width || column % kWidth; column += 4) {
     T* target = reinterpret_cast<T*>(panels + column / kWidth * panel_step) + column % kWidth;
-    const T* rows[4];
-    for (Size i = 0; i < 4; ++i) rows[i] = column + i < width ? reinterpret_cast<T*>(from.row(column + i)) : nullptr;
+    const char* rows[4];
+    for (Size i = 0; i < 4; ++i) rows[i] = column + i < width ? from.row(column + i) : nullptr;
     Size k = 0;
-    for (; rows[3] && k + 4 <= depth; k += 4) transpose_square<T, kWidth>(rows, k, target + k * kWidth);
+    for (; rows[3] && k + 4 <= depth; k += 4) transpose_square<T, kWidth>(rows, k * sizeof(T), target + k * kWidth);
     for (; k < depth; ++k) {
-      for (Size i = 0; i < 4; ++i) target[k * kWidth + i] = rows[i] ? rows[i][k] : 0;
+      for (Size i = 0; i < 4; ++i) {
+        T number = 0;
+        if (rows[i]) __builtin_memcpy(&number, rows[i] + k * sizeof(T), sizeof(T));
+        target[k * kWidth + i] = number;
+      }
     }
   }
 }
