@@ -35,6 +35,7 @@ NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
 PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
 UNTRIED = 'the general kernel has never run on a GPU, so only backend="fused" and backend="compiled" pick it'
+_MOST_LAUNCHES = 128
 _warned: set[str] = set()
 
 
@@ -265,10 +266,20 @@ def _on_cuda(loop: Loop) -> Choice:
         if _is_only_compiled(loop):
             raise Unfit(UNTRIED)
         return _in_row_kernel(loop)
-    if not _is_only_compiled(loop):
+    if _is_only_compiled(loop):
+        return _in_general_kernel(loop)
+    first, second = (_in_row_kernel, _in_general_kernel)[:: -1 if _is_large_ensemble(loop) else 1]
+    with contextlib.suppress(Unfit):
+        return first(loop)
+    return second(loop)
+
+
+def _is_large_ensemble(loop: Loop) -> bool:
+    """Whether the row kernel, which takes one set of weights at a time, would be launched very many times."""
+    if (copies := math.prod(level.size for level in loop.maps)) > _MOST_LAUNCHES:
         with contextlib.suppress(Unfit):
-            return _in_row_kernel(loop)
-    return _in_general_kernel(loop)
+            return copies * loop.rows > _MOST_LAUNCHES * _rows(RowLowering(loop, recurrence_only=True, skip=False))
+    return False
 
 
 def _in_general_kernel(loop: Loop) -> Choice:

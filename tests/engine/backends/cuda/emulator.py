@@ -51,7 +51,14 @@ def emulate_call(source, _device, grid, operands, shapes):
         assert all((whole[:GUARD] == 255).all() and (whole[-GUARD:] == 255).all() for whole, _ in buffers)
         return [array for _, array in buffers[len(arrays) :]]
 
-    return jax.pure_callback(run, shapes, *operands, vmap_method="sequential")
+    # The callback may run on a thread that lacks `jax.enable_x64`, so 64-bit numbers pass as pairs of words.
+    types, shapes = [like.dtype for like in shapes], jax.eval_shape(_in_words, list(shapes))
+    arrays = jax.pure_callback(run, shapes, *_in_words(operands), vmap_method="sequential")
+    return [a if a.dtype == own else jax.lax.bitcast_convert_type(a, own) for a, own in zip(arrays, types, strict=True)]
+
+
+def _in_words(arrays):
+    return [jax.lax.bitcast_convert_type(a, np.uint32) if a.dtype.itemsize == 8 else a for a in arrays]
 
 
 def _guarded(like):

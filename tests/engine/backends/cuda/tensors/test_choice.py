@@ -43,6 +43,14 @@ def test_each_pass_is_one_launch(backend):
     assert (text.count(f"custom_call @{cuda.launch.TARGET}"), text.count("stablehlo.while")) == (2, 0)
 
 
+def test_a_large_ensemble_is_one_launch_too():
+    def member(weights):
+        return fr.scan(lambda h, x: smoothing(h @ weights, x), H, XS, backend="fused")[1]
+
+    text = jax.jit(jax.vmap(member)).trace(jnp.ones((200, 6, 6))).lower(lowering_platforms=("cuda",)).as_text()
+    assert (text.count(f"custom_call @{cuda.launch.TARGET}"), text.count("stablehlo.while")) == (1, 0)
+
+
 def test_auto_never_picks_it_and_says_why():
     report = fr.explain_scan(drawing, H, XS)
     assert report.forward == "hoisted"

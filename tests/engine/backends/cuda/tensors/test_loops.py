@@ -142,9 +142,8 @@ def test_loops_branches_and_scatters_inside_a_step(blocks_only):
     assert {kernel.tasks.team > 1 for kernel in check("control", blocks_only=blocks_only)} == {blocks_only}
 
 
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="a real race need not show")
 def test_the_emulator_notices_missing_barriers(monkeypatch):
-    if jax.default_backend() == "gpu":
-        return  # a real race need not show
     monkeypatch.setattr(stages, "_differs", lambda *_: False)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check("sampling")

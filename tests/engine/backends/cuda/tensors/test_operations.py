@@ -53,9 +53,9 @@ def program_for(dtype, size):
     return ir.TensorProgram(operands, tuple(store.target.buffer for store in stores), body)
 
 
-@pytest.mark.parametrize("name", ["bool", "int8", "uint32", "int64", "float32", "float64"])
-def test_operations(name):
-    dtype = np.dtype(name)
+@pytest.mark.parametrize("type_name", ["bool", "int8", "uint32", "int64", "float32", "float64"])
+def test_operations(type_name):
+    dtype = np.dtype(type_name)
     a, b = operands = [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
     program = program_for(dtype, a.size)
     expected = dict(zip(program.operands, operands, strict=True))
