@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="the number of worker processes")
     parser.add_argument("--backend", help="in place of each case's own")
     parser.add_argument("--optimise", action="store_true", help="let XLA optimise funcrnn's side, as it does for users")
+    parser.add_argument("--values-only", action="store_true", help="leave the gradients out, for twice the speed")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="funcrnn-fuzz-") as folder:
         os.environ["FUNCRNN_CACHE_DIR"] = folder
@@ -37,7 +38,7 @@ def run_one(arguments):
     def outcome_of(case):
         return check(case, optimise=arguments.optimise)
 
-    case = case_of(family_of(arguments, arguments.seed), arguments.seed, arguments.backend)
+    case = case_of(family_of(arguments, arguments.seed), arguments.seed, arguments.backend, arguments.values_only)
     print(case, flush=True)
     outcome = outcome_of(case)
     print(*filter(None, outcome), sep="\n", flush=True)
@@ -49,7 +50,8 @@ def run_one(arguments):
 
 def run_many(arguments):
     seeds, began = range(arguments.start, arguments.start + arguments.count), time.monotonic()
-    tasks = [(family_of(arguments, seed), seed, arguments.backend, arguments.optimise) for seed in seeds]
+    settings = arguments.backend, arguments.optimise, arguments.values_only
+    tasks = [(family_of(arguments, seed), seed, *settings) for seed in seeds]
     verdicts, declined, failed = collections.defaultdict(list), collections.defaultdict(list), False
     for (family, seed, *_), outcome in zip(tasks, in_workers(check_seed, tasks, arguments.jobs), strict=True):
         verdicts[f"{family}: {outcome.verdict}"].append(seed)

@@ -16,18 +16,19 @@ from tests.engine.fuzz.check import Outcome, check, with_options
 SECONDS_FOR_A_SEED = 300
 
 
-def case_of(family, seed, backend=None):
+def case_of(family, seed, backend=None, values_only=False):
     case = generate(family, seed)
+    case = with_options(case, gradients=()) if values_only else case
     return with_options(case, backend=backend) if backend else case
 
 
-def check_seed(family, seed, backend=None, optimise=False):
+def check_seed(family, seed, backend=None, optimise=False, values_only=False):
     faulthandler.dump_traceback_later(SECONDS_FOR_A_SEED, exit=True)
     if seed % 50 == 0:
         jax.clear_caches()
         gc.collect()
     try:
-        case = case_of(family, seed, backend)
+        case = case_of(family, seed, backend, values_only)
         outcome = check(case, optimise=optimise)
         return outcome._replace(detail=f"{case}\n{outcome.detail}") if outcome.failed else outcome
     except Exception:
