@@ -12,6 +12,7 @@ from tests.test_public_api import public_objects
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.S | re.M)
+FILE = re.compile(r'^```\w+ title="([\w.]+)"\n(.*?)^```$', re.S | re.M)
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -27,6 +28,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for name, content in FILE.findall(text):
+        pathlib.Path(name).write_text(content)
     for block in BLOCK.finditer(text):
         at_its_own_lines = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(at_its_own_lines, str(page), "exec", dont_inherit=True), namespace)

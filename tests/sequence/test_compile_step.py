@@ -8,7 +8,7 @@ import pytest
 import funcrnn as fr
 from tests.support import ORACLE, assert_close, normal, random_params
 
-MODEL, XS = fr.stack(fr.lstm(20), fr.dropout(0.5), fr.gru(7), fr.affine(2)), np.asarray(normal(0, 3, 6, 5))
+MODEL, XS = fr.stack(fr.lstm(70), fr.dropout(0.5), fr.gru(7), fr.affine(2)), np.asarray(normal(0, 3, 6, 5))
 PARAMS = jax.tree.map(np.array, random_params(MODEL, XS))
 
 

@@ -58,8 +58,8 @@ class CompiledFrame:
         if len(given) + len(made) + 2 > _MOST_ARGUMENTS:
             raise compiler.CompilerError(f"the step takes and gives over {_MOST_ARGUMENTS - 2} arrays")
         names = {buffer: f"a{i}" for i, buffer in enumerate((*made, *stream.inputs, *stream.constants))}
-        own = kernel(ready, Machine(found.vector_bytes, found.registers, 1), names)
-        self._weights, lines = _weights(ready, own.lanes, names)
+        own = kernel(ready, Machine(found.vector_bytes, found.registers, 1), names, in_strips=True)
+        self._weights, lines = _weights(ready, own, names)
         self._scratch_bytes, declarations = _scratch(own)
         lines += declarations
         lines += (
@@ -99,19 +99,22 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate((padded_length(size, _LINE) for size in sizes), initial=0))
 
 
-def _weights(ready: Packed, lanes: int, names: Mapping[ir.Buffer, str]) -> tuple[Any, list[str]]:
+def _weights(ready: Packed, own: Kernel, names: Mapping[ir.Buffer, str]) -> tuple[Any, list[str]]:
     """All constants in one block of memory, and the lines that point into it."""
     constants = ready.stream.constants
-    shapes = {
-        b: (*b.shape[:-1], padded_length(b.shape[-1], lanes)) if b in ready.padded else b.shape for b in constants
-    }
+    shapes: dict[ir.Buffer, tuple[int, ...]] = {buffer: (buffer.size,) for buffer in constants}
+    for buffer in ready.padded:
+        rows, columns, width = math.prod(buffer.shape[:-1]), buffer.shape[-1], own.strips.get(buffer)
+        shapes[buffer] = (-(-columns // width), rows, width) if width else (rows, padded_length(columns, own.lanes))
     *offsets, total = _offsets([math.prod(shape) * buffer.dtype.itemsize for buffer, shape in shapes.items()])
     memory, lines = _aligned(total), []
     ctypes.memset(memory, 0, total)
     for (buffer, shape), offset in zip(shapes.items(), offsets, strict=True):
-        np.ndarray(shape, buffer.dtype, memory, offset)[tuple(map(slice, buffer.shape))] = constants[buffer]
-        rows = f"[{shape[-1]}]" if buffer in ready.padded and len(shape) > 1 else ""
-        lines.append(f"  const {c_type(buffer.dtype)} (*{names[buffer]}){rows} = (const void *)(weights + {offset});")
+        width, values = shape[-1], constants[buffer].reshape(shape[-2] if len(shape) > 1 else 1, -1)
+        for i, strip in enumerate(np.ndarray(shape, buffer.dtype, memory, offset).reshape(-1, len(values), width)):
+            strip[:, : values.shape[1] - i * width] = values[:, i * width : (i + 1) * width]
+        row = f"[{width}]" if len(shape) == 2 and len(buffer.shape) > 1 else ""
+        lines.append(f"  const {c_type(buffer.dtype)} (*{names[buffer]}){row} = (const void *)(weights + {offset});")
     return memory, lines
 
 

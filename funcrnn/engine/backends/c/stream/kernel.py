@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import re
@@ -12,6 +13,7 @@ import numpy as np
 from funcrnn.engine.backends.c.code import Code
 from funcrnn.engine.backends.c.functions import Operations
 from funcrnn.engine.backends.c.layout import BufferLayout, Layouts
+from funcrnn.engine.backends.c.schedule import NestSchedule
 from funcrnn.engine.backends.c.source import BodyWriter, Machine, scheduled
 from funcrnn.engine.backends.c.stream.constants import Packed
 from funcrnn.engine.backends.c.stream.printing import ReadableRenderer
@@ -23,6 +25,7 @@ from funcrnn.engine.program.stream import Stream
 PLAIN = Machine(vector_bytes=0, registers=16, threads=1)
 _LONGEST_PLAIN_NEST = 24  # Flash is scarce.
 _MOST_VECTORS_COPIED = 8
+_LARGE_MATRIX = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +33,14 @@ class Kernel:
     """Attributes:
     lines: the body of a function that has `steps`, the buffers by their names, and the scratch.
     scratch: for each type, the length of an array that is named by `scratch_name`.
+    strips: the width of the strips of each constant that is cut into them.
     """
 
     lanes: int
     definitions: tuple[str, ...]
     lines: tuple[str, ...]
     scratch: dict[np.dtype, int]
+    strips: dict[ir.Buffer, int] = dataclasses.field(default_factory=dict)
 
     @property
     def scratch_bytes(self) -> int:
@@ -55,8 +60,11 @@ def padded_length(length: int, lanes: int) -> int:
     return -(-length // lanes) * lanes
 
 
-def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str]) -> Kernel:
-    """Each constant is declared as a vector; or, if it is padded and has several dimensions, as a matrix."""
+def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str], in_strips: bool = False) -> Kernel:
+    """A padded constant of several dimensions is declared as a matrix, and any other as a vector.
+
+    With `in_strips`, a large one is a vector too, in the very order in which this width reads it.
+    """
     stream, plain = packed.stream, not machine.vector_bytes
     body, homes = _with_large_states_in_place(stream, _MOST_VECTORS_COPIED * max(machine.vector_bytes // 4, 1))
     operands = (*stream.inputs, *(buffer for buffer in stream.constants if buffer not in packed.padded))
@@ -65,11 +73,23 @@ def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str]) -> 
     ops = ScalarOperations(Code(), ScalarTypes()) if plain else Operations(Code(), types)
     layouts = Layouts(tiling, schedules, types.lanes)
     layouts.update((buffer, BufferLayout(tuple(range(len(buffer.shape))), types.lanes)) for buffer in packed.padded)
-    row_lengths = {b: padded_length(b.shape[-1], types.lanes) for b in packed.padded if len(b.shape) > 1}
+    strips = _strips(packed, schedules, types.lanes) if in_strips else {}
+    layouts.update((buffer, layouts[buffer]._replace(width=width, panels=True)) for buffer, width in strips.items())
+    row_lengths = {b: padded_length(b.shape[-1], types.lanes) for b in packed.padded - set(strips) if len(b.shape) > 1}
     stems = {
         own: "state_" + names[state].rpartition(">")[2].removeprefix("state_") + "_" for own, state in homes.items()
     }
-    return _KernelWriter(tiling, ops, layouts, schedules, limit).kernel(body, names, row_lengths, stems)
+    written = _KernelWriter(tiling, ops, layouts, schedules, limit).kernel(body, names, row_lengths, stems)
+    return dataclasses.replace(written, strips=strips)
+
+
+def _strips(packed: Packed, schedules: Mapping[ir.Nest, NestSchedule], lanes: int) -> dict[ir.Buffer, int]:
+    widths: dict[ir.Buffer, set[int]] = collections.defaultdict(set)
+    for nest, (vector, blocks, _) in schedules.items():
+        for load in nest.accesses:
+            if load.buffer in packed.padded and len(load.indices) > 1 and load.buffer.size > _LARGE_MATRIX:
+                widths[load.buffer].add(blocks[vector] * lanes if vector and load.indices[-1].axis is vector else 0)
+    return {buffer: min(own) for buffer, own in widths.items() if len(own) == 1 and 0 < min(own) < buffer.shape[-1]}
 
 
 def _with_large_states_in_place(

@@ -114,4 +114,7 @@ class ReadableRenderer(Renderer):
         offset, terms = place.address.plus(place.stride.times(lane))
         row = ir.Index(offset // length, tuple((term, by // length) for term, by in terms if by >= length))
         column = ir.Index(offset % length, tuple((term, by) for term, by in terms if by < length))
-        return f"{self.name(place.buffer, 't')}[{self.text(row)}][{self.text(column)}]"
+        start = f"{self.name(place.buffer, 't')}[{self.text(row)}]"
+        if column.terms and self._types.lanes == 1:  # so that GCC keeps one pointer, and not one for each column
+            return f"({start} + {self.text(column._replace(offset=0))})[{column.offset}]"
+        return f"{start}[{self.text(column)}]"
