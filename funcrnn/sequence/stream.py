@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,9 @@ from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.mistakes import naming_the_cause
+from funcrnn.sequence.recording import MOST_STEPS, recorded
 from funcrnn.sequence.states import first_state
 from funcrnn.values import is_traced
-
-_RECORDED_STEPS, _RECORDED_NUMBERS = 32, 4096
 
 
 def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
@@ -28,15 +26,15 @@ def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
     layer, path = as_layer(layer), []
     if isinstance(layer, Cell):
         return layer
-    while inner := next((member for member in members(layer) if not isinstance(member, Cell)), None):
+    while whole := [member for member in members(layer) if not isinstance(member, Cell)]:
+        inner = min(whole, key=lambda member: not hasattr(member, "step"))
         path += [name for name, member in getattr(layer, "members", ()) if member is inner][:1]
         layer = inner
     reason = f"{shortened(repr(layer))} is not a `Cell`, so it needs the whole sequence."
-    with contextlib.suppress(AttributeError, NotImplementedError):
-        try:
-            layer.step(None, None)  # pyright: ignore[reportAttributeAccessIssue, reportFunctionMemberAccess]
-        except TypeError as error:
-            reason = str(error) if "has no step" in str(error) else reason
+    try:
+        cast(Cell, layer).step(None, None)
+    except Exception as error:  # a built-in layer's refusal has the reason
+        reason = str(error) if "has no step" in str(error) else reason
     where = f"In its member {'/'.join(path)!r}, " if path else ""
     raise TypeError(f"{caller} needs a model that runs one step at a time. {where}{reason}")
 
@@ -51,8 +49,8 @@ def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> 
     check_concrete("to_c", params, xs, state)
     xs = jax.tree.map(_with_values, xs)
     with naming_the_cause(params, xs):
-        steps = None if jax.tree.leaves(xs) else _RECORDED_STEPS
-        settings, _ = check_arguments(xs, state, steps=steps)
+        steps = None if jax.tree.leaves(xs) else MOST_STEPS
+        settings, _ = check_arguments(cell, xs, state, steps=steps)
         if not settings.rows or not settings.steps:
             raise ValueError("to_c needs an example with at least one row and one step; `xs` is empty.")
 
@@ -61,21 +59,14 @@ def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> 
                 return jnp.expand_dims(leaf, 0)
             return leaf[:1] if jnp.ndim(leaf) else leaf
 
-        xs = jax.tree.map(lambda leaf: jnp.asarray(first_row(leaf)[:, :_RECORDED_STEPS]), xs)
+        xs = jax.tree.map(lambda leaf: jnp.asarray(first_row(leaf)[:, :MOST_STEPS]), xs)
         cell.check_values(xs, None)
         xs = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), xs)
         x = jax.tree.map(lambda leaf: leaf[0], xs)
         state = first_state(cell, params, x, jax.tree.map(first_row, state), 1, None)
-    step = functools.partial(call_step, cell, key=None)
     try:
-        final = FinalStep(step, params, x, state)
-        with jax.default_matmul_precision("highest"):
-            ys = jax.lax.scan(lambda state, x: step(params, x, state)[::-1], state, xs, steps)[1]
-        if not jax.tree.leaves(ys):
-            raise Unfit("its step has no output")
-        numbers = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves((xs, ys)))
-        kept = max(4, _RECORDED_NUMBERS // max(numbers, 1))
-        return final.c_files(name, *jax.tree.map(lambda leaf: leaf[:kept], (xs, ys)))
+        final = FinalStep(functools.partial(call_step, cell, key=None), params, x, state)
+        return final.c_files(name, *recorded(cell, params, xs, state))
     except Unfit as unfit:
         raise ValueError(f"This model cannot be written as C: {unfit}.") from None
 

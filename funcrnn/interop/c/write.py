@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import pathlib
 import re
 from collections.abc import Callable
 from typing import Any
 
 from funcrnn.atomic import check_writable, write_atomically
-from funcrnn.cell import Cell, Layer, Params, PyTree, State
-from funcrnn.compose.stack import CellStack, Stack
+from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.interop.c.so_far import without_last
 from funcrnn.interop.errors import Refusal, printable
-from funcrnn.layers.pool import Last
 from funcrnn.sequence.arguments import as_layer
 from funcrnn.sequence.stream import c_files, cell_of
 
@@ -29,7 +27,7 @@ def write_c(
             f"digits or underscores, and no standard header's; got {printable(repr(name))}"
         )
     try:
-        cell = cell_of(_without_last(as_layer(layer)), "to_c")
+        cell = cell_of(without_last(as_layer(layer)), "to_c")
     except TypeError as error:
         raise _NoStep(*error.args) from None
     texts = c_files(cell, params, xs, state, name)
@@ -48,19 +46,3 @@ def write_c(
 
 class _NoStep(Refusal, TypeError):
     """As `step` itself raises a `TypeError`, and the other exporters a `Refusal`."""
-
-
-def _without_last(layer: Layer) -> Layer:
-    """A stack's output at each step is then what it gives for the sequence so far."""
-    if isinstance(layer, Last):
-        return _Unchanged()
-    if type(layer) is not Stack:
-        return layer
-    members = tuple((name, _without_last(member)) for name, member in layer.members)
-    return (CellStack if all(isinstance(member, Cell) for _, member in members) else Stack)(members)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Unchanged(Cell):
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Any = None) -> tuple[PyTree, None]:
-        return x, None

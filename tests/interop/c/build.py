@@ -19,13 +19,16 @@ PLAIN, NATIVE = (
     ("-DMODEL_VECTOR_BYTES=0",),
     ("-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native",),
 )
+SELF_TEST = '#include "model.h"\nint main(void) { return model_self_test() > 0; }\n'
 _numbers = itertools.count()
 
 
 def run(*command):
     if not shutil.which(command[0]):
         pytest.skip(f"there is no {command[0]}")
-    done = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300, check=False)
+    done = subprocess.run(
+        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300, check=False
+    )
     assert (done.returncode, done.stderr) == (0, ""), f"{' '.join(map(str, command))}\n{done.stderr[:3000]}"
     return done.stdout
 

@@ -47,6 +47,7 @@ def test_a_trained_model(name, quantized, core, shared_data, tmp_path, capsys):
     state, stack, ticks = map(int, printed.split())
     with capsys.disabled():
         print(
-            f"\n{name}{' in 8 bits' * quantized} on a Cortex-{core}: flash {code + data:,} bytes; RAM {state:,} of state, "
-            f"{stack:,} of stack and {data + zeros:,} of libm's; {ticks * 1e9 / hertz / STEPS:,.0f} instructions a step"
+            f"\n{name}{' in 8 bits' * quantized} on a Cortex-{core}: flash {code + data:,} bytes; "
+            f"RAM {state:,} of state, {stack:,} of stack and {data + zeros:,} of libm's; "
+            f"{ticks * 1e9 / hertz / STEPS:,.0f} instructions a step"
         )

@@ -9,7 +9,7 @@ import pytest
 import funcrnn as fr
 from tests.cells.catalog import FAMILY
 from tests.cells.mixers.catalog import MIXERS
-from tests.interop.c import build
+from tests.interop.c import build, thorough
 from tests.interop.c.build import CPP, NATIVE, PLAIN, Built, check
 from tests.support import assert_close, normal, random_params
 
@@ -83,7 +83,13 @@ def test_the_object_has_no_writable_data_and_needs_only_maths(pedal, tmp_path):
     build.run("cc", "-c", "-O2", "-fno-stack-protector", *PLAIN, pedal[0] / "model.c", "-o", tmp_path / "model.o")
     symbols = [line.split()[-2:] for line in build.run("nm", tmp_path / "model.o").splitlines()]
     assert not [name for kind, name in symbols if kind in "bBdDC"]
-    assert {name.strip("_") for kind, name in symbols if kind == "U"} <= {"expf", "fabsf", "copysignf", "memset", "bzero"}
+    assert {name.strip("_") for kind, name in symbols if kind == "U"} <= {
+        "expf",
+        "fabsf",
+        "copysignf",
+        "memset",
+        "bzero",
+    }
     assert {name.strip("_") for kind, name in symbols if kind == "T"} == {"model_reset", "model_step", "model_run"}
 
 
@@ -95,6 +101,24 @@ def test_the_self_test_notices_a_changed_weight(pedal, tmp_path):
     (tmp_path / "model.c").write_text(source)
     (tmp_path / "model.h").write_text((pedal[0] / "model.h").read_text())
     assert Built(tmp_path, *QUICK[0]).library.model_self_test() > 0
+
+
+@pytest.mark.parametrize("flags", [("gcc", *PLAIN), ("gcc", *NATIVE), ("clang", *NATIVE)], ids=" ".join)
+def test_saturated_gates_survive_fast_maths(flags, tmp_path):
+    xs = np.float32([[-1e30, -200, -88.5, -3, 0, 7, 200, 1e30] * 4])
+    fr.interop.to_c(fr.stack(lambda x: (jax.nn.sigmoid(x), jnp.tanh(x))), {}, xs, tmp_path)
+    (tmp_path / "main.c").write_text(build.SELF_TEST)
+    build.run(*flags, "-Ofast", "-DMODEL_SELF_TEST", *tmp_path.glob("*.c"), "-o", tmp_path / "main", "-lm")
+    build.run(tmp_path / "main")
+
+
+def test_the_self_test_of_a_chaotic_model_stops_in_time(tmp_path):
+    def chaos(params, x, h):
+        return h, jnp.sin(params * h + x)
+
+    fr.interop.to_c(chaos, np.float32([[9]]), normal(0, 40, 1), tmp_path, state=jnp.ones(1))
+    assert 1 < int(re.search(r"t < (\d+);", (tmp_path / "model.c").read_text())[1]) < 8
+    assert Built(tmp_path, *QUICK[1]).library.model_self_test() == 0
 
 
 @pytest.mark.parametrize("cells", [FAMILY[:-1], MIXERS], ids=["cells", "mixers"])
@@ -158,6 +182,29 @@ def test_a_generator_with_no_input_and_a_model_with_no_state_link_into_one_progr
     sources = [tmp_path / name for name in ("main.cc", "tone.c", "Gain.c")]
     build.run("cc", *build.STRICT, "-DTONE_SELF_TEST", "-DGAIN_SELF_TEST", *sources, "-o", tmp_path / "main", "-lm")
     assert build.run(tmp_path / "main") == "3 1 -1 1"
+
+
+def test_a_read_is_never_put_off_until_its_memory_has_another_use(tmp_path):
+    assert thorough.check_random_step(tmp_path, 29, [("cc", *QUICK[0])]) == "agreed"
+
+    def swap(params, x, state):
+        return jnp.stack([x[:, 1], x[:, 0]], 1), state
+
+    fr.interop.to_c(swap, None, jnp.ones((1, 2)), tmp_path, state=jnp.zeros(1))
+    built, pair = Built(tmp_path, *QUICK[0]), (ctypes.c_float * 2)(3, 4)
+    built.library.model_step(built.new_state(), pair, pair)
+    assert list(pair) == [4, 3]
+
+
+def test_a_graph_may_end_on_its_last_step_but_not_feed_it_back_into_time(tmp_path):
+    nodes, xs = {"a": fr.elman(3), "end": fr.last(), "head": fr.affine(2)}, normal(0, 1, 5, 3)
+    layer = fr.graph(nodes, ["x -> a -> end -> head"], outputs="head")
+    fr.interop.to_c(layer, params := random_params(layer, xs), xs, tmp_path)
+    ys = Built(tmp_path, *QUICK[0])(xs[0], np.zeros((5, 2), np.float32))
+    assert_close(ys[-1], build.expected(layer, params, xs))
+    layer = fr.graph(nodes, ["x -> a -> end", "end, x -> head"], outputs="head")
+    with pytest.raises(ValueError, match="'end', last"):
+        fr.interop.to_c(layer, random_params(layer, xs), xs, tmp_path)
 
 
 def test_large_scratch_is_in_the_state(tmp_path):

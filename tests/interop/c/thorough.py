@@ -25,7 +25,6 @@ from tests.support import normal, random_params
 PROCESSOR = pathlib.Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
 WIDTHS = [build.PLAIN, ("-fno-common",), build.NATIVE, *[("-mavx2", "-mfma")] * ("avx512vl" in PROCESSOR)]
 COMPILERS = [("gcc", "-O2"), ("clang", "-O2", *build.CPP), ("gcc", "-O3", *build.CPP), ("clang", "-Os")]
-MAIN = '#include "model.h"\nint main(void) { return model_self_test(); }\n'
 
 
 def builds(number):
@@ -34,7 +33,7 @@ def builds(number):
 
 
 def under_sanitizers(folder, number):
-    (folder / "main.c").write_text(MAIN)
+    (folder / "main.c").write_text(build.SELF_TEST)
     flags = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DMODEL_SELF_TEST"
     width = WIDTHS[number % len(WIDTHS)]
     build.run("gcc", *flags, *width, folder / "model.c", folder / "main.c", "-o", folder / "main", "-lm")
@@ -49,7 +48,7 @@ def check_cell(folder, number, cell, quantized):
     under_sanitizers(folder, number)
 
 
-def check_random_step(folder, seed):
+def check_random_step(folder, seed, commands):
     """The step with all of its rows is one stream. Its outputs include its state."""
     case = generate(FAMILIES[seed % 2], seed)
     case = type(case)(**{**vars(case), "options": type(case.options)(steps=4)})
@@ -64,7 +63,7 @@ def check_random_step(folder, seed):
 
     def differ(actual, expected, tolerance=TOLERANCE[case.real]):
         actual, expected = jax.tree.map(build.in_memory, (actual, expected))
-        return differences({"ys": actual}, {"ys": expected}, tolerance).keys()
+        return differences({"ys": actual}, {"ys": expected}, tolerance)
 
     with jax.enable_x64(case.real == "float64"):
         arguments = params, state, xs = data["params"], data["state"], data["xs"]
@@ -80,15 +79,17 @@ def check_random_step(folder, seed):
         except ValueError as error:
             if "cannot be written as C" not in str(error):
                 raise
-            return "declined"
-        wrong = set()
-        for compiler, *flags in builds(seed):
-            wrong |= differ(build.Built(folder, *flags, compiler=compiler)(xs, ys), ys)
+            return f"declined: {error}"
+        wrong = {}
+        for compiler, *flags in commands:
+            found = differ(build.Built(folder, *flags, compiler=compiler)(xs, ys), ys)
+            wrong |= {(leaf, compiler, *flags): how for leaf, how in found.items()}
         for nudge in (1 + sign * 2**power * np.finfo(case.real).eps for power in range(1, 5) for sign in (1, -1)):
             moved = jax.tree.map(
                 lambda a, by=nudge: np.asarray(a * by, a.dtype) if a.dtype.kind in "fc" else a, arguments
             )
-            wrong -= differ(compiled(*moved), ys, TOLERANCE[case.real] / 2) if wrong else set()
+            sensitive = differ(compiled(*moved), ys, TOLERANCE[case.real] / 2) if wrong else {}
+            wrong = {key: how for key, how in wrong.items() if key[0] not in sensitive}
         assert not wrong, f"{wrong}\n{case}"
     return "agreed"
 
@@ -110,7 +111,9 @@ def main():
     checks = [
         (f"{c!r}{', quantised' * q}", check_cell, (i, c, q)) for i, (c, q) in enumerate(cells) if not options.no_cells
     ]
-    checks += [(f"seed {n}", check_random_step, (n,)) for n in range(options.start, options.start + options.count)]
+    checks += [
+        (f"seed {n}", check_random_step, (n, builds(n))) for n in range(options.start, options.start + options.count)
+    ]
     failed = 0
     for name, function, arguments in checks:
         with tempfile.TemporaryDirectory() as folder:

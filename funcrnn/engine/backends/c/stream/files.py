@@ -12,7 +12,7 @@ from funcrnn.engine.backends.c.stream.interface import Interface, scratch_is_in_
 from funcrnn.engine.backends.c.stream.kernel import PLAIN, Kernel, c_type, kernel, scratch_name
 from funcrnn.engine.backends.c.stream.literals import initializer, literal
 from funcrnn.engine.backends.c.stream.names import Identifiers
-from funcrnn.engine.backends.c.stream.self_test import self_test
+from funcrnn.engine.backends.c.stream.self_test import Recording, self_test
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import Stream
 
@@ -47,25 +47,30 @@ _CHOICE = """\
 #endif
 #define PADDED(length) (((length) + LANES - 1) / LANES * LANES)
 
+/* The maths depends on the order of its sums and on true division, which -ffast-math would change. */
+#if defined(__clang__)
+#if __clang_major__ >= 11 && (defined(__x86_64__) || defined(__i386__))
+#pragma float_control(precise, on)
+#elif __clang_major__ >= 11
+#pragma clang fp reassociate(off)
+#endif
+#elif defined(__GNUC__) && (defined(__FAST_MATH__) || (defined(__GCC_IEC_559) && !__GCC_IEC_559 && {width}))
+#pragma GCC optimize("no-fast-math")
+#endif
+
 #if {width} == 0
 #define ALIGNED
 #else
 #define ALIGNED __attribute__((aligned({width})))
-/* The vector maths depends on the order of its sums, which -ffast-math would change. */
-#if defined(__clang__)
-#if __clang_major__ >= 11
-#pragma clang fp reassociate(off)
-#endif
-#else
-#pragma GCC optimize("no-fast-math")
-/* Lanes past the end of an array are loaded, and never used. */
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
 /* Vectors are an extension, and none is passed outside this file. */
 #pragma GCC diagnostic ignored "-Wpedantic"
 #if !defined(__clang__) || __clang_major__ >= 11
 #pragma GCC diagnostic ignored "-Wpsabi"
+#endif
+#if !defined(__clang__)
+/* Lanes past the end of an array are loaded, and never used. */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #endif"""
 
@@ -83,10 +88,8 @@ _RUN = """\
 }}"""
 
 
-def files(
-    stream: Stream, name: str, first: Sequence[np.ndarray], xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]
-) -> tuple[str, str]:
-    """The header and the source. `first` is the first state, from which the inputs `xs` gave `ys`."""
+def files(stream: Stream, name: str, first: Sequence[np.ndarray], recording: Recording) -> tuple[str, str]:
+    """The header and the source. `first` is the first state, from which the recording starts."""
     ready = packed(stream)
     interface = Interface(ready.stream, name)
     identifiers = Identifiers(*(f"{name}_{end}" for end in ("state", "reset", "step", "run", "self_test")))
@@ -111,7 +114,7 @@ def files(
         _RUN.format(run=interface.signature(f"void {name}_run", True), width=width, arguments=arguments),
         interface.signature(f"void {name}_step", False)
         + f" {{\n  {name}_run({', '.join(['state', *interface.now.values(), '1'])});\n}}",
-        self_test(interface, xs, ys),
+        self_test(interface, recording),
     ]
     return interface.header(plain, kernels), "\n\n".join(parts) + "\n"
 

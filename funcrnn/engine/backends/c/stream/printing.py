@@ -33,7 +33,7 @@ class ReadableRenderer(Renderer):
         super().__init__(types, code, [], names, outputs)
         self._uses: collections.Counter[Value] = collections.Counter()
         self._count_uses(code.root)
-        self._waiting: dict[Value, tuple[str, set[ir.Buffer]]] = {}
+        self._waiting: dict[Value, tuple[str, set[object]]] = {}
         self._words_read: set[str] = set()
 
     def _count_uses(self, scope: Scope) -> None:
@@ -76,14 +76,19 @@ class ReadableRenderer(Renderer):
             while parts and len(margin) + len(self._statement(statement)) + 14 * isinstance(statement, Value) > _WIDTH:
                 declare([parts.pop(max(range(len(parts)), key=lambda i: len(self._waiting[parts[i]][0])))])
             text = self._statement(statement)
-            reads = {buffer for part in parts for buffer in self._waiting.pop(part)[1]}
+            reads = {region for part in parts for region in self._waiting.pop(part)[1]}
             if isinstance(statement, Write):
-                declare([value for value, (_, read) in self._waiting.items() if statement.place.buffer in read])
+                changed = self._region(statement.place)
+                declare([value for value, (_, read) in self._waiting.items() if changed in read])
                 lines.append(margin + text)
             else:
-                self._waiting[statement] = text, reads | {a.buffer for a in arguments if isinstance(a, Place)}
+                self._waiting[statement] = text, reads | {self._region(a) for a in arguments if isinstance(a, Place)}
                 declare([statement] * (self._uses[statement] > 1))
         return lines
+
+    def _region(self, place: Place) -> object:
+        """Equal for places that may overlap: temporaries take turns in the scratch, and an output may be an input."""
+        return "scratch" if place.buffer in self.in_memory else "steps" if None in place.buffer.shape else place.buffer
 
     def _statement(self, statement: Value | Write) -> str:
         if isinstance(statement, Write):

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from funcrnn.engine.backends.c.stream.interface import Interface
 from funcrnn.engine.backends.c.stream.kernel import c_type
 from funcrnn.engine.backends.c.stream.literals import initializer, literal
-
-_TOLERANCE = 1e-4  # of an output's largest recorded size
 
 _DIFFERS = """\
 /* A NaN is told by its bits, which -ffast-math cannot assume away. */
@@ -26,8 +25,16 @@ static int differs({real} a, {real} b, {real} tolerance) {{
 """
 
 
-def self_test(interface: Interface, xs: Sequence[np.ndarray], ys: Sequence[np.ndarray]) -> str:
-    stream, name = interface.stream, interface.name
+class Recording(NamedTuple):
+    """Time is first. The tolerance is a share of each output's largest size."""
+
+    xs: Sequence[np.ndarray]
+    ys: Sequence[np.ndarray]
+    tolerance: float
+
+
+def self_test(interface: Interface, recording: Recording) -> str:
+    stream, name, (xs, ys, share) = interface.stream, interface.name, recording
     recorded = dict(zip((*stream.inputs, *stream.outputs), (*xs, *ys), strict=True))
     arrays, arguments, checks = [], ["&state"], []
     for buffer, values in recorded.items():
@@ -43,7 +50,7 @@ def self_test(interface: Interface, xs: Sequence[np.ndarray], ys: Sequence[np.nd
         arguments.append(f"new_{own}")
         pair = f"new_{own}[i]", f"recorded_{own}[t * {size} + i]"
         if buffer.dtype.kind == "f":
-            tolerance = buffer.dtype.type(_TOLERANCE * np.abs(values[np.isfinite(values)]).max(initial=1e-30))
+            tolerance = buffer.dtype.type(share * np.abs(values[np.isfinite(values)]).max(initial=1e-30))
             test = f"differs({', '.join(pair)}, {literal(tolerance)})"
         else:
             test = " != ".join(pair)

@@ -1,0 +1,64 @@
+"""Runs a model in JAX, for the self-test of its export."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.cell import Cell, Params, PyTree, State, call_step
+from funcrnn.engine.lower.unfit import Unfit
+
+MOST_STEPS = 32
+_FEWEST_STEPS, _MOST_NUMBERS = 4, 4096
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 5e-2
+_NUDGE = 2.0**-22
+
+
+def recorded(cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, PyTree, float]:
+    """The first inputs, their outputs, and the share of an output's size by which another machine may differ.
+
+    Time is first. It stops before a change in the last bits has grown, so that a chaotic model gives no false alarm.
+    """
+    leaves, structure = jax.tree.flatten((params, xs, state))
+    floats = {i: leaf for i, leaf in enumerate(leaves) if _is_floating(leaf)}
+    steps = None if jax.tree.leaves(xs) else MOST_STEPS
+
+    @jax.jit
+    def run(floats: dict[int, Any], factor: float) -> PyTree:
+        moved = (floats[i] * jnp.asarray(factor, leaf.dtype) if i in floats else leaf for i, leaf in enumerate(leaves))
+        params, xs, state = structure.unflatten(moved)
+        return jax.lax.scan(lambda state, x: call_step(cell, params, x, state, None)[::-1], state, xs, steps)[1]
+
+    floats = {i: jnp.asarray(leaf) for i, leaf in floats.items()}
+    leaves = [floats.get(i, leaf) for i, leaf in enumerate(leaves)]
+    with jax.default_matmul_precision("highest"):
+        ys, *nudged = (run(floats, 1 + nudge) for nudge in (0.0, _NUDGE, -_NUDGE))
+    if not (outputs := jax.tree.leaves(ys)):
+        raise Unfit("its step has no output")
+    narrow = any(leaf.dtype.itemsize < 4 for leaf in (*floats.values(), *filter(_is_floating, outputs)))
+    tolerance = _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE
+    numbers = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves((xs, ys)))
+    steady = (
+        _steady(y, z, tolerance / 5) for other in nudged for y, z in zip(outputs, jax.tree.leaves(other), strict=True)
+    )
+    kept = max(1, min(max(_FEWEST_STEPS, _MOST_NUMBERS // max(numbers, 1)), *steady))
+    return *jax.tree.map(lambda leaf: leaf[:kept], (xs, ys)), tolerance
+
+
+def _is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _steady(ys: Any, others: Any, tolerance: float) -> int:
+    """The number of steps before the two part."""
+    if jnp.issubdtype(ys.dtype, jax.dtypes.prng_key):
+        return len(ys)
+    a, b = (
+        np.nan_to_num(np.asarray(y).astype(complex), posinf=0, neginf=0).reshape(len(y), y.size // len(y))
+        for y in (ys, others)
+    )
+    apart = (abs(a - b) > tolerance * abs(a).max(initial=0)).any(1)
+    return int(apart.argmax()) if apart.any() else len(ys)
