@@ -19,6 +19,8 @@ nav:
       - forecasting.md
       - rmsprop.md
       - interop.md
+      - c.md
+      - pedal.md
       - onnx.md
       - plots.md
       - examples.md

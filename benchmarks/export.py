@@ -29,7 +29,7 @@ from timing import Call, machine, normal, print_table, race, random_params
 
 import funcrnn as fr
 
-STEPS, FRAMES = 20_000, 200
+STEPS, FRAMES = 10_000, 50
 OLDER = """
 import sys, jax, numpy as np, funcrnn as fr
 model = fr.stack(getattr(fr, sys.argv[1])(int(sys.argv[2])), fr.affine(1))
@@ -89,7 +89,7 @@ def whole_signals(sizes: list[int], flags: str, older: str | None) -> None:
         np.testing.assert_allclose(calls["run"](), calls["peer"](), atol=1e-4)
         if older and name == "lstm" and size in (16, 40):
             calls["older"] = older_unroll(older, name, size)
-        ns = {name: 1e6 * time / STEPS for name, time in race(calls, seconds=0.12).items()}
+        ns = {name: 1e6 * time / STEPS for name, time in race(calls, seconds=0.2, rounds=20).items()}
         against = [ns[peer] / by if peer in ns else None for peer in ("peer", "older") for by in (1, ns["run"])]
         rows.append([name, size, ns["run"], ns["step"], *against])
     headers = ["Cell", "H", "model_run", "model_step", "onnxruntime", "Ratio", "Older unroll", "Ratio"]
@@ -132,7 +132,7 @@ def frame_calls(name: str, size: int) -> dict[str, Call]:
 def frames() -> None:
     rows, times = [], {}
     for name, size in itertools.product(("lstm", "gru"), (64, 96, 128)):
-        times = {name: 1e3 * time / FRAMES for name, time in race(frame_calls(name, size), seconds=0.1).items()}
+        times = {name: 1e3 * time / FRAMES for name, time in race(frame_calls(name, size), seconds=0.1, rounds=12).items()}
         rows.append([name, size, *times.values(), times["onnxruntime"] / times["compile_step"]])
     title = f"Microseconds for a frame of 40 features through two layers, on {machine()}"
     print_table(title, ["Cell", "H", *times, "Ratio"], rows)
@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=["c", "frame"])
     parser.add_argument("--older", metavar="PATH")
     parser.add_argument("--flags", default="-O2 -march=native")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 12, 16, 20, 24, 32, 40, 48])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[8, 16, 24, 32, 40, 48])
     options = parser.parse_args()
     if "c" in options.tables:
         whole_signals(options.sizes, options.flags, options.older)

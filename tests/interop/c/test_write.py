@@ -9,7 +9,7 @@ import pytest
 import funcrnn as fr
 from tests.cells.catalog import FAMILY
 from tests.cells.mixers.catalog import MIXERS
-from tests.interop.c import build, thorough
+from tests.interop.c import build
 from tests.interop.c.build import CPP, NATIVE, PLAIN, Built, check
 from tests.support import assert_close, normal, random_params
 
@@ -185,7 +185,11 @@ def test_a_generator_with_no_input_and_a_model_with_no_state_link_into_one_progr
 
 
 def test_a_read_is_never_put_off_until_its_memory_has_another_use(tmp_path):
-    assert thorough.check_random_step(tmp_path, 29, [("cc", *QUICK[0])]) == "agreed"
+    def rearranged(x):
+        pairs = jnp.tile(jnp.tanh((a := jnp.tanh(x[0])) + a[::-1]), 2).reshape(3, 2, 2)
+        return jax.vmap(lambda pair: jnp.diag(pair[0], 1))(pairs)[None]
+
+    check(tmp_path, fr.stack(rearranged), {}, normal(0, 1, 2, 3, 2), builds=QUICK[:1])
 
     def swap(params, x, state):
         return jnp.stack([x[:, 1], x[:, 0]], 1), state
