@@ -132,7 +132,9 @@ def frame_calls(name: str, size: int) -> dict[str, Call]:
 def frames() -> None:
     rows, times = [], {}
     for name, size in itertools.product(("lstm", "gru"), (64, 96, 128)):
-        times = {name: 1e3 * time / FRAMES for name, time in race(frame_calls(name, size), seconds=0.1, rounds=12).items()}
+        times = {
+            name: 1e3 * time / FRAMES for name, time in race(frame_calls(name, size), seconds=0.1, rounds=12).items()
+        }
         rows.append([name, size, *times.values(), times["onnxruntime"] / times["compile_step"]])
     title = f"Microseconds for a frame of 40 features through two layers, on {machine()}"
     print_table(title, ["Cell", "H", *times, "Ratio"], rows)

@@ -42,8 +42,9 @@ def compiled_outside_jit(step: Step) -> Step:
     @functools.wraps(step)
     def either(layer: Any, *arguments: Any, **keywords: Any) -> Any:
         leaves = jax.tree.leaves((arguments, keywords))
-        at_once = len(arguments) > 1 and leaves and all(map(_has_values, leaves)) and _may_compile(layer)
-        return (compiled if at_once and _accepts(layer, arguments[1]) else step)(layer, *arguments, **keywords)
+        at_once = leaves and all(map(_has_values, leaves)) and _may_compile(layer)
+        x = arguments[1] if len(arguments) > 1 else keywords.get("x")
+        return (compiled if at_once and _accepts(layer, x) else step)(layer, *arguments, **keywords)
 
     return cast(Step, either)
 

@@ -28,12 +28,10 @@ def recorded(cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTr
 
     @jax.jit
     def run(floats: dict[int, Any], factor: float) -> PyTree:
-        moved = (floats[i] * jnp.asarray(factor, leaf.dtype) if i in floats else leaf for i, leaf in enumerate(leaves))
-        params, xs, state = structure.unflatten(moved)
+        moved = {i: leaf * jnp.asarray(factor, leaf.dtype) for i, leaf in floats.items()}
+        params, xs, state = structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
         return jax.lax.scan(lambda state, x: call_step(cell, params, x, state, None)[::-1], state, xs, steps)[1]
 
-    floats = {i: jnp.asarray(leaf) for i, leaf in floats.items()}
-    leaves = [floats.get(i, leaf) for i, leaf in enumerate(leaves)]
     with jax.default_matmul_precision("highest"):
         ys, *nudged = (run(floats, 1 + nudge) for nudge in (0.0, _NUDGE, -_NUDGE))
     if not (outputs := jax.tree.leaves(ys)):
