@@ -49,10 +49,15 @@ class VectorTypes:
         return f"{vector}[{lane}]"
 
     def splat(self, dtype: np.dtype) -> str:
-        name = f"splat_{self.vector(dtype)}"
-        self.definitions.setdefault(
-            name, f"#define {name}(x) (({self.scalar(dtype)})(x) - ({self.vector(dtype)}){{0}})"
-        )
+        scalar, vector = self.scalar(dtype), self.vector(dtype)
+        name = f"splat_{vector}"
+        text = f"#define {name}(x) (({scalar})(x) - ({vector}){{0}})"
+        if self.held_as(dtype).itemsize < 4:  # G++ forgets a cast to a narrow type here
+            text = (
+                f"static inline {vector} {name}_of({scalar} x) {{ return x - ({vector}){{0}}; }}\n"
+                f"#define {name}(x) {name}_of(({scalar})(x))"
+            )
+        self.definitions.setdefault(name, text)
         return name
 
     def function(
