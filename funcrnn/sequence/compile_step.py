@@ -17,7 +17,7 @@ from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.mistakes import naming_the_cause
 from funcrnn.sequence.states import as_named, first_state
-from funcrnn.sequence.stream import cell_of, check_concrete
+from funcrnn.sequence.stream import cell_of, final_params
 from funcrnn.values import is_key, partition
 
 _REMEMBERED_BYTES = 1 << 18
@@ -47,7 +47,7 @@ def compile_step(
     ((2,), (8,))
     """
     cell = cell_of(layer, "compile_step")
-    check_concrete("compile_step", params, x, state)
+    params = final_params("compile_step", params, x, state)
     if isinstance(x, list) and not all(hasattr(item, "shape") for item in x):
         raise TypeError(f"x must hold arrays; received {describe(x)}. Convert a list with np.asarray.")
     with naming_the_cause(params, x):

@@ -39,14 +39,16 @@ def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
     raise TypeError(f"{caller} needs a model that runs one step at a time. {where}{reason}")
 
 
-def check_concrete(caller: str, *trees: PyTree) -> None:
-    if any(is_traced(leaf) for leaf in jax.tree.leaves(trees)):
+def final_params(caller: str, params: Params, *others: PyTree) -> Params:
+    """The parameters as JAX's arrays, which a step can index with a traced value. No argument may be traced."""
+    if any(is_traced(leaf) for leaf in jax.tree.leaves((params, others))):
         raise TypeError(f"{caller} needs the values of its arguments. Call it outside `jit`, `grad` and `vmap`.")
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
 
 
 def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> tuple[str, str]:
     """The header and the source for one stream, which starts as the first row of `xs` and of `state` does."""
-    check_concrete("to_c", params, xs, state)
+    params = final_params("to_c", params, xs, state)
     xs = jax.tree.map(_with_values, xs)
     with naming_the_cause(params, xs):
         steps = None if jax.tree.leaves(xs) else MOST_STEPS

@@ -83,6 +83,11 @@ def test_a_bare_function_with_a_key_a_narrow_and_a_complex_state_and_large_scrat
     np.testing.assert_array_equal(key, jax.random.key_data(last[0]))
 
 
+def test_a_numpy_table_may_be_indexed_by_the_input():
+    step = fr.compile_step(lambda table, x, total: (table[x], total + table[x]), np.float32([3, 5]), 0, 1.0)
+    assert step(1, None) == (5, 6)
+
+
 def test_with_no_compiler_it_warns_and_runs_under_jit(no_compiler):
     params = jax.tree.map(np.copy, PARAMS)
     with pytest.warns(UserWarning, match="under `jit`.*no-such-compiler"):
