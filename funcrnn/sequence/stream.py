@@ -52,7 +52,7 @@ def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> 
     xs = jax.tree.map(_with_values, xs)
     with naming_the_cause(params, xs):
         steps = None if jax.tree.leaves(xs) else MOST_STEPS
-        settings, _ = check_arguments(cell, xs, state, steps=steps)
+        settings, _ = check_arguments(xs, state, steps=steps)
         if not settings.rows or not settings.steps:
             raise ValueError("to_c needs an example with at least one row and one step; `xs` is empty.")
 
