@@ -23,7 +23,7 @@ CONFIGS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=CONFIGS, default="mamba")
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=32)
     options = parser.parse_args()
     shape = {"vocab_size": 50280, "hidden_size": 768, "num_hidden_layers": 24, "eos_token_id": None}
     torch.manual_seed(0)

@@ -1,4 +1,7 @@
-"""Training one mixing layer: its outputs, and the gradients of its parameters and inputs."""
+"""Training one mixing layer: its outputs, and the gradients of its parameters and inputs.
+
+Transformers' Mamba takes minutes. `--peers scan chunked` leaves Transformers out.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import statistics
 from typing import Any
 
 import jax
-from timing import Call, jax_call, machine, normal, print_table, race
+from timing import Call, jax_call, machine, normal, print_table, race, random_params
 
 import funcrnn as fr
 
@@ -74,7 +77,7 @@ def on_a_plain_scan(layer: Any) -> Any:
 
 
 def contenders(layer: Any, xs: Any, peers: list[str]) -> dict[str, Call]:
-    params = jax.jit(layer.init)(jax.random.key(0), xs)
+    params = random_params(layer.init, xs)
 
     def call(layer: Any) -> Call:
         return jax_call(lambda params, xs: fr.unroll(layer, params, xs)[0], params, xs, training=True)

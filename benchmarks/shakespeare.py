@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("text")
     parser.add_argument("--cells", nargs="+", choices=language_model.CELLS, default=CELLS)
     parser.add_argument("--parameters", type=int, default=150_000)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     options, rows = parser.parse_args(), []
     text = read_text(options.text, "utf-8")
     for cell in options.cells:

@@ -25,8 +25,3 @@ def example(layer, rows=3, steps=7):
     xs = normal(0, rows, steps, 3)
     params = random_params(layer, xs)
     return params, xs, randomized(jax.eval_shape(layer.initial_state, params, xs[:, 0]), 1)
-
-
-def by_steps(layer):
-    """The layer's whole step in a loop, as the oracle of its `over_time`."""
-    return lambda params, x, state: layer.step(params, x, state)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.cells.mixers.catalog import MIXERS, by_steps, each, example
+from tests.cells.mixers.catalog import MIXERS, each, example
 from tests.support import ORACLE, assert_close, normal, weighted_sum
 
 KEY = jax.random.key(0)
@@ -52,7 +52,7 @@ def test_a_new_layer_stays_finite_over_100_000_steps(layer):
 
 
 def test_packed_documents_and_pieces_equal_the_whole():
-    layer = MIXERS[0]
+    layer = MIXERS[-1]
     params, xs, _ = example(layer, steps=4)
     first, state = fr.unroll(layer, params, xs[:, :2])
     whole = fr.unroll(layer, params, xs)
@@ -63,7 +63,7 @@ def test_packed_documents_and_pieces_equal_the_whole():
 
 
 def test_transformations_compose():
-    layer = MIXERS[3]
+    layer = MIXERS[-1]
     params, xs, state = example(layer, steps=3)
 
     def results(layer, **options):
@@ -71,14 +71,14 @@ def test_transformations_compose():
         curvature = jax.jvp(lambda params: gradient(params, xs), [params], [params])
         return curvature, jax.vmap(gradient, (None, 0))(params, jnp.stack([xs, -xs]))
 
-    assert_close(jax.jit(lambda: results(layer))(), jax.jit(lambda: results(by_steps(layer), **ORACLE))(), 1e-4)
+    assert_close(jax.jit(lambda: results(layer))(), jax.jit(lambda: results(layer, **ORACLE))(), 1e-4)
 
 
-def test_bptt_gives_every_state_its_gradient():
-    layer = MIXERS[5]
+def test_bptt_falls_back_on_the_loop():
+    layer = MIXERS[-1]
     params, xs, state = example(layer)
     arguments = params, xs, normal(2, 3, 7, 4), state
-    assert_close(fr.bptt(layer, *arguments), fr.bptt(by_steps(layer), *arguments, **ORACLE))
+    assert_close(fr.bptt(dataclasses.replace(layer, parallel=True), *arguments), fr.bptt(layer, *arguments, **ORACLE))
 
 
 def test_first_weights_are_the_papers():

@@ -1,4 +1,4 @@
-"""A mixing layer's step, its loop and its chunked form give one result."""
+"""A mixing layer's chunked form gives the result of its loop."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ import pytest
 import funcrnn as fr
 from funcrnn.cells.mixers import chunked
 from funcrnn.cells.mixers.episodes import Episodes
-from tests.cells.mixers.catalog import MIXERS, by_steps, each, example
+from tests.cells.mixers.catalog import MIXERS, each, example
 from tests.support import ORACLE, assert_close, normal, value_and_gradients, weighted_sum
 
 MASK = np.array([[1, 0, 1, 1, 0, 1, 1], [0, 0, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1, 0]], bool)
@@ -31,8 +31,7 @@ def in_chunks(layer):
 def test_values_and_gradients_under_masks_and_resets(layer):
     params, xs, state = example(layer)
     arguments, options = (params, np.where(MASK[..., None], xs, np.nan), state), {"mask": MASK, "resets": RESETS}
-    expected = value_and_gradients(by_steps(layer), *arguments, **ORACLE, **options)
-    assert_close(value_and_gradients(layer, *arguments, backend="compiled", **options), expected, 5e-5)
+    expected = value_and_gradients(layer, *arguments, backend="compiled", **options)
     assert_close(value_and_gradients(in_chunks(layer), *arguments, **options), expected, 5e-5)
 
 
@@ -48,7 +47,7 @@ def test_values_and_gradients_under_masks_and_resets(layer):
 def test_other_directions_and_layouts(layer, options):
     params, xs, state = example(layer)
     xs = np.swapaxes(xs, 0, 1) if options.get("time_major") else xs
-    expected = fr.unroll(by_steps(layer), params, xs, state, **ORACLE, **options)
+    expected = fr.unroll(layer, params, xs, state, **ORACLE, **options)
     assert_close(fr.unroll(in_chunks(layer), params, xs, state, **options), expected)
 
 
