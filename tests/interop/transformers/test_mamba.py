@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -85,8 +86,10 @@ def as_a_download_cache(folder):
 
 
 @pytest.mark.parametrize("change", [as_an_old_pickle, as_a_download_cache])
-def test_a_folder_as_people_have_it_gives_the_same_model(change, saved, folder):
+def test_a_folder_as_people_have_it_gives_the_same_model(change, saved, folder, monkeypatch):
     change(folder)
+    for package in ("torch", "transformers"):
+        monkeypatch.setitem(sys.modules, package, None)  # as if it were not installed
     (model, params), (expected_model, expected) = fr.interop.load_model(folder), fr.interop.load_model(saved)
     assert model == expected_model
     assert_close(params, expected, 0)
