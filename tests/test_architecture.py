@@ -1,4 +1,5 @@
 import ast
+import collections
 import pathlib
 import subprocess
 import sys
@@ -111,3 +112,9 @@ def test_imports_inside_interop_go_down(part):
     (level,) = (index for index, parts in enumerate(INTEROP_LEVELS) if part in parts)
     imported = {name.split(".")[2] for name in imports_of(f"interop/{part}") if name.startswith("funcrnn.interop.")}
     assert imported - {part} <= set().union(*INTEROP_LEVELS[level + 1 :])
+
+
+def test_each_class_name_occurs_once():
+    trees = (ast.parse(source.read_text("utf-8")) for source in PACKAGE.rglob("*.py"))
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

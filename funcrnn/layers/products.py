@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcrnn.cell import Params
-from funcrnn.values import over_features as over_features
 
 
 def sum_type(*arrays: Any) -> Any:

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from funcrnn.cell import PyTree, State, Timeline
 from funcrnn.cells.linear import running_cuts
-from funcrnn.layers.products import over_features
 from funcrnn.layers.sliding import in_call_order, in_running_order
+from funcrnn.values import over_features
 
 
 class Episodes(NamedTuple):

@@ -11,7 +11,7 @@ from funcrnn.engine.program import tensors as ir
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamProgram:
     """The body copies the states to temporaries, runs `STEPS` steps, and copies them back.
 
     Inputs and outputs have time first. An array of complex numbers, or of keys, has a last dimension of 2.

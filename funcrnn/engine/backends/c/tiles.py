@@ -63,7 +63,7 @@ def tiled(program: ir.TensorProgram, private: Collection[ir.Buffer], lanes: int,
     """The cheapest tiling by `cost`. The caller lays out the `private` operands and results as the tiling asks."""
     directions = directions_of(program)
     main = directions[:_MOST_DIRECTIONS]
-    models = [_Model(program, private, main, favoured, lanes, threads) for favoured in main or [None]]
+    models = [_TileCosts(program, private, main, favoured, lanes, threads) for favoured in main or [None]]
     (_, sizes), model = min(((model.best(), model) for model in models), key=lambda pair: pair[0][0])
     cuts = {d: size for d, size in zip(main, sizes, strict=True) if size < d.extent}
     by_row = model.favoured if model.favoured and model.lanes_are_rows and model.favoured.summed else None
@@ -71,7 +71,7 @@ def tiled(program: ir.TensorProgram, private: Collection[ir.Buffer], lanes: int,
     return dataclasses.replace(cut_into_tasks(program, cuts, by_row, model.innermost), cycles=cycles)
 
 
-class _Model:
+class _TileCosts:
     """The cost of a program whose buffers have `favoured` innermost."""
 
     def __init__(

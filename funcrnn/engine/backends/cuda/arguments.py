@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine.backends.cuda.lanes import Piece
+from funcrnn.engine.backends.cuda.lanes import LanePiece
 from funcrnn.engine.backends.cuda.layout import CHUNK, ELEMENT_BYTES, RING_TURNS, KernelLayout, PlacedProduct
 from funcrnn.engine.backends.cuda.source import reads_of
 from funcrnn.engine.program import rows as ir
@@ -64,7 +64,7 @@ def _packed(layout: KernelLayout, product: PlacedProduct, matrix: jax.Array) -> 
     return jnp.einsum("cspkqebgamn->bcpasgnqkme", weights).reshape(blocks, -1)
 
 
-def _dealt(layout: KernelLayout, array: jax.Array, pieces: Sequence[Piece]) -> jax.Array:
+def _dealt(layout: KernelLayout, array: jax.Array, pieces: Sequence[LanePiece]) -> jax.Array:
     """The pieces of the first axis as [block][that block's share of every piece], padded with zeros."""
     blocks = layout.team.blocks
     parts = [_padded(array[p.start : p.start + p.width], 0, blocks * layout.share(p.width)) for p in pieces]

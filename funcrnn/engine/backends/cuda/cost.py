@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from funcrnn.engine.backends.cuda.lanes import Apply, Fold
+from funcrnn.engine.backends.cuda.lanes import Fold, LaneOperation
 from funcrnn.engine.backends.cuda.layout import CHUNK, WARP, KernelLayout, ceil_div
 
 # A least-squares fit to the times of some 1,500 layouts of LSTMs and GRUs, 64 to 768 wide, on an H100 80GB HBM3.
@@ -54,7 +54,7 @@ def counts(layout: KernelLayout, rows: int) -> dict[str, float]:
     streams = f"{'block' if scope == 'block' else 'team'} streams{' apart' if team.apart else ''}"
     total: dict[str, float] = collections.defaultdict(float, {"step": 1, f"{scope} exchanges": exchanges})
     total["warps at barriers"] = (exchanges + len(layout.products)) * layout.threads / WARP
-    total["operations"] = crowding * len(lanes.of_kind(Apply))
+    total["operations"] = crowding * len(lanes.of_kind(LaneOperation))
     total["folds"] = crowding * len(lanes.of_kind(Fold))
     total[streams] = crowding * (len(layout.queues) + sum(map(len, lanes.outputs)))
     if scope != "block":

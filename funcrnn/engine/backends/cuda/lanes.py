@@ -22,7 +22,7 @@ FIXED = -2
 """The phase of what is the same at every step."""
 
 
-class Piece(NamedTuple):
+class LanePiece(NamedTuple):
     """`width` columns from `start` of some wider row, and the node that holds them."""
 
     node: int
@@ -40,14 +40,14 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Number:
+class LaneNumber:
     """A literal, as text, so that -0.0 and 0.0 differ and NaN equals NaN."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Apply:
+class LaneOperation:
     operation: str
     arguments: tuple[int, ...]
 
@@ -57,7 +57,7 @@ class Fold:
     """A reduction over the pieces. Every lane of the row gets the result."""
 
     operation: str
-    terms: tuple[Piece, ...]
+    terms: tuple[LanePiece, ...]
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class ProductColumns:
     """Some columns of a product's result."""
 
     product: ir.Product
-    terms: tuple[Piece, ...]
+    terms: tuple[LanePiece, ...]
     start: int
     width: int
 
 
-LaneNode = Read | Number | Apply | Fold | ProductColumns
+LaneNode = Read | LaneNumber | LaneOperation | Fold | ProductColumns
 _Kind = TypeVar("_Kind")
 
 
@@ -78,8 +78,8 @@ class Matmul(NamedTuple):
     """A product, with the pieces of its operand and those pieces of its result that are used."""
 
     product: ir.Product
-    terms: tuple[Piece, ...]
-    results: tuple[Piece, ...]
+    terms: tuple[LanePiece, ...]
+    results: tuple[LanePiece, ...]
     phase: int
 
 
@@ -93,14 +93,15 @@ class Lanes:
         self._same_in_row: list[bool] = []
         self._known: dict[LaneNode, int] = {}
         self._cuts = cuts_of(program)
-        self._built: dict[int, list[Piece]] = {}
+        self._built: dict[int, list[LanePiece]] = {}
         for index in live_values(program):
             self._built[index] = list(self._build(index))
         self.states = [self._next_state(index, span) for index, span in enumerate(program.next_states)]
         """For each state, pairs of the piece that is read and the node that replaces it."""
         self.outputs = [
             tuple(
-                piece._replace(node=self._if_active(piece.node, self._add(Number("0.0")))) for piece in self._of(span)
+                piece._replace(node=self._if_active(piece.node, self._add(LaneNumber("0.0"))))
+                for piece in self._of(span)
             )
             for _, span in program.outputs
         ]
@@ -140,16 +141,18 @@ class Lanes:
     def _is_same_in_row(self, node: LaneNode) -> bool:
         if isinstance(node, Read):
             return node.width == 1 and not isinstance(node.source, ir.Carried)
-        if isinstance(node, Apply):
+        if isinstance(node, LaneOperation):
             return all(self._same_in_row[n] for n in node.arguments)
         return not isinstance(node, ProductColumns)
 
-    def _build(self, index: int) -> Iterator[Piece]:
+    def _build(self, index: int) -> Iterator[LanePiece]:
         value = self.program.values[index]
         for start, width in between(self._cuts[index], 0, value.width):
             match value:
                 case ir.Map():
-                    node = self._add(Apply(value.operation, tuple(self._at(s, start, width) for s in value.operands)))
+                    node = self._add(
+                        LaneOperation(value.operation, tuple(self._at(s, start, width) for s in value.operands))
+                    )
                 case ir.Reduce():
                     node = self._add(Fold(value.operation, self._of(value.operand)))
                 case ir.Product():
@@ -158,34 +161,38 @@ class Lanes:
                     offset, span = [(at, span) for at, span in placed(value) if at <= start][-1]
                     node = self._at(span, start - offset, width)
                 case ir.Literal():
-                    node = self._add(Number(repr(float(value.number))))
+                    node = self._add(LaneNumber(repr(float(value.number))))
                 case _:
                     node = self._add(Read(value, start, width))
-            yield Piece(node, start, width)
+            yield LanePiece(node, start, width)
 
     def _at(self, span: ir.Span, start: int, width: int) -> int:
         """The node of one piece of a span."""
         first = span.start + (0 if span.repeated else start)
         node = next(piece.node for piece in self._built[span.value] if piece.start == first)
         if span.repeated and width > 1 and not self._same_in_row[node]:
-            return self._add(Fold("add", (Piece(node, 0, 1),)))
+            return self._add(Fold("add", (LanePiece(node, 0, 1),)))
         return node
 
-    def _of(self, span: ir.Span) -> tuple[Piece, ...]:
+    def _of(self, span: ir.Span) -> tuple[LanePiece, ...]:
         cuts = () if span.repeated else self._cuts[span.value]
-        return tuple(Piece(self._at(span, at, width), at, width) for at, width in between(cuts, span.start, span.width))
+        return tuple(
+            LanePiece(self._at(span, at, width), at, width) for at, width in between(cuts, span.start, span.width)
+        )
 
-    def _next_state(self, index: int, span: ir.Span) -> list[tuple[Piece, int]]:
+    def _next_state(self, index: int, span: ir.Span) -> list[tuple[LanePiece, int]]:
         pairs = []
         for start, width in between(self._cuts[len(self.program.values) + index], 0, span.width):
             old = self._add(Read(ir.Carried(index, span.width), start, width))
-            pairs.append((Piece(old, start, width), self._if_active(self._at(span, start, width), old)))
+            pairs.append((LanePiece(old, start, width), self._if_active(self._at(span, start, width), old)))
         return pairs
 
     def _if_active(self, node: int, otherwise: int) -> int:
         if self.program.active is None:
             return node
-        return self._add(Apply("select", (self._add(Read(ir.Input(self.program.active, 1), 0, 1)), otherwise, node)))
+        return self._add(
+            LaneOperation("select", (self._add(Read(ir.Input(self.program.active, 1), 0, 1)), otherwise, node))
+        )
 
     def _live_nodes(self) -> list[int]:
         live = {piece.node for pieces in self.outputs for piece in pieces}
@@ -193,11 +200,11 @@ class Lanes:
         return sorted(reachable(live, lambda n: arguments_of(self.nodes[n])))
 
     def _matmuls(self) -> list[Matmul]:
-        results: dict[tuple[ir.Product, tuple[Piece, ...], int], list[Piece]] = {}
+        results: dict[tuple[ir.Product, tuple[LanePiece, ...], int], list[LanePiece]] = {}
         for n in self.live:
             if isinstance(node := self.nodes[n], ProductColumns):
                 results.setdefault((node.product, node.terms, self.phases[n]), []).append(
-                    Piece(n, node.start, node.width)
+                    LanePiece(n, node.start, node.width)
                 )
         return [Matmul(product, terms, tuple(pieces), phase) for (product, terms, phase), pieces in results.items()]
 
@@ -206,4 +213,4 @@ def arguments_of(node: LaneNode) -> tuple[int, ...]:
     """The nodes that a node reads."""
     if isinstance(node, Fold | ProductColumns):
         return tuple(term.node for term in node.terms)
-    return node.arguments if isinstance(node, Apply) else ()
+    return node.arguments if isinstance(node, LaneOperation) else ()

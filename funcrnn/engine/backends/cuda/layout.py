@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from funcrnn.engine.backends.cuda.device import Device
-from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Fold, Lanes, Matmul, Piece, Read, arguments_of
+from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Fold, LanePiece, Lanes, Matmul, Read, arguments_of
 from funcrnn.engine.program import rows as ir
 
 CHUNK = 16
@@ -36,7 +36,7 @@ class Team(NamedTuple):
     tensor_cores: bool
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     """One product in one block. See kernel/product.cuh."""
 
     element: str
@@ -82,7 +82,7 @@ class Message:
 @dataclass(frozen=True)
 class PlacedProduct:
     matmul: Matmul
-    tiling: Tiling
+    tiling: ProductTiling
     message: Message
     partials_at: int
     in_registers: int
@@ -128,7 +128,7 @@ class KernelLayout:
         """The columns of a piece that each block holds: whole chunks of any element."""
         return round_up(ceil_div(width, self.team.blocks), 8)
 
-    def offsets(self, pieces: Sequence[Piece]) -> list[int]:
+    def offsets(self, pieces: Sequence[LanePiece]) -> list[int]:
         """Where each piece starts among a block's columns of them all, and lastly where they end."""
         return [sum(self.share(piece.width) for piece in pieces[:n]) for n in range(len(pieces) + 1)]
 
@@ -137,7 +137,7 @@ class KernelLayout:
         wanted = ceil_div(rows, self.team.rows)
         return min(wanted, self.device.processors // self.team.blocks) if self.team.scope == "grid" else wanted
 
-    def product_cycles(self, tiling: Tiling, results: int) -> float:
+    def product_cycles(self, tiling: ProductTiling, results: int) -> float:
         """An estimate of the time from a whole operand to the lanes' having their results."""
         warps, rows = ceil_div(tiling.workers, WARP), self.team.rows
         if tiling.on_tensor_cores:
@@ -151,7 +151,7 @@ class KernelLayout:
         reading = tiling.splits * results * max(4, self.lane_threads // WARP)
         return max(arithmetic, memory) + 0.3 * min(arithmetic, memory) + reading
 
-    def _tiling(self, matmul: Matmul, matrix: jax.ShapeDtypeStruct) -> Tiling:
+    def _tiling(self, matmul: Matmul, matrix: jax.ShapeDtypeStruct) -> ProductTiling:
         tilings = self._tilings(matmul, self._element(matmul.product, np.dtype(matrix.dtype)))
         return min(tilings, key=lambda tiling: self.product_cycles(tiling, len(matmul.results)))
 
@@ -163,7 +163,7 @@ class KernelLayout:
                 return "tf32"
         return f"float{8 * self.real_bytes}"
 
-    def _tilings(self, matmul: Matmul, element: str) -> Iterator[Tiling]:
+    def _tilings(self, matmul: Matmul, element: str) -> Iterator[ProductTiling]:
         plain = element in ("float32", "float64")
         hands, columns, grain = (self.team.workers, 1, 1) if plain else (self.team.workers // WARP, 16, 4)
         tiles = ceil_div(self.offsets(matmul.results)[-1], columns)
@@ -172,7 +172,7 @@ class KernelLayout:
         for across in range(least, max(least, min(tiles, 8)) + 1):
             groups = ceil_div(tiles, across)
             each = ceil_div(grains, min(hands // groups, 32))
-            yield Tiling(element, groups, across, ceil_div(grains, each), each * grain)
+            yield ProductTiling(element, groups, across, ceil_div(grains, each), each * grain)
 
     def _reserve(self, size: int) -> int:
         at, self.shared_bytes = self.shared_bytes, self.shared_bytes + round_up(size, CHUNK)
@@ -188,7 +188,7 @@ class KernelLayout:
         part = round_up(numbers * self.real_bytes, CHUNK)
         return self._message(phase, part, part * self.team.blocks)
 
-    def _operand_message(self, matmul: Matmul, tiling: Tiling) -> Message:
+    def _operand_message(self, matmul: Matmul, tiling: ProductTiling) -> Message:
         part = self.offsets(matmul.terms)[-1] * ELEMENT_BYTES[tiling.element] * self.team.rows
         return self._message(matmul.phase, part, tiling.splits * tiling.chunks * self.team.rows * CHUNK)
 
@@ -196,7 +196,7 @@ class KernelLayout:
         """Each quarter of a multiprocessor has 16,384 registers for its warps."""
         return min(255, 16384 // (WARP * ceil_div(self.threads, 4 * WARP)) // 8 * 8)
 
-    def _working_registers(self, tilings: Sequence[Tiling]) -> int:
+    def _working_registers(self, tilings: Sequence[ProductTiling]) -> int:
         """An estimate of the registers that hold anything but weights."""
         lanes, words = self.lanes, self.real_bytes // 4
         crossing = {a for n in lanes.live for a in arguments_of(lanes.nodes[n]) if lanes.phases[a] < lanes.phases[n]}
@@ -209,7 +209,7 @@ class KernelLayout:
         )
         return 28 + min(held * words, 100) + max([*sums, 4 * polls if self.team.scope == "grid" else 0])
 
-    def _place(self, matmul: Matmul, tiling: Tiling, message: Message) -> PlacedProduct:
+    def _place(self, matmul: Matmul, tiling: ProductTiling, message: Message) -> PlacedProduct:
         partials_at = self._reserve(tiling.splits * self.team.rows * tiling.pitch * self.real_bytes)
         in_registers = min(tiling.slots, max(0, self.spare_registers // 4))
         self.spare_registers -= 4 * in_registers

@@ -11,7 +11,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Apply, Fold, Number, Piece, ProductColumns, Read
+from funcrnn.engine.backends.cuda.lanes import (
+    AHEAD,
+    FIXED,
+    Fold,
+    LaneNumber,
+    LaneOperation,
+    LanePiece,
+    ProductColumns,
+    Read,
+)
 from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.program import rows as ir
 
@@ -45,7 +54,7 @@ class Statements:
         yield from (f"await_copy_groups<{later_requests}>();", _moment(step))
         for n, read in self.lanes.of_kind(Read, AHEAD).items():
             yield f"next{n} = Queue{n}::take({step}, {self._in_stream(read)});"
-        for n, node in self.lanes.of_kind(Apply, AHEAD).items():
+        for n, node in self.lanes.of_kind(LaneOperation, AHEAD).items():
             names = (f"next{a}" if a in self.ahead else f"v{a}" for a in node.arguments)
             yield f"next{n} = op_{node.operation}({', '.join(names)});"
 
@@ -87,9 +96,9 @@ class Statements:
 
     def _expression(self, n: int) -> str:
         match node := self.lanes.nodes[n]:
-            case Number():
+            case LaneNumber():
                 return _literal(float(node.text))
-            case Apply():
+            case LaneOperation():
                 return f"op_{node.operation}({', '.join(f'v{a}' for a in node.arguments)})"
             case Fold():
                 return f"Fold{n}::get(turn, {_NEUTRAL[node.operation]})"
@@ -112,9 +121,9 @@ class Statements:
     def _before_rounding(self, n: int, element: str) -> int:
         """Skips a rounding that sending the operand would repeat."""
         node = self.lanes.nodes[n]
-        return node.arguments[0] if isinstance(node, Apply) and node.operation == f"round_{element}" else n
+        return node.arguments[0] if isinstance(node, LaneOperation) and node.operation == f"round_{element}" else n
 
-    def _store(self, array: str, row: str, row_width: int, piece: Piece, value: str) -> str:
+    def _store(self, array: str, row: str, row_width: int, piece: LanePiece, value: str) -> str:
         place = self._element(row, row_width, piece)
         return f"if (has_row && {self._spread(piece.width)}::has_column()) {array}[{place}] = {value};"
 
@@ -122,7 +131,7 @@ class Statements:
         stream = self.program.streams[read.source.index]
         return self._element(_position(stream), stream.width, read)
 
-    def _element(self, row: str, row_width: int, piece: Piece | Read) -> str:
+    def _element(self, row: str, row_width: int, piece: LanePiece | Read) -> str:
         return f"element({row}, {row_width}, {self._spread(piece.width)}::column()) + {piece.start}"
 
     def _spread(self, width: int) -> str:

@@ -1,4 +1,4 @@
-"""Lowers a step whose weights are known to a `Stream`. What depends on the weights alone is computed here, once."""
+"""Lowers a step whose weights are known to a `StreamProgram`. What depends on the weights alone is computed once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from funcrnn.engine.lower.tensors.tensor import Tensor, whole
 from funcrnn.engine.lower.tensors.types import is_key, parts_of, taken_apart
 from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.loop import split
 from funcrnn.quantized import MARK
@@ -26,7 +26,7 @@ from funcrnn.quantized import MARK
 
 def lower_stream(
     graph: StepGraph, weights: Sequence[Any], states: int, names: Sequence[str], output_names: Sequence[str]
-) -> Stream:
+) -> StreamProgram:
     """The opened graph maps (weights, state, x), which have `names`, to (state, y). Raises `Unfit`."""
     fixed, carry, xs = split(graph.inputs, len(weights), states)
     name_of = dict(zip(graph.inputs, names, strict=True))
@@ -63,7 +63,7 @@ def lower_stream(
         b.write_all(ys, now(outputs, graph.outputs[states:]))
         b.assign(flat(state), flat(new))
     b.write_all(state, held)
-    return Stream(tuple(kept), tuple(inputs), tuple(outputs), b.constants, tuple(b.body))
+    return StreamProgram(tuple(kept), tuple(inputs), tuple(outputs), b.constants, tuple(b.body))
 
 
 def in_memory(array: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from funcrnn.engine.backends.c import cost
 from funcrnn.engine.backends.c.reuse import without_copies
 from funcrnn.engine.backends.c.tiles import last_dimension
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 
 _USUAL_LANES = 8
 _FEW = 64  # elements, which may be stored twice
@@ -23,7 +23,7 @@ _FEW = 64  # elements, which may be stored twice
 class Packed(NamedTuple):
     """Each of the `padded` constants is read along its last dimension, which is to be padded to whole vectors."""
 
-    stream: Stream
+    stream: StreamProgram
     padded: frozenset[ir.Buffer]
 
 
@@ -38,7 +38,7 @@ class _Reading(NamedTuple):
         return tuple(axis.extent or 1 for axis in self.axes)
 
 
-def packed(stream: Stream) -> Packed:
+def packed(stream: StreamProgram) -> Packed:
     """A constant stays as it is if copies would be larger, as for a table that is also a head's matrix."""
     body = _scaled_afterwards(without_copies(stream.program).body)
     readings = {nest: _readings(nest, stream) for nest in ir.nests_of(body)}
@@ -74,7 +74,7 @@ def _place(keys: dict[Hashable, float], key: Hashable) -> int:
     return sorted(keys, key=lambda own: own[1]).index(key) + 1  # pyright: ignore
 
 
-def _readings(nest: ir.Nest, stream: Stream) -> dict[ir.Load, _Reading | None]:
+def _readings(nest: ir.Nest, stream: StreamProgram) -> dict[ir.Load, _Reading | None]:
     shape = cost.shape_of(nest, last_dimension, stream.constants)
     place = cost.cheapest(shape, tuple(axis.extent or 1 for axis in nest.axes), _USUAL_LANES)[1]
     vector = None if place is None else nest.axes[place]

@@ -14,7 +14,7 @@ from funcrnn.engine.backends.c.stream.literals import initializer, literal
 from funcrnn.engine.backends.c.stream.names import Identifiers
 from funcrnn.engine.backends.c.stream.self_test import Recording, self_test
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 
 _MACHINES = Machine(64, 32, 1), Machine(32, 16, 1), Machine(16, 16, 1)
 
@@ -88,7 +88,7 @@ _RUN = """\
 }}"""
 
 
-def files(stream: Stream, name: str, first: Sequence[np.ndarray], recording: Recording) -> tuple[str, str]:
+def files(stream: StreamProgram, name: str, first: Sequence[np.ndarray], recording: Recording) -> tuple[str, str]:
     """The header and the source. `first` is the first state, from which the recording starts."""
     ready = packed(stream)
     interface = Interface(ready.stream, name)

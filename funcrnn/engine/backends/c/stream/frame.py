@@ -17,7 +17,7 @@ from funcrnn.engine.backends.c.source import Machine
 from funcrnn.engine.backends.c.stream.constants import Packed, packed
 from funcrnn.engine.backends.c.stream.kernel import Kernel, c_type, kernel, padded_length, scratch_name
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 
 _LINE = 64
 _LARGEST_STACK = 32 << 10
@@ -51,7 +51,7 @@ class CompiledFrame:
     `results` has the shape and the type of each new state and each output, as NumPy is to see it.
     """
 
-    def __init__(self, stream: Stream, results: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
+    def __init__(self, stream: StreamProgram, results: Sequence[tuple[tuple[int, ...], np.dtype]]) -> None:
         found, ready = compiler.find(), packed(stream)
         stream = ready.stream
         given, made = (*stream.states, *stream.inputs), (*stream.states, *stream.outputs)

@@ -9,7 +9,7 @@ from funcrnn.engine.backends.c.stream import counts
 from funcrnn.engine.backends.c.stream.kernel import Kernel, c_type, scratch_name
 from funcrnn.engine.backends.c.stream.names import Identifiers
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 
 _LARGEST_STACK = 64 << 10
 
@@ -66,7 +66,7 @@ class Interface:
     now, over_time: the name of each input and output, in the function for one step and in that for many.
     """
 
-    def __init__(self, stream: Stream, name: str) -> None:
+    def __init__(self, stream: StreamProgram, name: str) -> None:
         self.stream, self.name, self.macro = stream, name, name.upper()
         in_struct, arguments = Identifiers(), Identifiers()
         self.fields = {

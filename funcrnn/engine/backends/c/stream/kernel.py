@@ -20,7 +20,7 @@ from funcrnn.engine.backends.c.stream.printing import ReadableRenderer
 from funcrnn.engine.backends.c.stream.scalars import ScalarOperations, ScalarTypes
 from funcrnn.engine.backends.c.tiles import Tiling
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.stream import Stream
+from funcrnn.engine.program.stream import StreamProgram
 
 PLAIN = Machine(vector_bytes=0, registers=16, threads=1)
 _LONGEST_PLAIN_NEST = 24  # Flash is scarce.
@@ -93,7 +93,7 @@ def _strips(packed: Packed, schedules: Mapping[ir.Nest, NestSchedule], lanes: in
 
 
 def _with_large_states_in_place(
-    stream: Stream, largest: int
+    stream: StreamProgram, largest: int
 ) -> tuple[tuple[ir.Instruction, ...], dict[ir.Buffer, ir.Buffer]]:
     """The body, and the state of which each temporary is a copy. A copy of a small one stays in registers."""
     homes = {
