@@ -45,8 +45,8 @@ class RowAxes:
         return [*mixed, *(var for var in results if self.of.get(var))]
 
     def _follow(self, node: GraphNode, rows: int) -> None:
-        if node.name in ALL_CALLS:
-            body = opened(StepGraph(node.inputs, (node,), node.outputs))
+        body = opened(StepGraph(node.inputs, (node,), node.outputs)) if node.name in ALL_CALLS else None
+        if body and all(inner.name not in ALL_CALLS for inner in body.nodes):
             inner = RowAxes(body, {var: self.of[var] for var in node.inputs if var in self.of}, rows)
             pairs = zip(node.outputs, body.outputs, strict=True)
             self.of.update((var, inner.of[result]) for var, result in pairs if result in inner.of)

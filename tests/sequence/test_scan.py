@@ -231,6 +231,7 @@ def test_transformations_with_no_jit_around_them(program):
     assert_same(program, fr.scan)
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="later versions of `lax.scan` refuse it too")
 def test_a_derivative_rule_that_closes_over_a_tracer():
     def program(scan):
         return jax.jit(lambda scale: jax.grad(with_a_rule_that_closes_over, 1)(scan, W, scale))(0.3)

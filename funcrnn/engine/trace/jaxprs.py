@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -137,11 +138,21 @@ def _inline(
 
 
 def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> Sequence[Var]:
-    body = node.params.get("jaxpr", node.params.get("call_jaxpr")) if node.primitive.name in calls else None
+    body = _body_of(node) if node.primitive.name in calls else None
     if body is None:
         nodes.append(node)
         return node.outputs
     return _inline(nodes, getattr(body, "jaxpr", body), [*_constants_of(body), *node.inputs], calls, node)
+
+
+def _body_of(call: GraphNode) -> Any:
+    if call.name != "call_hi_primitive":
+        return call.params.get("jaxpr", call.params.get("call_jaxpr"))
+    # Later versions of JAX write `searchsorted` and others as such primitives, which expand into ordinary ones.
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*call.inputs, *call.outputs)):
+        return None
+    expand = functools.partial(call.primitive.to_lojax, **call.params)
+    return jax.make_jaxpr(expand)(*(shaped_like(var.aval) for var in call.inputs))
 
 
 def _reading(node: GraphNode, renamed: dict[Var, Var]) -> GraphNode:

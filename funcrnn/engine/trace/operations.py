@@ -8,7 +8,7 @@ from typing import Any
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "eval_jaxpr"})
 REMAT_CALLS = frozenset({"remat2", "checkpoint", "remat"})
 # These carry derivative rules, so they are opened only once no more derivatives can be taken.
-ALL_CALLS = PLAIN_CALLS | REMAT_CALLS | {"custom_jvp_call", "custom_vjp_call"}
+ALL_CALLS = PLAIN_CALLS | REMAT_CALLS | {"custom_jvp_call", "custom_vjp_call", "call_hi_primitive"}
 
 IDENTITIES = frozenset({"copy", "copy_p", "stop_gradient", "pvary", "reshard", "name"})
 REARRANGING = frozenset(

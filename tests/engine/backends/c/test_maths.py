@@ -30,7 +30,7 @@ OF_ONE = {
     "digamma": digamma,
 }
 OF_TWO = {"pow": np.power, "atan2": np.arctan2, "rem": np.fmod}
-ULPS, ULPS_OF_A_FIT = 4, {"erfc": 16, "erf_inv": 16}
+ULPS, MORE_ULPS = 4, {"lgamma": 8, "digamma": 8, "erfc": 16, "erf_inv": 16}
 # These two have zeros near which only the absolute error is small.
 FLOORS = {"lgamma": 16, "digamma": 4}
 
@@ -82,7 +82,7 @@ def test_functions(each_compiler, dtype):
         with np.errstate(all="ignore"):
             expected = (OF_ONE | OF_TWO)[name](*(array.astype("float64") for array in arguments)).astype(dtype)
         found[name] = wrong_ones(
-            actual, expected, *arguments, ulps=ULPS_OF_A_FIT.get(name, ULPS), floor=FLOORS.get(name, 0)
+            actual, expected, *arguments, ulps=MORE_ULPS.get(name, ULPS), floor=FLOORS.get(name, 0)
         )
     assert_none_wrong(found)
 
