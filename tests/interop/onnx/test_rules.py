@@ -8,7 +8,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 import funcrnn as fr
-from tests.interop.helpers import assert_onnx_agrees
+from tests.interop.helpers import assert_onnx_agrees, by_name, in_onnxruntime
 from tests.support import normal
 
 XS = np.asarray(normal(0, 3, 2, 12))
@@ -170,3 +170,21 @@ def test_onnxruntime_computes_what_jax_does(family):
 
     state = np.zeros(3, np.float32)
     assert_onnx_agrees(fr.interop.to_onnx(step, None, state=state, xs=XS), step, None, XS, state)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_every_type_of_integer_loads_and_wraps_around(dtype):
+    def step(params, x, state):
+        n = x > 0 if dtype == "bool" else ((x * 2**28).astype(jnp.int32) * 12345 + 1).astype(dtype)
+        other = n[:, ::-1]
+        ys = [n.min(1), n.max(1), n.argmax(1), jnp.sort(n), *lax.top_k(n, 2), jnp.pad(n, ((0, 0), (1, 0))), n @ n[0]]
+        ys += [jnp.maximum(n, other), jnp.where(n * other > n, n, other), n == other]
+        if dtype != "bool":
+            ys += [lax.reduce_sum(n, [1]), lax.cumsum(n, 1), lax.cummax(n, 1), -n]
+            ys += [lax.reduce_prod(n, [1]), lax.reduce_prod(n, [0, 1]) + n, lax.reduce_prod(n[:, :0], [1])]
+        return ys, state + 1
+
+    state = np.zeros(3, np.float32)
+    found = in_onnxruntime(fr.interop.to_onnx(step, None, state=state, xs=XS), x=XS, state=state)
+    for name, expected in by_name(fr.unroll(step, None, XS, state, batched=True, backend="scan")[0], "y").items():
+        np.testing.assert_array_equal(found[name], expected, name, strict=True)

@@ -45,6 +45,12 @@ def stored_type(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def wide_type(dtype: Any) -> np.dtype:
+    """onnxruntime lacks many operators for flags and for narrow or unsigned integers. Those run in this type."""
+    dtype = stored_type(dtype)
+    return dtype if dtype.name in ("float32", "uint64") else np.promote_types(dtype, np.int32)
+
+
 class OnnxGraph:
     def __init__(self) -> None:
         self.onnx = import_onnx()
@@ -74,6 +80,14 @@ class OnnxGraph:
         if isinstance(x, OnnxValue) and stored_type(x.dtype) == stored_type(dtype):
             return x.name
         return self.node("Cast", x, to=self._type_code(dtype))
+
+    def widened(self, x: Any, dtype: Any) -> Any:
+        """From `dtype` to its `wide_type`."""
+        return x if wide_type(dtype) == stored_type(dtype) else self.cast(x, wide_type(dtype))
+
+    def narrowed(self, x: Any, dtype: Any) -> Any:
+        """Back to `dtype` from its `wide_type`. An integer wraps around, as in JAX."""
+        return x if wide_type(dtype) == stored_type(dtype) else self.cast(x, dtype)
 
     def constant(self, array: Any, stem: str = "constant") -> str:
         array = np.asarray(array)

@@ -42,11 +42,11 @@ def _rounded(graph: OnnxGraph, x: str, dtype: Any) -> str:
 
 
 def _plain(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
-    names = _operands(out, *operands)
-    if operands[0].dtype != jnp.bool_ or kind == "Equal":
-        y = graph.node(kind, *names)
-        return _rounded(graph, y, out.dtype) if out.dtype == jnp.float16 else y  # which overflows where JAX does
-    return graph.cast(graph.node(kind, *(graph.cast(name, np.int32) for name in names)), out.dtype)
+    names = zip(_operands(out, *operands), operands, strict=True)
+    y = graph.node(kind, *(graph.widened(name, x.dtype) for name, x in names))
+    if out.dtype == jnp.float16:
+        return _rounded(graph, y, out.dtype)  # which overflows where JAX does
+    return graph.narrowed(y, out.dtype) if out.dtype == operands[0].dtype else y
 
 
 def _logical(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
@@ -57,12 +57,12 @@ def _logical(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str
 
 def _select(graph: OnnxGraph, out: Any, which: OnnxValue, *cases: OnnxValue) -> str:
     index, *names = _operands(out, which, *cases)
-    names = [graph.cast(name, np.int32) for name in names] if out.dtype == jnp.bool_ else names
+    names = [graph.widened(name, out.dtype) for name in names]
     chosen = names[0]
     for number, name in enumerate(names[1:], 1):
         holds = index if which.dtype == jnp.bool_ else graph.node("Equal", index, np.array(number, which.dtype))
         chosen = graph.node("Where", holds, name, chosen)
-    return graph.cast(chosen, bool) if out.dtype == jnp.bool_ else chosen
+    return graph.narrowed(chosen, out.dtype)
 
 
 def _convert(graph: OnnxGraph, out: Any, x: OnnxValue, *, new_dtype: Any) -> str | OnnxValue:

@@ -15,9 +15,9 @@ from funcrnn.interop.onnx.write.primitive import operator, reshaped
 
 
 def _dot(a: Array, b: Array, *, dimension_numbers: Any, preferred_element_type: Any = None) -> Array:
-    dtype = preferred_element_type or a.dtype
-    if dtype == jnp.bool_:
-        return _dot(a, b, dimension_numbers=dimension_numbers, preferred_element_type=jnp.int32) > 0
+    dtype = np.dtype(preferred_element_type or a.dtype)
+    if dtype.kind in "biu" and dtype.itemsize < 4:
+        return _dot(a, b, dimension_numbers=dimension_numbers, preferred_element_type=jnp.int32).astype(dtype)
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]

@@ -61,8 +61,8 @@ RULES: dict[str, Callable[..., Any]] = {
 
 
 def _pad(x: Array, value: Array, *, padding_config: Any) -> Array:
-    if x.dtype == jnp.bool_:
-        return _pad(x.astype(jnp.int32), value.astype(jnp.int32), padding_config=padding_config).astype(bool)
+    if x.dtype.kind in "biu" and x.dtype.itemsize < 4:
+        return _pad(x.astype(jnp.int32), value.astype(jnp.int32), padding_config=padding_config).astype(x.dtype)
     ends = [[before, after] for before, after, _ in padding_config]
     for axis, (_, _, gap) in enumerate(padding_config):
         if gap and x.shape[axis] != 0:

@@ -15,12 +15,14 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
 from funcrnn.interop.onnx.write.primitive import operator, reshaped
 
-_REDUCTIONS = {"sum": "Sum", "max": "Max", "min": "Min", "prod": "Prod", "or": "Max", "and": "Min"}
+_REDUCTIONS = {"sum": "Sum", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
 _RUNNING = {"cummax": jnp.maximum, "cummin": jnp.minimum, "cumprod": jnp.multiply, "cumlogsumexp": jnp.logaddexp}
 
 
-def _as_numbers(graph: OnnxGraph, x: OnnxValue) -> str:
-    return graph.cast(x, np.int32) if x.dtype == jnp.bool_ else x.name
+def _as_numbers(graph: OnnxGraph, x: OnnxValue) -> Any:
+    if x.dtype == np.uint64:
+        raise Refusal("ONNX cannot express a reduction or a sort of uint64; convert it to int64")
+    return graph.widened(x, x.dtype)
 
 
 def _reduce(name: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any) -> str | OnnxValue:
@@ -28,10 +30,16 @@ def _reduce(name: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any) -
         raise Refusal(f"ONNX cannot express the operation `reduce_{name}` on the bits of integers")
     if not axes:
         return x
+    if name == "sum" and jnp.issubdtype(x.dtype, jnp.integer):  # onnxruntime's sum in int32 does not wrap around
+        return graph.cast(graph.node("ReduceSum", graph.cast(x, np.int64), axes, keepdims=0), x.dtype)
     if name == "sum":
         return graph.node("ReduceSum", x, axes, keepdims=0)
     y = graph.node(f"Reduce{_REDUCTIONS[name]}", _as_numbers(graph, x), axes=[*map(int, axes)], keepdims=0)
-    return graph.cast(y, bool) if x.dtype == jnp.bool_ else y
+    return graph.narrowed(y, x.dtype)
+
+
+def _cumsum(graph: OnnxGraph, out: Any, x: OnnxValue, *, axis: int, reverse: bool) -> str:
+    return graph.narrowed(graph.node("CumSum", _as_numbers(graph, x), np.int64(axis), reverse=int(reverse)), x.dtype)
 
 
 def _position(kind: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any, index_dtype: Any) -> str:
@@ -39,8 +47,8 @@ def _position(kind: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any,
 
 
 def _top_k(graph: OnnxGraph, out: list[Any], x: OnnxValue, *, k: Any, axis: int = -1, is_stable: bool = True) -> Any:
-    values, positions = graph.node_of(2, "TopK", x, [k], axis=axis)
-    return [values, graph.cast(positions, out[1].dtype)]
+    values, positions = graph.node_of(2, "TopK", _as_numbers(graph, x), [k], axis=axis)
+    return [graph.narrowed(values, x.dtype), graph.cast(positions, out[1].dtype)]
 
 
 def _sort(graph: OnnxGraph, out: Any, *operands: OnnxValue, dimension: int, is_stable: bool, num_keys: int) -> Any:
@@ -55,10 +63,20 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"reduce_{name}": functools.partial(_reduce, name) for name in _REDUCTIONS},
     "argmax": functools.partial(_position, "ArgMax"),
     "argmin": functools.partial(_position, "ArgMin"),
-    "cumsum": lambda graph, out, x, *, axis, reverse: graph.node("CumSum", x, np.int64(axis), reverse=int(reverse)),
+    "cumsum": _cumsum,
     "top_k": _top_k,
     "sort": _sort,
 }
+
+
+def _product(x: Array, *, axes: Any) -> Array:
+    """onnxruntime's product of integers stops at the largest one, where JAX's wraps around."""
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    if axes and jnp.issubdtype(x.dtype, jnp.floating):
+        return operator("ReduceProd", [x], [(shape, x.dtype)], axes=[*map(int, axes)], keepdims=0)[0]
+    factors = reshaped(jnp.moveaxis(x, axes, range(len(axes))), math.prod(x.shape[axis] for axis in axes), *shape)
+    ones = jnp.ones(shape, x.dtype)
+    return ones if 0 in x.shape else lax.scan(lambda product, factor: (product * factor, None), ones, factors)[0]
 
 
 def _running(combine: Callable[[Array, Array], Array], x: Array, *, axis: int, reverse: bool) -> Array:
@@ -102,6 +120,7 @@ def _pool(
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "reduce_prod": _product,
     **{name: functools.partial(_running, combine) for name, combine in _RUNNING.items()},
     **{f"reduce_window_{kind}": functools.partial(_pool, kind) for kind in ("sum", "max", "min")},
 }
