@@ -28,11 +28,13 @@ def pair_batches(name: str, source: Any, batch_size: int, seed: int | None) -> A
         )
     if isinstance(source, Batch):
         return [source]
-    if type(source) is not tuple or len(source) != 2 or isinstance(source[1], tuple | Mapping):
+    if type(source) is not tuple or len(source) != 2 or _are_batches(*source):
         if not callable(source):
             check_batches(name, source)
         return source
     xs, ys = source
+    if isinstance(ys, tuple | Mapping):
+        raise _several_targets(ys)
     if isinstance(xs, list):
         ys = ys if isinstance(ys, list) else as_array(ys, "The targets")
         _check_counts([len(xs), len(ys)])
@@ -78,8 +80,11 @@ def as_pair(batch: Any) -> Batch:
         )
     if isinstance(batch, Batch):
         return batch._replace(data=tuple(data))
-    targets = as_array(data[1], "The targets")
-    return Batch((sequences(data[0]), targets), np.ones(len(targets), bool))
+    xs, ys = sequences(data[0]), data[1]
+    if isinstance(ys, Mapping) or (isinstance(ys, tuple) and len(ys) != len(jax.tree.leaves(xs)[0])):
+        raise _several_targets(ys)
+    targets = as_array(ys, "The targets")
+    return Batch((xs, targets), np.ones(len(targets), bool))
 
 
 class PairsOf:
@@ -107,6 +112,24 @@ def with_first(source: Any) -> tuple[Any, Batch]:
     else:
         return lambda epoch: map(as_pair, source(epoch)), as_pair(first)
     return pairs, as_pair(first)
+
+
+def _are_batches(first: Any, second: Any) -> bool:
+    """Whether the two are batches, whose inputs are alike, rather than inputs and targets."""
+    if isinstance(second, Batch) or (isinstance(first, Batch) and isinstance(second, tuple)):
+        return True
+    if not (isinstance(first, tuple | list) and isinstance(second, tuple) and len(first) == len(second) == 2):
+        return False
+    inputs = (jax.tree.leaves(batch[0], is_leaf=lambda node: isinstance(node, list)) for batch in (first, second))
+    ranks = [[np.ndim(leaf) for leaf in leaves] for leaves in inputs]
+    return ranks[0] == ranks[1]
+
+
+def _several_targets(targets: Any) -> TypeError:
+    return TypeError(
+        f"With a model, the targets are one array; received {describe(targets)}. Join them with "
+        "`np.concatenate(..., axis=-1)`, or write a loss function of `(params, batch)`."
+    )
 
 
 def _input_length(example: Any) -> int:

@@ -144,6 +144,11 @@ def test_evaluate_takes_a_loss_function():
         ("mse", IDENTITY, (XS[..., 0], XS[:, 0]), r"xs\[..., None\]"),
         ("mse", IDENTITY, pd.DataFrame(XS[0]), "window_batches"),
         ("mse", IDENTITY, (XS, XS[:, 0, 0]), "does not fit"),
+        ("mse", IDENTITY, (XS, (XS[:, 0], XS[:, 1])), r"targets are one array; received \(float32\[21, 2\], "),
+        ("mse", IDENTITY, (XS, {"a": XS[:, 0], "b": XS[:, 1]}), "targets are one array"),
+        ("mse", IDENTITY, ((XS, XS), (XS[:, 0], XS[:, 1])), "targets are one array"),
+        ("mse", IDENTITY, (RAGGED, (XS[:, 0], XS[:, 1])), "targets are one array"),
+        ("mse", IDENTITY, [(XS, (XS[:, 0], XS[:, 1]))], "targets are one array"),
         ("mse", fr.tanh(), (XS, XS[:, 0]), r"fr.last\(\)"),
         (lambda y, t: (y - t).mean(), IDENTITY, (XS, XS[:, 0]), "each entry"),
     ],
@@ -151,6 +156,11 @@ def test_evaluate_takes_a_loss_function():
 def test_mistakes_are_named(loss, model, data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fr.fit(loss, model, optax.sgd(0.1), data, progress=False)
+
+
+def test_a_tuple_of_two_batches_is_not_a_pair():
+    batches = (XS[:8], XS[:8, -1] + 1), (XS[8:], tuple(XS[8:, -1] + 1))
+    assert fr.evaluate("mae", IDENTITY, batches)["loss"] == pytest.approx(1)
 
 
 def test_predict_refuses_batches_that_have_lost_their_order():
