@@ -17,11 +17,10 @@ def is_folded(model, params, tokens=TOKENS):
     return any(isinstance(layer, OneHot) for _, layer in with_embeddings_folded(model.members, params, tokens)[0])
 
 
-def models(cell):
+def models(cell, vocabulary=5):
     """The second has a member between the two, so it is never folded."""
-    return fr.stack(table=fr.embedding(5, 8), cell=cell), fr.stack(
-        table=fr.embedding(5, 8), same=jnp.asarray, cell=cell
-    )
+    table = fr.embedding(vocabulary, 8)
+    return fr.stack(table=table, cell=cell), fr.stack(table=table, same=jnp.asarray, cell=cell)
 
 
 @each([cell for cell in FAMILY if not isinstance(cell, fr.conv_lstm)])
@@ -60,3 +59,11 @@ def test_nothing_is_folded_where_that_is_more_work_or_the_cell_is_unknown():
         (models(Own(4))[0], TOKENS),
     ]:
         assert not is_folded(model, random_params(model, tokens), tokens)
+
+
+def test_an_mlstm_is_not_folded_since_its_gates_read_the_input_too():
+    together, apart = models(fr.mlstm(8, heads=1, key_size=2, value_size=2), vocabulary=8)
+    tokens = np.random.default_rng(0).integers(0, 8, (4, 24))
+    params = random_params(together, tokens)
+    assert params["cell"]["w"].shape == (8, 8)
+    assert_close(*jax.jit(lambda: [fr.unroll(model, params, tokens, **ORACLE) for model in (together, apart)])())

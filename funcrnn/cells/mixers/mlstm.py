@@ -75,6 +75,7 @@ class MLSTM(KeyValueMixer):
     epsilon: float = 1e-6
 
     sizes = "size", "heads"
+    reads_input_itself = True
 
     def mix(self, params: Params, x: Array, convolve: Stage, recur: Stage) -> Array:
         H, K, V = self.memory_shape
