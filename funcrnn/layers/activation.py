@@ -76,6 +76,8 @@ class Activation(Stateless):
         self._settle(function=next((name for f, name in _KNOWN_FUNCTIONS if f is self.function), self.function))
         if not callable(self.function):
             check_choice("function", self.function, _NAMED, self.constructor)
+        if self.clip is not None and is_number(self.clip) and self.clip < 0:
+            raise ValueError(f"activation: `clip` bounds the size of the argument; received {self.clip}, below 0.")
         defaults = _NAMED[self.name][1] if self.name else ()
         for position, setting in enumerate(("alpha", "beta")):
             value = getattr(self, setting)
@@ -131,8 +133,11 @@ class Activation(Stateless):
 
 
 def as_activation(function: ActivationLike, clip: float | None = None) -> Activation:
+    """With the tighter of its own bound and `clip`."""
     activation = function if isinstance(function, Activation) else Activation(function)
-    return activation if clip is None else dataclasses.replace(activation, clip=clip)
+    if clip is None or (activation.clip is not None and activation.clip <= clip):
+        return activation
+    return dataclasses.replace(activation, clip=clip)
 
 
 def sigmoid() -> Activation:

@@ -173,3 +173,15 @@ def test_the_stabiliser_keeps_an_slstm_finite_from_its_first_step(a_i):
 def test_a_min_lstm_whose_gates_both_round_to_zero_still_shares_between_them():
     params = {"w": jnp.zeros((1, 3)), "b": jnp.array([-200.0, -200.0, 4.0])}
     assert jax.jit(fr.min_lstm(1).step)(params, jnp.ones((1, 1)))[0].item() == 2.0
+
+
+@pytest.mark.parametrize(("own", "cells"), [(0.5, 3.0), (3.0, 0.5)])
+def test_an_activation_and_its_cell_both_bound_the_argument(own, cells):
+    cell = fr.elman(1, activation=fr.activation("identity", clip=own), clip=cells, bias=False)
+    params = {"w": np.ones((1, 1), np.float32), "u": np.ones((1, 1), np.float32)}
+    assert cell.step(params, np.full((1, 1), 2, np.float32))[0].tolist() == [[0.5]]
+
+
+def test_an_activation_refuses_a_negative_bound():
+    with pytest.raises(ValueError, match="`clip` bounds the size of the argument"):
+        fr.activation("tanh", clip=-1)
