@@ -20,8 +20,9 @@ def quantize(params: Params, pattern: str = "*") -> Params:
     """The same tree with its large matrices in 8 bits, for inference: a quarter of the memory, and quicker products.
 
     A large matrix has at least 16 rows, 16 columns and 1,024 numbers. Each of its columns becomes integers from -127 to
-    127, and one scale. Everything else is left as it is. Whatever runs, saves or exports a model takes the result, and
-    a cell of your own needs no change. Asking for a gradient is an error.
+    127, and one scale. Everything else is left as it is, and so are logarithms whose name ends in `_log`, such as
+    Mamba's `a_log`. Whatever runs, saves or exports a model takes the result, and a cell of your own needs no change.
+    Asking for a gradient is an error.
 
     Args:
         params: any tree of parameters.
@@ -44,7 +45,9 @@ def quantize(params: Params, pattern: str = "*") -> Params:
         find_params(params, pattern)
 
     def convert(keys: Any, leaf: Any) -> Any:
-        return _quantized(leaf) if _is_large_matrix(leaf) and matches(path_of(keys), pattern) else leaf
+        path = path_of(keys)
+        chosen = _is_large_matrix(leaf) and matches(path, pattern) and not path.endswith("_log")
+        return _quantized(leaf) if chosen else leaf
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_quantized)
 

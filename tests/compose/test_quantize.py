@@ -61,6 +61,14 @@ def test_only_large_floating_matrices_that_match_are_changed():
         fr.quantize(fr.gru(8), params)
 
 
+def test_logarithms_such_as_mambas_decay_rates_are_not_rounded():
+    params = random_params(fr.stack(fr.mamba(32)), normal(0, 1, 32))["mamba_0"]
+    small = fr.quantize({"mixer": params, "A_log": params["a_log"], "analog": params["a_log"]})
+    assert small["mixer"]["a_log"] is small["A_log"] is params["a_log"]
+    assert isinstance(small["mixer"]["w"], Quantized)
+    assert isinstance(small["analog"], Quantized)
+
+
 @each([dataclasses.replace(cell, size=32) for cell in FAMILY if not isinstance(cell, fr.conv_lstm)])
 def test_a_cell_runs_as_with_the_rounded_weights(cell):
     xs = normal(0, 2, 3, 32)
