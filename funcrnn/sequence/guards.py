@@ -14,7 +14,7 @@ from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.jaxprs import opened
 from funcrnn.engine.trace.loop import pick
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
-from funcrnn.sequence.row_axes import RowAxes
+from funcrnn.engine.trace.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 
 

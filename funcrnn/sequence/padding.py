@@ -18,7 +18,7 @@ import jax.numpy as jnp
 
 from funcrnn.cell import PyTree, State
 from funcrnn.engine.trace.masking import or_another_row
-from funcrnn.sequence.row_axes import RowAxes
+from funcrnn.engine.trace.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 from funcrnn.values import by_row
 

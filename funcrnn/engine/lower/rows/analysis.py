@@ -22,6 +22,7 @@ from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import DISCONTINUOUS, EXACT, IDENTITIES
 from funcrnn.engine.trace.quantized import quantized_block
+from funcrnn.engine.trace.row_axes import axis_after
 
 STORABLE = frozenset(map(jnp.dtype, ("bool", "bfloat16", "float16", "float32", "float64")))
 OPERATIONS = {*elementwise.RULES, *rearranging.RULES, *reductions.OPERATIONS, *indexing.DATA_OPERANDS, "dot_general"}
@@ -102,8 +103,6 @@ class RowAnalysis:
                 raise Unfit(f"gives {var.dtype}, and the fused loop computes only with real numbers and booleans")
         if node.name == "dot_general":
             return [self._product(node)]
-        if node.name in reductions.OPERATIONS:
-            return [reductions.lower(self.columns, node, self.of[node.inputs[0]])]
         data = [node.inputs[i] for i in indexing.DATA_OPERANDS.get(node.name, range(len(node.inputs)))]
         axis = next((self.of[var].axis for var in data if var in self.of), self.first_axis)
         if node.name in indexing.DATA_OPERANDS:
@@ -113,12 +112,18 @@ class RowAnalysis:
                 raise Unfit(MIXES_ROWS)
             return [indexing.lower(self.columns, self.loop.body, node, operands, self.count)]
         operands = [self.read(var, axis) for var in data]
-        if node.name in rearranging.RULES:
-            return rearranging.RULES[node.name](node, *operands)
         if node.name in DISCONTINUOUS and data[0].dtype == jnp.bfloat16:
             operands = [self._rounded(data[0], operand) for operand in operands]
-        result = elementwise.RULES[node.name](self.columns, node, *(operand.columns for operand in operands))
-        return [Row(np.broadcast_to(result, one_row(node.outputs[0].shape, axis)), axis)]
+        if axis is not None and node.name not in elementwise.RULES:
+            axis = axis_after(node, 0, axis, self.count)
+            if axis is None:
+                raise Unfit(MIXES_ROWS)
+        shape, arrays = one_row(node.outputs[0].shape, axis), [operand.columns for operand in operands]
+        if node.name in rearranging.RULES:
+            return [Row(np.asarray(part), axis) for part in rearranging.RULES[node.name](node.params, shape, *arrays)]
+        if node.name in reductions.OPERATIONS:
+            return [Row(reductions.lower(self.columns, node, shape, *arrays), axis)]
+        return [Row(np.broadcast_to(elementwise.RULES[node.name](self.columns, node, *arrays), shape), axis)]
 
     def _product(self, node: GraphNode) -> Row:
         side = 0 if node.inputs[0] in self.of else 1

@@ -6,20 +6,17 @@ import math
 
 import numpy as np
 
-from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, one_row
+from funcrnn.engine.lower.rows.columns import Columns
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode
 
 OPERATIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min", "reduce_or": "max", "reduce_and": "min"}
 
 
-def lower(columns: Columns, node: GraphNode, row: Row) -> Row:
+def lower(columns: Columns, node: GraphNode, shape: tuple[int, ...], a: np.ndarray) -> np.ndarray:
+    """`shape` is that of one row of the result."""
     axes = tuple(node.params["axes"])
-    if row.axis in axes:
-        raise Unfit(MIXES_ROWS)
-    if not row.columns.size:
+    if not a.size:
         raise Unfit("has an empty operand")
-    axis = None if row.axis is None else row.axis - sum(a < row.axis for a in axes)
-    shape = one_row(node.outputs[0].shape, axis)
-    groups = np.moveaxis(row.columns, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
-    return Row(columns.reduce(OPERATIONS[node.name], groups).reshape(shape), axis)
+    groups = np.moveaxis(a, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
+    return columns.reduce(OPERATIONS[node.name], groups).reshape(shape)

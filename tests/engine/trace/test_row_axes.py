@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from funcrnn.sequence.row_axes import RowAxes
+from funcrnn.engine.trace.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 
 M = np.arange(9.0, dtype=np.float32).reshape(3, 3)

@@ -56,8 +56,8 @@ class RowAxes:
             self._follow_loop(node, rows)
             return
         axes = [self.of.get(var) for var in node.inputs]
-        axis, *others = {_moved(node, operand, axis) for operand, axis in enumerate(axes) if axis is not None}
-        if axis is None or others or any(var.shape[axis : axis + 1] != (rows,) for var in node.outputs):
+        axis, *others = {axis_after(node, operand, axis, rows) for operand, axis in enumerate(axes) if axis is not None}
+        if axis is None or others:
             self.mixing.add(node)
         else:
             self.of.update(dict.fromkeys(node.outputs, axis))
@@ -80,8 +80,13 @@ class RowAxes:
         self.mixing.add(node)
 
 
+def axis_after(node: GraphNode, operand: int, axis: int, rows: int) -> int | None:
+    """The axis of the results that holds the rows on this axis of an operand, if the node keeps them all, and apart."""
+    moved = _moved(node, operand, axis)
+    return moved if moved is not None and all(var.shape[moved : moved + 1] == (rows,) for var in node.outputs) else None
+
+
 def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
-    """The axis of the results that stands for this axis of an operand, if the node treats its entries apart."""
     params, before, after = node.params, node.inputs[operand].shape, node.outputs[0].shape if node.outputs else ()
     match node.name:
         case name if name in _IN_PLACE:
