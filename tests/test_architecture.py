@@ -11,6 +11,7 @@ MAY_IMPORT = {
     "built_in": set(),
     "cell": {"built_in", "display"},
     "atomic": set(),
+    "decompositions": set(),
     "display": set(),
     "quantized": set(),
     "values": set(),
@@ -19,10 +20,11 @@ MAY_IMPORT = {
     "layers": {"cell", "display", "retiming"},
     "cells": {"cell", "display", "layers"},
     "compose": {"cell", "display", "retiming", "layers"},
-    "engine": {"atomic"},
+    "engine": {"atomic", "decompositions"},
     "sequence": {"built_in", "cell", "display", "retiming", "handwritten", "engine"},
     "optim": {"cell"},
-    "interop": {"built_in", "cell", "display", "retiming", "layers", "cells", "compose", "sequence", "atomic"},
+    "interop": {"built_in", "cell", "display", "retiming", "layers", "cells", "compose", "sequence", "atomic"}
+    | {"decompositions"},
 }
 # Each of these may import any room above but the engine, and those before it here.
 ON_TOP = ["testing", "plot", "train", "__init__", "cli", "__main__"]

@@ -121,6 +121,16 @@ def matrices(x):
     ]
 
 
+def wider_matrices(x):
+    """From four columns on, a factorisation is a loop."""
+    a = jnp.tile(x, 3)[:, :25].reshape(-1, 5, 5) + 6 * jnp.eye(5)[::-1]
+    return [
+        jnp.linalg.inv(a),
+        jnp.linalg.cholesky(a @ a.mT),
+        lax.linalg.lu_pivots_to_permutation(lax.linalg.lu(a)[1], 5),
+    ]
+
+
 def complex_numbers(x):
     z = lax.complex(x[:, :6], x[:, 6:])
     functions = [jnp.conj, jnp.abs, jnp.angle, jnp.exp, jnp.expm1, jnp.log, jnp.sqrt, jnp.square, jnp.sign, jnp.sin]
@@ -160,6 +170,7 @@ def control(x):
         writing,
         products,
         matrices,
+        wider_matrices,
         complex_numbers,
         control,
     ],

@@ -1,100 +1,17 @@
-"""Factorisations of small matrices, a column at a time. Masks stand in for the shrinking corners and for row swaps."""
+"""Factorisations of small matrices, from `decompositions/linalg.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from jax import Array
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from funcrnn.engine.lower.tensors.rewrites.ordering import first, positions
+from funcrnn.decompositions.linalg import FUNCTIONS
 from funcrnn.engine.trace.graph import GraphNode
 
 LARGEST_MATRIX = 32
-_LARGEST_UNROLLED = 3
 
 
-def _for_each(count: int, turn: Callable[[Any, Any], Any], state: Any) -> Any:
-    if count > _LARGEST_UNROLLED:
-        return lax.fori_loop(np.int32(0), np.int32(count), turn, state)
-    for k in range(count):
-        state = turn(k, state)
-    return state
+def _rewrite(node: GraphNode, *arrays: Array) -> Array | list[Array]:
+    return FUNCTIONS[node.name](*arrays, **node.params)
 
 
-def _at(a: Array, k: Any, axis: int) -> Array:
-    if isinstance(k, int):
-        return lax.index_in_dim(a, k, axis % a.ndim)
-    return lax.dynamic_index_in_dim(a, k, axis % a.ndim, allow_negative_indices=False)
-
-
-def _swapped(a: Array, k: Any, other: Array) -> Array:
-    """With rows `k` and `other` exchanged."""
-    rows = positions(a, -2)
-    return jnp.where(
-        rows == k, jnp.take_along_axis(a, other, -2, mode="clip"), jnp.where(rows == other, _at(a, k, -2), a)
-    )
-
-
-def _lu(_: GraphNode, a: Array) -> list[Array]:
-    count, rows = min(a.shape[-2:]), positions(a[..., :1], -2)
-
-    def eliminate(k: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, pivots, order = state
-        if not isinstance(k, int) or k < a.shape[-2] - 1:
-            sizes = jnp.where(rows >= k, abs(_at(a, k, -1)), -1)
-            best = first((sizes == sizes.max(-2, keepdims=True)) | (sizes != sizes), -2)[..., None]
-            a, pivots, order = _swapped(a, k, best), jnp.where(rows == k, best, pivots), _swapped(order, k, best)
-            column, row = _at(a, k, -1), _at(a, k, -2)
-            pivot = _at(column, k, -2)
-            factors, columns = column / jnp.where(pivot == 0, 1, pivot), positions(a)
-            a = jnp.where((rows > k) & (columns >= k), jnp.where(columns == k, factors, a - factors * row), a)
-        return a, pivots, order
-
-    a, pivots, order = _for_each(count, eliminate, (a, rows, rows))
-    return [a, pivots[..., :count, 0], order[..., 0]]
-
-
-def _pivots_to_permutation(node: GraphNode, pivots: Array) -> Array:
-    order = lax.broadcasted_iota(np.int32, (*node.outputs[0].shape, 1), pivots.ndim - 1)
-    return _for_each(pivots.shape[-1], lambda k, a: _swapped(a, k, _at(pivots, k, -1)[..., None]), order)[..., 0]
-
-
-def _cholesky(_: GraphNode, a: Array) -> Array:
-    rows, columns = positions(a, -2), positions(a)
-
-    def eliminate(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        a, positive = state
-        pivot = _at(_at(a, k, -1), k, -2)
-        column = _at(a, k, -1) / jnp.sqrt(pivot)
-        a = jnp.where(columns == k, column, jnp.where(columns > k, a - column * column.mT, a))
-        return a, positive & (pivot > 0)
-
-    a, positive = _for_each(a.shape[-1], eliminate, (a, jnp.ones((*a.shape[:-2], 1, 1), bool)))
-    return jnp.where(positive, jnp.where(rows >= columns, a, 0), np.nan)
-
-
-def _triangular_solve(node: GraphNode, a: Array, b: Array) -> Array:
-    p, count = node.params, a.shape[-1]
-    flipped = p["transpose_a"] == p["left_side"]
-    a, b, lower = a.mT if flipped else a, b if p["left_side"] else b.mT, p["lower"] != flipped
-    rows = positions(b, -2)
-
-    def substitute(turn: Any, b: Array) -> Array:
-        k = turn if lower else count - 1 - turn
-        column = _at(a, k, -1)
-        solved = _at(b, k, -2) if p["unit_diagonal"] else _at(b, k, -2) * (1 / _at(column, k, -2))
-        return jnp.where(rows == k, solved, jnp.where(rows > k if lower else rows < k, b - column * solved, b))
-
-    b = _for_each(count, substitute, b)
-    return b if p["left_side"] else b.mT
-
-
-REWRITES: dict[str, Callable[..., Any]] = {
-    "lu": _lu,
-    "lu_pivots_to_permutation": _pivots_to_permutation,
-    "cholesky": _cholesky,
-    "triangular_solve": _triangular_solve,
-}
+REWRITES = dict.fromkeys(FUNCTIONS, _rewrite)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from funcrnn.decompositions.linalg import first, positions
 from funcrnn.engine.trace.graph import GraphNode
 
 LONGEST_SORT = 256
@@ -21,15 +22,6 @@ _RUNNING: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "cummax": (lax.max, lax.reduce_max),
     "cummin": (lax.min, lax.reduce_min),
 }
-
-
-def positions(a: Array, axis: int = -1) -> Array:
-    return lax.broadcasted_iota(np.int32, a.shape, axis % a.ndim)
-
-
-def first(marked: Array, axis: int = -1) -> Array:
-    """Where the first true is, or else the last place."""
-    return jnp.where(marked, positions(marked, axis), np.int32(marked.shape[axis] - 1)).min(axis)
 
 
 def _argmax(reduce: Callable[..., Array], node: GraphNode, a: Array) -> Array:
