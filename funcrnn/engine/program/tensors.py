@@ -272,6 +272,10 @@ def rewritten(store: Store, axes: dict[Axis, Index], relocate: Callable[[Load, L
     return Store(visit(store.target), visit(store.value), store.combine)
 
 
+def relocated(nest: Nest, relocate: Callable[[Load, Load], Load]) -> Nest:
+    return Nest(nest.axes, tuple(rewritten(store, {}, relocate) for store in nest.stores))
+
+
 def axes_in(access: Load) -> set[Axis]:
     """The axes on which the place of an access depends."""
     indices = list(access.indices)

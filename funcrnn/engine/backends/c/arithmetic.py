@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -108,13 +107,13 @@ class Arithmetic(Vectors):
     def _float_min(self, a: Value, b: Value) -> Value:
         """One of the two orders gives the NaN, or the negative zero, and `or` keeps it."""
         for known, other in ((a, b), (b, a)):
-            if known.number is not None and known.number != 0 and not math.isnan(known.number):
+            if known.is_plain_bound:
                 return self.larger(known, other, "<")
         return self.bitwise("|", self.larger(a, b, "<"), self.larger(b, a, "<"))
 
     def _float_max(self, a: Value, b: Value) -> Value:
         for known, other in ((a, b), (b, a)):
-            if known.number is not None and known.number != 0 and not math.isnan(known.number):
+            if known.is_plain_bound:
                 return self.larger(known, other)
         one, other = self.larger(a, b), self.larger(b, a)
         # They differ only in a NaN, which `or` keeps, or in the sign of a zero, which must be cleared.

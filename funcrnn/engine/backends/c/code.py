@@ -38,6 +38,11 @@ class Value:
     scope: Scope
     number: Any = None
 
+    @property
+    def is_plain_bound(self) -> bool:
+        """Whether it is a number against which neither a NaN nor the sign of a zero needs care."""
+        return self.number is not None and abs(self.number) > 0
+
 
 class Place(NamedTuple):
     """The first `lanes` lanes of a vector in memory. A value among the terms of `address` may differ by lane.

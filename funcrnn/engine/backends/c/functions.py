@@ -28,13 +28,11 @@ class Operations(Arithmetic):
         lone_angle = operation in _PERIODIC and uniform and dtype.itemsize * self.types.lanes <= 16
         if lone_angle or (operation in _FROM_LIBRARY and (operation != "pow" or dtype != ir.FLOAT32 or uniform)):
             listed = ", ".join(f"{{{i}}}" for i in range(len(arguments)))
-            return self.each_lane(
-                f"{_in_library(_FROM_LIBRARY.get(operation, operation), dtype)}({listed})", *arguments
-            )
+            return self.each_lane(f"{in_library(_FROM_LIBRARY.get(operation, operation), dtype)}({listed})", *arguments)
         return self.call(defined(self.types, operation, dtype, len(arguments)), *arguments)
 
 
-def _in_library(name: str, dtype: np.dtype) -> str:
+def in_library(name: str, dtype: np.dtype) -> str:
     return name + "f" * (dtype == ir.FLOAT32)
 
 
@@ -76,7 +74,7 @@ def _in_halves(types: VectorTypes, operation: str, count: int) -> str:
 def _for_large_angles(ops: Arithmetic, operation: str, dtype: np.dtype, result: str) -> list[str]:
     types, limit = ops.types, ops.types.literal(maths.largest_angle(dtype), dtype)
     mask = types.vector(np.dtype(f"i{dtype.itemsize}"))
-    each = f"if (a[i] > {limit} || a[i] < -{limit}) b[i] = {_in_library(operation, dtype)}(a[i]);"
+    each = f"if (a[i] > {limit} || a[i] < -{limit}) b[i] = {in_library(operation, dtype)}(a[i]);"
     body = f"  for (int i = 0; i < {types.lanes}; ++i) {each}\n  return b;"
     mend = types.function(f"far_{operation}_{types.vector(dtype)}", dtype, [dtype] * 2, body, inline=False)
     bytes_ = types.vector(np.dtype("int8"))

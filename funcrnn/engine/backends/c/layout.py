@@ -103,7 +103,7 @@ class Packing:
         def relocate(_: ir.Load, access: ir.Load) -> ir.Load:
             return self._packed(access, schedule) if self._gains(access, schedule) else access
 
-        packed = ir.Nest(nest.axes, tuple(ir.rewritten(store, {}, relocate) for store in nest.stores))
+        packed = ir.relocated(nest, relocate)
         self._schedules[packed] = schedule
         return packed
 

@@ -19,8 +19,7 @@ def without_copies(program: ir.TensorProgram) -> ir.TensorProgram:
     def renamed(nest: ir.Nest) -> ir.Nest:
         if not any(access.buffer in merger.merged for access in nest.accesses):
             return nest
-        stores = (ir.rewritten(s, {}, lambda _, a: ir.Load(merger.find(a.buffer), a.indices)) for s in nest.stores)
-        return ir.Nest(nest.axes, tuple(stores))
+        return ir.relocated(nest, lambda _, access: ir.Load(merger.find(access.buffer), access.indices))
 
     return dataclasses.replace(program, body=ir.map_nests(body, renamed))
 

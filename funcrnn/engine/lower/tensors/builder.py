@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from funcrnn.engine.lower.tensors.tensor import Indices, Tensor, filled, whole
+from funcrnn.engine.lower.tensors.tensor import Indices, Tensor, Value, filled, flat, whole
 from funcrnn.engine.program import tensors as ir
 
 
@@ -40,6 +40,10 @@ class Builder:
             self.write(piece.tensor, target.view(piece.tensor.shape, piece.place))
         if not tensor.pieces:
             self.nest(tensor.shape, lambda at: ir.Store(place_in(target, at), tensor.at(at)))
+
+    def write_all(self, values: Iterable[Value], targets: Iterable[Value]) -> None:
+        for tensor, target in zip(flat(values), flat(targets), strict=True):
+            self.write(tensor, target)
 
     def copy(self, tensor: Tensor) -> Tensor:
         target = whole(ir.Buffer(tensor.shape, tensor.dtype))

@@ -10,9 +10,8 @@ import jax
 
 from funcrnn.engine.lower.tensors.lowering import GraphLowering
 from funcrnn.engine.lower.tensors.placement import Placement
-from funcrnn.engine.lower.tensors.rules.control import Value, flat
 from funcrnn.engine.lower.tensors.rules.elementwise import accumulate
-from funcrnn.engine.lower.tensors.tensor import Tensor, filled, mapped, whole
+from funcrnn.engine.lower.tensors.tensor import Tensor, Value, filled, flat, mapped, whole
 from funcrnn.engine.lower.tensors.types import parts_of, put_together, taken_apart
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import tensors as ir
@@ -39,12 +38,10 @@ class TensorLowering:
         self.split = placement.split
         self._b = GraphLowering()
         self._carry, self._replayed = split(loop.carry, loop.carries - loop.replayed)
-        _, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
-        axes = dict(
-            zip((*loop.xs, *loop.ys[: len(loop.ys) - loop.snapshots]), (*loop.x_axes, *loop.y_axes), strict=False)
-        )
+        self._ys, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
+        self._y_axes, self._snapshot_axes = split(loop.y_axes, len(self._ys))
+        axes = dict(zip((*loop.xs, *self._ys), (*loop.x_axes, *self._y_axes), strict=True))
         self._axes = {var: axes.get(var, 0) for var in (*self.split.streamed, *self.split.stacked)}
-        self._snapshot_axes = loop.y_axes[len(loop.ys) - loop.snapshots :]
         self._operands: list[ir.Buffer] = []
         self._results: list[ir.Buffer] = []
         self._buffers: dict[Var, list[ir.Buffer]] = {}
@@ -85,7 +82,7 @@ class TensorLowering:
             )
             results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known])
             new, ys, terms = split(results, len(state), len(outputs))
-            self._write(ys, now(outputs, cut.stacked, time))
+            b.write_all(ys, now(outputs, cut.stacked, time))
             for total, term in zip(flat(totals), flat(terms), strict=True):
                 self._add(total, term)
             b.assign(flat(state), flat(new))
@@ -96,29 +93,25 @@ class TensorLowering:
             ]
             advance = loop.body.between([*cut.fixed, *self._replayed, *cut.streamed], following_replayed)
             with self._chunks(reverse=True) as chunk:
-                self._write(_rows(starts, chunk), _rows(history, ir.Index()))
+                b.write_all(_rows(starts, chunk), _rows(history, ir.Index()))
                 with self._steps_of(chunk, reverse=False) as (i, number):
                     inputs = now(streams, cut.streamed, _time(number, not loop.reverse))
-                    self._write(b.run(advance, [*fixed, *_rows(history, i), *inputs]), _rows(history, i.plus(1)))
+                    b.write_all(b.run(advance, [*fixed, *_rows(history, i), *inputs]), _rows(history, i.plus(1)))
                 with self._steps_of(chunk, reverse=True) as (i, number):
                     known = [*_rows(history, i), *_rows(history, i.plus(1))]
                     step(_time(number, not loop.reverse), [*self._replayed, *following_replayed], known)
         elif snapshots:
             with self._chunks(reverse=False) as chunk:
                 # Under `vmap` a snapshot has a copy for each member, even of a state that they share.
-                self._write(b.run(loop.body.between(self._carry, self._snapshots), state), _rows(snapshots, chunk))
+                b.write_all(b.run(loop.body.between(self._carry, self._snapshots), state), _rows(snapshots, chunk))
                 with self._steps_of(chunk, reverse=False) as (_, number):
                     step(_time(number, loop.reverse))
         else:
             time = ir.Axis()
             with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body, loop.reverse)):
                 step(ir.Index.of(time))
-        self._write(state, [self._array(self._results, var, "last") for var in self._carry])
-        self._write(totals, [self._array(self._results, var, "total") for var in totalled])
-
-    def _write(self, values: Sequence[Value], targets: Sequence[Value]) -> None:
-        for tensor, target in zip(flat(values), flat(targets), strict=True):
-            self._b.write(tensor, target)
+        b.write_all(state, [self._array(self._results, var, "last") for var in self._carry])
+        b.write_all(totals, [self._array(self._results, var, "total") for var in totalled])
 
     def _add(self, total: Tensor, term: Tensor) -> None:
         for piece in term.pieces:
@@ -169,10 +162,7 @@ class TensorLowering:
             *(zeros(var.aval) for var in self._replayed),
         ]
         totals = {term: take(term, widen=True) for term in totalled}
-        ys = [
-            values.stacked(var, axis)
-            for var, axis in zip(loop.ys[: len(loop.ys) - loop.snapshots], loop.y_axes, strict=False)
-        ]
+        ys = list(map(values.stacked, self._ys, self._y_axes))
         return [*carry, *ys, *snapshots, *values.sums(self._placement.sums, totals)]
 
 

@@ -14,8 +14,7 @@ from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.builder import Builder
 from funcrnn.engine.lower.tensors.pieces import piece_by_piece
 from funcrnn.engine.lower.tensors.rules import control
-from funcrnn.engine.lower.tensors.rules.control import Value
-from funcrnn.engine.lower.tensors.tensor import Tensor, apply, filled, mapped
+from funcrnn.engine.lower.tensors.tensor import Tensor, Value, apply, filled, flat, mapped
 from funcrnn.engine.lower.tensors.types import NARROW_FLOATS, parts_of, taken_apart
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.jaxprs import frozen, opened, trace
@@ -74,7 +73,7 @@ class GraphLowering(Builder):
 
     def _on_one_part(self, node: GraphNode, tensors: list[Tensor]) -> list[Tensor]:
         if node.name in coverage.REWRITES:
-            return control.flat(self._inline(coverage.REWRITES[node.name], node, [[t] for t in tensors], parts=1))
+            return flat(self._inline(coverage.REWRITES[node.name], node, [[t] for t in tensors], parts=1))
         ready = {t: t if node.name in coverage.TAKE_PIECES else self.readable(t) for t in dict.fromkeys(tensors)}
         made = coverage.RULES[node.name](self, node, *(ready[tensor] for tensor in tensors))
         return [made] if isinstance(made, Tensor) else made
@@ -82,7 +81,7 @@ class GraphLowering(Builder):
     def _inline(
         self, rewrite: Callable[..., Any], node: GraphNode, operands: Sequence[Value], parts: int = 0
     ) -> list[Value]:
-        tensors = control.flat(operands)
+        tensors = flat(operands)
         types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)
         key = rewrite, node.name, frozen(dict(node.params)), types, tuple(map(len, operands)), node.outputs[0].dtype
         if key not in self._rewritten:
@@ -93,7 +92,7 @@ class GraphLowering(Builder):
 
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 self._rewritten[key] = opened(trace(function, types))
-        made = control.flat(self.run(self._rewritten[key], [[tensor] for tensor in tensors]))
+        made = flat(self.run(self._rewritten[key], [[tensor] for tensor in tensors]))
         return list(split(made, *(parts or len(parts_of(var.dtype)) for var in node.outputs))[:-1])
 
 

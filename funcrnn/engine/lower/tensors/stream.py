@@ -12,9 +12,8 @@ import numpy as np
 
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.lowering import GraphLowering
-from funcrnn.engine.lower.tensors.rules.control import Value, flat
 from funcrnn.engine.lower.tensors.rules.rearranging import is_view
-from funcrnn.engine.lower.tensors.tensor import Tensor, whole
+from funcrnn.engine.lower.tensors.tensor import Tensor, Value, flat, whole
 from funcrnn.engine.lower.tensors.types import is_key, parts_of, taken_apart
 from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.program import tensors as ir
@@ -77,10 +76,6 @@ class _Lowering(GraphLowering):
         if _is_quantized(node):  # counts as stored, so that each reader takes the 8-bit values
             return [[dataclasses.replace(operands[0][0], depth=0)]]
         return super()._lower(node, operands)
-
-    def write_all(self, values: Sequence[Value], targets: Sequence[Value]) -> None:
-        for tensor, target in zip(flat(values), flat(targets), strict=True):
-            self.write(tensor, target)
 
 
 def _is_quantized(node: GraphNode) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,14 @@ class Tensor:
         """As `lax.broadcast_in_dim`."""
         pairs = list(zip(axes, self.shape, strict=True))
         return self.view(shape, lambda at: [ir.Index() if size == 1 else at[axis] for axis, size in pairs])
+
+
+Value = Sequence[Tensor]
+"""The tensors that hold one value of a graph."""
+
+
+def flat(values: Iterable[Value]) -> list[Tensor]:
+    return [tensor for value in values for tensor in value]
 
 
 def replaced(items: Sequence[Any], place: int, item: Any) -> list[Any]:

@@ -61,7 +61,7 @@ def packed(stream: StreamProgram) -> Packed:
                 constants[copies[reading.key]] = _gathered(stream.constants[old.buffer], old, reading)
             return ir.Load(copies[reading.key], tuple(map(ir.Index.of, reading.axes)))
 
-        return ir.Nest(nest.axes, tuple(ir.rewritten(store, {}, relocate) for store in nest.stores))
+        return ir.relocated(nest, relocate)
 
     body = ir.map_nests(body, with_copies)
     in_order = dict(sorted(constants.items(), key=lambda pair: pair[0].name))

@@ -105,10 +105,7 @@ def _with_large_states_in_place(
     large = {own: state for own, state in homes.items() if own.shape == state.shape and own.size > largest}
 
     def moved(nest: ir.Nest) -> ir.Nest:
-        stores = (
-            ir.rewritten(s, {}, lambda _, a: ir.Load(large.get(a.buffer, a.buffer), a.indices)) for s in nest.stores
-        )
-        return ir.Nest(nest.axes, tuple(stores))
+        return ir.relocated(nest, lambda _, access: ir.Load(large.get(access.buffer, access.buffer), access.indices))
 
     needed = [p for p in stream.body if not isinstance(p, ir.Nest) or all(a.buffer not in large for a in p.accesses)]
     return ir.map_nests(needed, moved), homes

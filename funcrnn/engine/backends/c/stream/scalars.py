@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from funcrnn.engine.backends.c.code import Value
-from funcrnn.engine.backends.c.functions import Operations, defined
+from funcrnn.engine.backends.c.functions import Operations, defined, in_library
 from funcrnn.engine.backends.c.vectors import VectorTypes
 from funcrnn.engine.program import tensors as ir
 
@@ -61,9 +61,9 @@ class ScalarOperations(Operations):
             return super().apply(operation, dtype, *arguments)
         # Our tanh is several times quicker than a microcontroller's library, and is safe under -ffast-math.
         if operation in _IN_LIBRARY and (operation, dtype) != ("tanh", ir.FLOAT32):
-            return self.call(_IN_LIBRARY[operation] + _suffix(dtype), *arguments)
+            return self.call(in_library(_IN_LIBRARY[operation], dtype), *arguments)
         if operation == "logistic":
-            return self._helper("logistic", f"return 1 / (1 + exp{_suffix(dtype)}(-a));", *arguments)
+            return self._helper("logistic", f"return 1 / (1 + {in_library('exp', dtype)}(-a));", *arguments)
         if operation in ir.FUNCTIONS or operation.startswith("round_"):
             wide = ir.FLOAT64 if operation == "digamma" else dtype
             name = defined(self.types, operation, wide, 1, ScalarOperations)
@@ -121,18 +121,18 @@ class ScalarOperations(Operations):
         return self.code.value("{2} + {0} * {1}", a.dtype, a, b, c)
 
     def with_sign(self, magnitude: Value, of: Value) -> Value:
-        return self.call("copysign" + _suffix(of.dtype), magnitude, of)
+        return self.call(in_library("copysign", of.dtype), magnitude, of)
 
     def larger(self, a: Value, b: Value, operator: str = ">") -> Value:
         return self.select(self.compare(operator, a, b), b, a)
 
     def _float_min(self, a: Value, b: Value) -> Value:
-        if _is_plain_bound(a) or _is_plain_bound(b):
+        if a.is_plain_bound or b.is_plain_bound:
             return super()._float_min(a, b)
         return self._helper("min", "return a < b || a != a || (a == b && signbit(a)) ? a : b;", a, b)
 
     def _float_max(self, a: Value, b: Value) -> Value:
-        if _is_plain_bound(a) or _is_plain_bound(b):
+        if a.is_plain_bound or b.is_plain_bound:
             return super()._float_max(a, b)
         return self._helper("max", "return a > b || a != a || (a == b && signbit(b)) ? a : b;", a, b)
 
@@ -144,15 +144,6 @@ class ScalarOperations(Operations):
             f"int count = 0;\n  for (uint64_t rest = (uint{8 * a.dtype.itemsize}_t)a; rest; rest &= rest - 1) ++count;"
         )
         return self._helper("count_ones", f"{body}\n  return {self.types.splat(a.dtype)}count;", a)
-
-
-def _is_plain_bound(a: Value) -> bool:
-    """Whether it is a number against which neither a NaN nor the sign of a zero needs care."""
-    return a.number is not None and abs(a.number) > 0
-
-
-def _suffix(dtype: np.dtype) -> str:
-    return "f" * (dtype == ir.FLOAT32)
 
 
 def _foregone(operator: str, a: Value, b: Value) -> bool | None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from funcrnn.engine.lower.tensors.tensor import Tensor, apply, mapped, whole
+from funcrnn.engine.lower.tensors.tensor import Tensor, Value, apply, flat, mapped, whole
 from funcrnn.engine.lower.tensors.types import parts_of
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
@@ -16,13 +15,6 @@ from funcrnn.engine.trace.loop import Loop, split
 
 if TYPE_CHECKING:
     from funcrnn.engine.lower.tensors.lowering import GraphLowering
-
-Value = Sequence[Tensor]
-"""The tensors that hold one value of a graph."""
-
-
-def flat(values: Iterable[Value]) -> list[Tensor]:
-    return list(itertools.chain.from_iterable(values))
 
 
 def bodies_of(node: GraphNode) -> list[StepGraph]:
@@ -71,11 +63,6 @@ def _each(change: Callable[[Tensor], Tensor], values: Iterable[Value]) -> list[V
     return [[change(tensor) for tensor in value] for value in values]
 
 
-def _write(b: GraphLowering, values: Iterable[Value], targets: Iterable[Value]) -> None:
-    for tensor, target in zip(flat(values), flat(targets), strict=True):
-        b.write(tensor, target)
-
-
 def _scan(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
     (body,), length = bodies_of(node), node.params["length"]
     constants, carry, xs = split(operands, *scan_counts(node))
@@ -88,7 +75,7 @@ def _scan(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
     if length:
         with b.block(lambda inner: ir.Repeat(counter, ir.Index(length), inner, node.params["reverse"])):
             following, outputs = split(b.run(body, [*constants, *carry, *now(xs)]), len(carry))
-            _write(b, outputs, now(ys))
+            b.write_all(outputs, now(ys))
             b.assign(flat(carry), flat(following))
     return [*carry, *ys]
 
@@ -100,7 +87,7 @@ def _while(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
     going = _temporary(condition.outputs[0])[0]  # Under `vmap`, one for each copy.
 
     def test() -> None:
-        _write(b, b.run(condition, [*for_condition, *carry]), [[going]])
+        b.write_all(b.run(condition, [*for_condition, *carry]), [[going]])
         b.write(b.reduce("or", ir.BOOL, (), going.shape, lambda _, at: going.at(at)), whole(flag))
 
     def held(old: Tensor, new: Tensor) -> Tensor:
@@ -127,7 +114,7 @@ def _cond(b: GraphLowering, node: GraphNode, which: Value, *operands: Value) -> 
             chosen = apply("or", apply("le", i, value), apply("lt", value, 0))
         b.nest((), lambda _: ir.Store(ir.Load(flag, ()), chosen))  # noqa: B023
         with b.block(functools.partial(ir.Branch, flag)):
-            _write(b, b.run(branch, arguments), results)
+            b.write_all(b.run(branch, arguments), results)
     return results
 
 
