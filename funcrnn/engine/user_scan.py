@@ -56,19 +56,15 @@ class UserScan:
             )
             return [_weak(a) if var.aval.weak_type else a for a, var in zip(results, node.outputs, strict=True)]
 
-        values = dict(zip(self._graph.inputs, self._captured, strict=True))
-        for own in self._graph.nodes:
-            operands = [values.get(var, var.constant) for var in own.inputs]
+        def apply(own: GraphNode, *operands: Any) -> Sequence[Any]:
             if own is not node:
-                results = own.apply(*operands)
-            else:
-                results = (
-                    around(_as_loop(own, self._backend), run, operands)
-                    if around
-                    else run(own.params["length"], *operands)
-                )
-            values.update(zip(own.outputs, results, strict=True))
-        made = (values[var] if var in values else jnp.asarray(var.constant) for var in self._graph.outputs)
+                return own.apply(*operands)
+            if around:
+                return around(_as_loop(own, self._backend), run, operands)
+            return run(own.params["length"], *operands)
+
+        results = zip(self._graph(*self._captured, apply=apply), self._graph.outputs, strict=True)
+        made = (result if var.constant is None else jnp.asarray(result) for result, var in results)
         return self._structure.unflatten(next(made) if leaf is None else leaf for leaf in self._concrete)
 
     def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:

@@ -10,6 +10,7 @@ import numpy as np
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
 from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.values import partition
 
 MOST_STEPS = 32
 _FEWEST_STEPS, _MOST_NUMBERS = 4, 4096
@@ -22,21 +23,19 @@ def recorded(cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTr
 
     Time is first. It stops before a change in the last bits has grown, so that a chaotic model gives no false alarm.
     """
-    leaves, structure = jax.tree.flatten((params, xs, state))
-    floats = {i: leaf for i, leaf in enumerate(leaves) if _is_floating(leaf)}
+    floats, rebuilt = partition((params, xs, state), _is_floating)
     steps = None if jax.tree.leaves(xs) else MOST_STEPS
 
     @jax.jit
-    def run(floats: dict[int, Any], factor: float) -> PyTree:
-        moved = {i: leaf * jnp.asarray(factor, leaf.dtype) for i, leaf in floats.items()}
-        params, xs, state = structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
+    def run(floats: list[Any], factor: float) -> PyTree:
+        params, xs, state = rebuilt(leaf * jnp.asarray(factor, leaf.dtype) for leaf in floats)
         return jax.lax.scan(lambda state, x: call_step(cell, params, x, state, None)[::-1], state, xs, steps)[1]
 
     with jax.default_matmul_precision("highest"):
         ys, *nudged = (run(floats, 1 + nudge) for nudge in (0.0, _NUDGE, -_NUDGE))
     if not (outputs := jax.tree.leaves(ys)):
         raise Unfit("its step has no output")
-    narrow = any(leaf.dtype.itemsize < 4 for leaf in (*floats.values(), *filter(_is_floating, outputs)))
+    narrow = any(leaf.dtype.itemsize < 4 for leaf in (*floats, *filter(_is_floating, outputs)))
     tolerance = _TOLERANCE_IN_16_BITS if narrow else _TOLERANCE
     numbers = sum(leaf.size // len(leaf) for leaf in jax.tree.leaves((xs, ys)))
     steady = (

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, members
+from funcrnn.cell import Cell, Layer, members
 from funcrnn.compose.graph import CellGraph, LayerGraph
 from funcrnn.compose.stack import CellStack, Stack
+from funcrnn.layers.function import Function
 from funcrnn.layers.pool import Last
 
 
 def without_last(layer: Layer) -> Layer:
     if isinstance(layer, Last):
-        return _Unchanged()
+        return Function(lambda x: x)
     if type(layer) is not Stack and (type(layer) is not LayerGraph or _reads_the_end_early(layer)):
         return layer
     changed = layer.map_members(without_last)
@@ -39,9 +37,3 @@ def _has_mixed_outputs(graph: LayerGraph) -> bool:
 
 def _holds_last(layer: Layer) -> bool:
     return isinstance(layer, Last) or any(map(_holds_last, members(layer)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Unchanged(Cell):
-    def step(self, params: Params, x: PyTree, state: State = None, *, key: Any = None) -> tuple[PyTree, None]:
-        return x, None
