@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Pair = tuple[Array, Array] | list[Array]
@@ -72,6 +73,17 @@ def convert(a: Any, dtype: Any, part_type: Any) -> Any:
     if dtype.kind == "c":
         return real.astype(part_type), imaginary.astype(part_type)
     return (real != 0) | (imaginary != 0) if dtype.kind == "b" else real.astype(part_type)
+
+
+def fft(a: Any, *, fft_type: Any, fft_lengths: Any) -> Any:
+    """Along one axis, as a product with the transforms of the unit vectors."""
+    parts = a if isinstance(a, list | tuple) else (a,)
+    transform, units = getattr(np.fft, fft_type.name.lower()), np.eye(parts[0].shape[-1])
+    matrices = [transform(unit * units, *fft_lengths) for unit in (1, 1j)[: len(parts)]]
+    real, imaginary = (
+        sum(p @ take(m).astype(p.dtype) for p, m in zip(parts, matrices, strict=True)) for take in (np.real, np.imag)
+    )
+    return (real, imaginary) if np.iscomplexobj(matrices[0]) else real
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax import Array
 
-from funcrnn.decompositions.complex import FUNCTIONS, Pair, as_pair, convert, multiply, power
+from funcrnn.decompositions.complex import FUNCTIONS, Pair, as_pair, convert, fft, multiply, power
 from funcrnn.engine.lower.tensors.types import held_as
 from funcrnn.engine.trace.graph import GraphNode
 
@@ -25,19 +24,6 @@ def _gather(node: GraphNode, a: Pair, indices: Array) -> Pair:
     return [node.apply(part, indices, fill_value=own)[0] for part, own in zip(a, (fill.real, fill.imag), strict=True)]
 
 
-def _fft(node: GraphNode, a: Any) -> Any:
-    """A short transform is a product with its matrix."""
-    kind, (length,), a = node.params["fft_type"].name, node.params["fft_lengths"], as_pair(a)
-    transform, basis = getattr(np.fft, kind.lower()), np.eye(a[0].shape[-1])
-
-    def times(x: Array, matrix: Any) -> Array:
-        return x @ matrix.astype(x.dtype)
-
-    if kind == "IRFFT":
-        return times(a[0], transform(basis, length)) + times(a[1], transform(1j * basis, length))
-    return multiply(a, (transform(basis).real, transform(basis).imag), times)
-
-
 def _on_parts(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *arguments: function(*arguments)
 
@@ -48,7 +34,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "integer_pow": lambda node, a: power(a, node.params["y"]),
     "convert_element_type": lambda node, a: convert(a, node.outputs[0].dtype, held_as(node.outputs[0].dtype)),
     "gather": _gather,
-    "fft": _fft,
+    "fft": lambda node, a: fft(a, **node.params),
 }
 LINEAR = frozenset(
     {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add", "scatter-sub", "reduce_window_sum"}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from funcrnn.decompositions.complex import FUNCTIONS, convert, multiply, power
+from funcrnn.decompositions.complex import FUNCTIONS, convert, fft, multiply, power
 from funcrnn.interop.errors import Refusal
 
 MAX_FFT = 4096
@@ -28,16 +28,9 @@ _BILINEAR = ("mul", "dot_general", "conv_general_dilated")
 
 
 def _fft(x: Any, *, fft_type: Any, fft_lengths: Any) -> Any:
-    """As a product with the transforms of the unit vectors."""
     if len(fft_lengths) != 1 or fft_lengths[0] > MAX_FFT:
         raise Refusal(f"ONNX cannot express a Fourier transform over several axes, or of more than {MAX_FFT} points")
-    parts = x if isinstance(x, Pair) else (x,)
-    transform, units = getattr(np.fft, fft_type.name.lower()), np.eye(parts[0].shape[-1])
-    matrices = [transform(unit * units, fft_lengths[0]) for unit in (1, 1j)[: len(parts)]]
-    re, im = (
-        sum(p @ take(m).astype(p.dtype) for p, m in zip(parts, matrices, strict=True)) for take in (np.real, np.imag)
-    )
-    return Pair(re, im) if np.iscomplexobj(matrices[0]) else re
+    return fft(x, fft_type=fft_type, fft_lengths=fft_lengths)
 
 
 def on_pairs(primitive: Any, params: dict[str, Any], outputs: list[Any]) -> Callable[..., Any]:
