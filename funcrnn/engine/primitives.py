@@ -115,10 +115,8 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     wrt = moving_operands(loop, [not isinstance(tangent, ad.Zero) for tangent in tangents])
     try:
         derivative = dispatch.differentiate(loop, wrt)
-    except NoGradient:
-        return _jvp_of(_on_scan(loop), primals, tangents)
-    except ClosesOverTracer as reason:
-        if loop.backend in dispatch.NATIVE:
+    except (NoGradient, ClosesOverTracer) as reason:
+        if isinstance(reason, ClosesOverTracer) and loop.backend in dispatch.NATIVE:
             raise dispatch.refusal(loop.backend, str(reason)) from None
         return _jvp_of(_on_scan(loop), primals, tangents)
     results, residuals = split(loop_p.bind(*primals, loop=derivative.forward), len(loop.body.outputs))

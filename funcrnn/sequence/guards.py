@@ -33,10 +33,8 @@ def guarded(
     if any(node.name in REMAT_CALLS for node in graph.nodes):
         graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
     axes = RowAxes(graph, dict.fromkeys(traced.arguments, 0), mask.shape[0])
-    of_rows, seen_by_others = (
-        graph.downstream(traced.arguments),
-        set(graph.upstream(axes.meeting(graph.nodes, graph.outputs))),
-    )
+    of_rows = graph.downstream(traced.arguments)
+    seen_by_others = set(graph.upstream(axes.meeting(graph.nodes, graph.outputs)))
     shared = {var for var in graph.downstream(v for v in traced.captured if v.is_inexact) - of_rows if var.is_inexact}
 
     def apply(node: GraphNode, *operands: Any) -> Sequence[Any]:

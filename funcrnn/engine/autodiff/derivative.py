@@ -70,10 +70,8 @@ class Derivative:
 
         def rows_first(*operands: Any) -> list[Any]:
             results, residuals = split(stored(*operands), len(loop.body.outputs))
-            return [
-                *results,
-                *(jnp.moveaxis(r, a, 0) if a else r for r, a in zip(residuals, self._row_axes, strict=True)),
-            ]
+            residuals = [jnp.moveaxis(r, a, 0) if a else r for r, a in zip(residuals, self._row_axes, strict=True)]
+            return [*results, *residuals]
 
         self.forward = dataclasses.replace(
             forward,
@@ -118,10 +116,8 @@ class Derivative:
         needed = joint.frontier([*self._gradients, *effects, *self._replayed.values()], known)
         free = {*joint.inputs, *joint.producer} - known
         choose = functools.partial(choose_residuals, joint, needed, set(carry), free, replayed=self._replayed)
-        residuals, times = (
-            choose(compiled=self._compiled),
-            math.prod((self.loop.steps, *(m.size for m in self.loop.maps))),
-        )
+        residuals = choose(compiled=self._compiled)
+        times = math.prod((self.loop.steps, *(m.size for m in self.loop.maps)))
         past_cache = self._compiled and times * sum(var.nbytes for var in residuals) > _CACHE_BYTES
         return choose(compiled=True, dear=True) if past_cache else residuals
 

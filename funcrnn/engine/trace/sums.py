@@ -35,11 +35,9 @@ class SumPlan:
         def parts(var: Var) -> list[Var]:
             """The values from whose totals that of `var` follows."""
             node = graph.producer.get(var)
-            return (
-                [node.inputs[i] for i in linear[node] or ()]
-                if node and var in loop.varying and not is_term(var)
-                else []
-            )
+            if node is None or var not in loop.varying or is_term(var):
+                return []
+            return [node.inputs[i] for i in linear[node] or ()]
 
         totals = {var: Var(var.aval) for var in reachable(loop.sums, parts)}
         nodes = [node for node in linear if any(var in totals and parts(var) for var in node.outputs)]

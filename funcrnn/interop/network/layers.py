@@ -52,9 +52,8 @@ def to_layer(network: Any) -> tuple[Layer, Params]:
             return bidirectional(*layers, merge=merge), {"forward": params[0], "backward": params[1]}
         case Backwards(inner, running_order, padding):
             layer, params = to_layer(inner)
-            return GoBackwards(layer, padding=padding) if padding else Reverse(
-                layer, running_order=running_order
-            ), params
+            layer = GoBackwards(layer, padding=padding) if padding else Reverse(layer, running_order=running_order)
+            return layer, params
         case Recurrence(first_state=None):
             return _cell(network), _params(network)
         case _:

@@ -72,10 +72,8 @@ class Arithmetic(Vectors):
         if a.dtype.kind != "f" or dtype.kind == "f":
             return self.cast(a, dtype)
         low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-        under, over = (
-            self.compare("<", a, self.like(a, float(low))),
-            self.compare(">=", a, self.like(a, float(high + 1))),
-        )
+        under = self.compare("<", a, self.like(a, float(low)))
+        over = self.compare(">=", a, self.like(a, float(high + 1)))
         outside = self.infix("|", self.infix("|", under, over), self.compare("!=", a, a))
         inside = self.cast(self.select(outside, a, self.like(a, 0)), dtype)
         return self.select(over, self.select(under, inside, self.number(low, dtype)), self.number(high, dtype))

@@ -57,11 +57,8 @@ def defined(
 
 def _in_halves(types: VectorTypes, operation: str, count: int) -> str:
     half = VectorTypes(max(types.lanes // 2, 1), np.dtype("int64"), types.definitions)
-    wide, single, double = (
-        defined(half, operation, ir.FLOAT64, count),
-        half.vector(ir.FLOAT32),
-        half.vector(ir.FLOAT64),
-    )
+    wide = defined(half, operation, ir.FLOAT64, count)
+    single, double = half.vector(ir.FLOAT32), half.vector(ir.FLOAT64)
     listed = ", ".join(f"__builtin_convertvector(parts[{i}].halves[i], {double})" for i in range(count))
     given = ", ".join("{" + letter + "}" for letter in "ab"[:count])
     return (

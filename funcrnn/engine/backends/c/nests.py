@@ -146,10 +146,8 @@ class NestWriter:
         return total
 
     def _position(self, index: ir.Index) -> Value:
-        ops, counters = (
-            self.ops,
-            tuple(pair for pair in index.terms if isinstance(pair[0], ir.Axis) and pair[0] is not _LANE),
-        )
+        ops = self.ops
+        counters = tuple(pair for pair in index.terms if isinstance(pair[0], ir.Axis) and pair[0] is not _LANE)
         total = ops.number(index.offset, ir.INT32)
         if counters:
             total = ops.code.value(ops.types.splat(ir.INT32) + "({0})", ir.INT32, ir.Index(index.offset, counters))

@@ -117,11 +117,8 @@ class Renderer:
             return []
         lines = []
         for lane in range(place.lanes) if abs(place.stride.offset) * size < _LINE and not place.stride.terms else ():
-            line = (
-                place.buffer,
-                place.address.terms,
-                (place.address.offset + lane * place.stride.offset) * size // _LINE,
-            )
+            offset = (place.address.offset + lane * place.stride.offset) * size
+            line = place.buffer, place.address.terms, offset // _LINE
             if line not in fetched:
                 fetched.add(line)
                 distance = step[0][1] * self._ahead[step[0][0]] * size
@@ -150,9 +147,8 @@ class Renderer:
 
     def _variable(self, place: Place) -> str | None:
         """The variable that is just this place."""
-        slots = (
-            [self._slots[place.buffer][element] for element in _elements(place)] if place.buffer in self._slots else []
-        )
+        own = self._slots.get(place.buffer)
+        slots = [own[element] for element in _elements(place)] if own else []
         same = slots and all(slot == (slots[0][0], lane, place.lanes) for lane, slot in enumerate(slots))
         return slots[0][0] if same else None
 

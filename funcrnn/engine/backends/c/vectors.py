@@ -242,11 +242,8 @@ class Vectors:
 
     def scaled(self, a: Value, n: Value) -> Value:
         """`a` times 2 to the whole number `n`, which may be up to twice the largest exponent."""
-        info, vector, unsigned = (
-            np.finfo(a.dtype),
-            self.types.vector(a.dtype),
-            self.types.vector(integer_like(a.dtype, "u")),
-        )
+        info = np.finfo(a.dtype)
+        vector, unsigned = self.types.vector(a.dtype), self.types.vector(integer_like(a.dtype, "u"))
         rounder, half = (self.types.literal(x, a.dtype) for x in (1.5 * 2**info.nmant + info.maxexp - 1, 0.5))
         plain = (
             f"{vector} half = b * {half} + {rounder}, rest = b - (half - {rounder}) + {rounder};\n"

@@ -146,9 +146,8 @@ class Translation:
             case ir.Literal():
                 return self._literals[len(self._values)]
             case ir.Map():
-                return self._compute(
-                    Formula, value.width, sources, f"{value.operation}({','.join('_' * len(sources))})"
-                )
+                formula = f"{value.operation}({','.join('_' * len(sources))})"
+                return self._compute(Formula, value.width, sources, formula)
             case ir.Reduce():
                 return self._compute(Formula, 1, sources, f"reduce_{value.operation}(_)")
             case ir.Concat():

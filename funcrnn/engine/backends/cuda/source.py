@@ -15,7 +15,7 @@ Lines = Iterable[str]
 def source_of(layout: KernelLayout) -> str:
     """The source. Its kernel, `loop`, takes the arrays that `parameters_of` lists, and then B and T."""
     parameters = ", ".join([*(f"{kind} {name}" for kind, name in parameters_of(layout)), "int rows", "int steps"])
-    kernel = _block(f"KERNEL(THREADS) loop({parameters})", _kernel(layout))
+    kernel = braced(f"KERNEL(THREADS) loop({parameters})", _kernel(layout))
     return "\n".join([*_sizes(layout), *_types(layout), *kernel, ""])
 
 
@@ -85,7 +85,7 @@ def _kernel(layout: KernelLayout) -> Iterator[str]:
     if scope == "cluster":
         yield from (*(f"{_name(message)}::open();" for message in layout.messages), "sync_cluster();")
     yield "unsigned turn = 0;"
-    yield from _block("for (int first = team * ROWS; first < rows; first += teams * ROWS)", _sequence(layout))
+    yield from braced("for (int first = team * ROWS; first < rows; first += teams * ROWS)", _sequence(layout))
     if scope == "cluster":
         yield "sync_cluster();"
 
@@ -95,18 +95,18 @@ def _sequence(layout: KernelLayout) -> Iterator[str]:
     yield "const int row = smaller(first + lane_row(), rows - 1);"
     yield "const bool has_row = first + lane_row() < rows;"
     yield from lane.declare()
-    first_requests = _block("for (int step = 0; step < DEPTH; ++step)", lane.request("step"))
+    first_requests = braced("for (int step = 0; step < DEPTH; ++step)", lane.request("step"))
     yield from _in_lanes(*first_requests, *lane.begin(), *lane.look_ahead("0", "DEPTH - 1"))
     yield "#pragma unroll 1"
-    yield from _block("for (int step = 0; step < steps; ++step, ++turn)", _step(layout, lane))
+    yield from braced("for (int step = 0; step < steps; ++step, ++turn)", _step(layout, lane))
     yield from _in_lanes(*lane.write_outputs("steps - 1"), *lane.write_states(), "await_copy_groups<0>();")
 
 
 def _step(layout: KernelLayout, lane: Statements) -> Iterator[str]:
     """Streams are read and written while the first product's operand travels, when lanes would otherwise wait."""
     waiting = min((product.matmul.phase for product in layout.products), default=layout.lanes.last_phase)
-    streams = [*_block("if (step > 0)", lane.write_outputs("step - 1")), *lane.look_ahead("step + 1", "DEPTH - 2")]
-    requests = _block("", lane.request("step + DEPTH"))
+    streams = [*braced("if (step > 0)", lane.write_outputs("step - 1")), *lane.look_ahead("step + 1", "DEPTH - 2")]
+    requests = braced("", lane.request("step + DEPTH"))
     # A grid's polls would queue behind requests that go all the way to memory.
     meanwhile, afterwards = (streams, requests) if layout.team.scope == "grid" else ([*streams, *requests], [])
     yield from lane.enter_step()
@@ -142,13 +142,13 @@ def _multiply(layout: KernelLayout, i: int, product: PlacedProduct) -> str:
     return f"{function}({_name(product.message)}::inbox(turn), weights{i});"
 
 
-def _block(head: str, body: Lines) -> list[str]:
+def braced(head: str, body: Lines) -> list[str]:
     lines = [f"  {line}" for line in body]
     return [f"{head} {{".lstrip(), *lines, "}"] if lines else []
 
 
 def _in_lanes(*body: str) -> list[str]:
-    return _block("if (in_lane_warp())", body)
+    return braced("if (in_lane_warp())", body)
 
 
 def _template(name: str, *arguments: object) -> str:

@@ -42,20 +42,15 @@ class GraphLowering(Builder):
         def read(var: Var) -> Value:
             if var not in values:
                 with jax.ensure_compile_time_eval():
-                    array = (
-                        var.constant
-                        if len(parts_of(var.dtype)) > 1 and isinstance(var.constant, jax.Array)
-                        else np.asarray(var.constant, var.dtype)
-                    )
+                    in_jax = len(parts_of(var.dtype)) > 1 and isinstance(var.constant, jax.Array)
+                    array = var.constant if in_jax else np.asarray(var.constant, var.dtype)
                     values[var] = [self.known(np.asarray(part)) for part in taken_apart(array)]
             return values[var]
 
         keep(graph.inputs, arguments)
         for node in graph.nodes:
             made = self._lower(node, [read(var) for var in node.inputs])
-            keep(
-                node.outputs, [_rounded(self, node, var, value) for var, value in zip(node.outputs, made, strict=True)]
-            )
+            keep(node.outputs, [_rounded(self, node, *pair) for pair in zip(node.outputs, made, strict=True)])
         return [read(var) for var in graph.outputs]
 
     def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:

@@ -132,10 +132,8 @@ def _only_adds_ones(node: GraphNode) -> bool:
 def product_sizes(node: GraphNode) -> tuple[int, int, int]:
     """The rows, the summed length and the columns of each matrix product in a `dot_general`."""
     (summed, _), (batch, _) = node.params["dimension_numbers"]
-    (left, right), (inner, count) = (
-        node.inputs,
-        (math.prod(node.inputs[0].shape[i] for i in a) for a in (summed, batch)),
-    )
+    left, right = node.inputs
+    inner, count = (math.prod(left.shape[i] for i in axes) for axes in (summed, batch))
     return left.aval.size // max(inner * count, 1), inner, right.aval.size // max(inner * count, 1)
 
 

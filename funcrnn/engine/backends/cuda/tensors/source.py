@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from funcrnn.engine.backends.cuda.device import Device
+from funcrnn.engine.backends.cuda.source import braced
 from funcrnn.engine.backends.cuda.tensors import memory
 from funcrnn.engine.backends.cuda.tensors.expressions import Expressions, applied, literal, type_of
 from funcrnn.engine.backends.cuda.tensors.points import count_of, deal
@@ -46,7 +47,7 @@ class _Printer:
         header = f"KERNEL(THREADS) loop({', '.join(arrays)}, char* scratch, int tasks, int steps)"
         body = [*self._rows(), *map(self._declaration, self._temporaries), *self._body(self._program.body)]
         includes = (f'#include "{name}.cuh"' for name in ("hardware", "operations"))
-        lines = [f"constexpr int THREADS = {self._tasks.threads};", *includes, *_braced(header, body), ""]
+        lines = [f"constexpr int THREADS = {self._tasks.threads};", *includes, *braced(header, body), ""]
         return KernelSource("\n".join(lines), memory.bytes_in(self._shared), memory.bytes_in(self._scratch))
 
     def _rows(self) -> Iterator[str]:
@@ -77,7 +78,7 @@ class _Printer:
                 yield from self._nest(part)
             else:
                 yield from self._barrier
-                yield from _braced(self._header(part), [*self._body(part.body), *self._barrier])
+                yield from braced(self._header(part), [*self._body(part.body), *self._barrier])
 
     def _header(self, part: ir.Repeat | ir.While | ir.Branch) -> str:
         if not isinstance(part, ir.Repeat):
@@ -116,13 +117,13 @@ class _Printer:
             return self._points(results, [*outer, start, *loop, write])
         # Every thread of a warp takes part in a shuffle, even one that has no point.
         neighbour = applied(combine, dtype, "total", "swap_with_lane(total, distance)")
-        return _braced(
+        return braced(
             f"for (int first = 0; first < {results}; first += THREADS / {lanes})",
             [
                 f"const int point = first + thread / {lanes}, lane = thread % {lanes};",
                 *outer,
                 start,
-                *_braced(f"if (point < {results})", loop),
+                *braced(f"if (point < {results})", loop),
                 f"for (int distance = {lanes // 2}; distance > 0; distance /= 2) total = {neighbour};",
                 f"if (point < {results} && lane == 0) {write}",
             ],
@@ -130,14 +131,14 @@ class _Printer:
 
     def _points(self, count: int, lines: Iterable[str]) -> list[str]:
         if self._alone:
-            return ["#pragma unroll", *_braced(f"for (int point = 0; point < {count}; ++point)", lines)]
+            return ["#pragma unroll", *braced(f"for (int point = 0; point < {count}; ++point)", lines)]
         if count <= self._tasks.threads:
-            return _braced(f"if (const int point = thread; point < {count})", lines)
-        return _braced(f"for (int point = thread; point < {count}; point += THREADS)", lines)
+            return braced(f"if (const int point = thread; point < {count})", lines)
+        return braced(f"for (int point = thread; point < {count}; point += THREADS)", lines)
 
     def _terms(self, count: int, lanes: int, lines: Iterable[str]) -> list[str]:
         header = f"for (int term = {'lane' if lanes > 1 else 0}; term < {count}; term += {lanes})"
-        return ["#pragma unroll" if self._alone else "#pragma unroll 8", *_braced(header, lines)]
+        return ["#pragma unroll" if self._alone else "#pragma unroll 8", *braced(header, lines)]
 
     def _coordinates(self, axes: Sequence[ir.Axis], number: str, stem: str) -> list[str]:
         """Names the axes, and takes their values from one number, in which the last changes fastest."""
@@ -146,7 +147,3 @@ class _Printer:
             f"const int {stem}{i} = unsigned({number}) / {count_of(axes[i + 1 :])}{f' % {axis.extent}' * (i > 0)};"
             for i, axis in enumerate(axes)
         ]
-
-
-def _braced(header: str, lines: Iterable[str]) -> list[str]:
-    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
