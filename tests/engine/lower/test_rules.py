@@ -13,7 +13,6 @@ from tests.support import ORACLE, assert_close, normal
 U = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 DECLINED = {
     "scatter[update_jaxpr]": lambda a: a.at[:, 1:3].apply(jnp.exp),
-    "reshape[dimensions]": lambda a: jax.lax.reshape(a.reshape(3, 2, 2), (3, 4), (0, 2, 1)),
     "tanh[accuracy]": lambda a: jax.lax.tanh(a, accuracy=jax.lax.AccuracyMode.DEFAULT),
     "asks for the algorithm": lambda a: jnp.dot(a, U, precision="BF16_BF16_F32"),
     "`dot_general` narrows": lambda a: jax.lax.dot(a, U, preferred_element_type=jnp.bfloat16).astype(a.dtype),
@@ -27,6 +26,22 @@ def test_a_parameter_that_a_rule_cannot_honour_means_scan(reason):
 
     arguments = step, None, normal(1, 3, 5, 4), normal(2, 3, 4)
     assert reason in fr.explain(*arguments, backend="fused").reasons[0]
+    assert_close(fr.unroll(*arguments), fr.unroll(*arguments, **ORACLE))
+
+
+def transposing_reshape(_, x, h):
+    return h, jax.lax.reshape(jnp.sin(x + h).reshape(3, 2, 2), (3, 4), (0, 2, 1))
+
+
+def test_a_reshape_that_also_transposes_runs_in_generated_code():
+    arguments = transposing_reshape, None, normal(1, 3, 5, 4), normal(2, 3, 4)
+    assert fr.explain(*arguments, backend="fused").loops[0].compiled[0]
+    assert_close(fr.unroll(*arguments, backend="fused"), fr.unroll(*arguments, **ORACLE))
+
+
+def test_a_reshape_that_also_transposes_means_scan_without_a_compiler(no_compiler):
+    arguments = transposing_reshape, None, normal(1, 3, 6, 4), normal(2, 3, 4)
+    assert "reshape[dimensions]" in fr.explain(*arguments, backend="fused").reasons[0]
     assert_close(fr.unroll(*arguments), fr.unroll(*arguments, **ORACLE))
 
 
