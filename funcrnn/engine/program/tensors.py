@@ -2,7 +2,7 @@
 
 A `Nest` runs its stores at every point of its axes, as in `y[b, j] = add over k of h[b, k] * u[k, j]`. That one form
 gives maps, reductions, products, gathers and scatters. `Repeat`, `While` and `Branch` put nests in order.
-The number of steps, `STEPS`, is known only when the program runs. `tests/engine/oracles/` states the meaning.
+The number of steps, `STEPS`, is known only when the program runs. `tensors_oracle.py` states the meaning in NumPy.
 """
 
 from __future__ import annotations

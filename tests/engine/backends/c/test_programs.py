@@ -11,9 +11,9 @@ from jax import lax
 import funcrnn as fr
 from funcrnn.engine.backends import c
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program import tensors_oracle
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL
 from tests.engine.backends.c.steps import in_xla
-from tests.engine.oracles import tensors_oracle
 from tests.support import assert_close
 
 STEPS = SNAPSHOT_INTERVAL + 2

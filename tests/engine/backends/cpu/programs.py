@@ -7,7 +7,7 @@ import numpy as np
 from funcrnn.engine.backends import cpu
 from funcrnn.engine.backends.cpu.tuning import Tuning
 from funcrnn.engine.program import rows as ir
-from tests.engine.oracles import rows_oracle
+from funcrnn.engine.program import rows_oracle
 from tests.support import assert_close
 
 FLOAT32, FLOAT64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)

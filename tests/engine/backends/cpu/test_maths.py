@@ -13,8 +13,8 @@ from funcrnn.engine.backends import cpu
 from funcrnn.engine.backends.cpu import library
 from funcrnn.engine.backends.cpu.translate import Translation
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program import rows_oracle
 from tests.engine.backends.cpu.programs import BOOL, FLOAT32, FLOAT64, NARROW, compiled
-from tests.engine.oracles import rows_oracle
 
 pytestmark = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 

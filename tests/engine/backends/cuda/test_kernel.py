@@ -8,10 +8,10 @@ from funcrnn.engine.backends.cuda.device import H100
 from funcrnn.engine.backends.cuda.lanes import Lanes
 from funcrnn.engine.backends.cuda.layout import RING_TURNS, KernelLayout, Team
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program import rows_oracle
 from tests.engine.backends.cuda import programs
 from tests.engine.backends.cuda.emulator import emulate
 from tests.engine.backends.cuda.programs import BFLOAT16, Builder, matrices_of
-from tests.engine.oracles import rows_oracle
 from tests.support import assert_close
 
 TF32, MASKED = {"precise": False}, {"masked": True}

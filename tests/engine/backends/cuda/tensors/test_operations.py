@@ -6,8 +6,8 @@ import pytest
 
 from funcrnn.engine.backends.cuda import tensors
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program import tensors_oracle
 from tests.engine.backends.cuda.tensors.harness import general_kernels
-from tests.engine.oracles import tensors_oracle
 
 pytestmark = pytest.mark.usefixtures("machine", "compiler", "float64")
 SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
