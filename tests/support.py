@@ -50,7 +50,8 @@ def assert_close(actual, expected, tolerance=2e-5, *, scale=None):
     """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, got), want in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
-        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        wide = np.complex128 if np.iscomplexobj(got) or np.iscomplexobj(want) else np.float64
+        got, want = np.asarray(got, wide), np.asarray(want, wide)
         where = jax.tree_util.keystr(path)
         assert got.shape == want.shape, where
         bound = tolerance * np.abs(want[np.isfinite(want)]).max(initial=scale or 0)

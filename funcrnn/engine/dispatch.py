@@ -16,6 +16,7 @@ from funcrnn.engine import worth
 from funcrnn.engine.autodiff.derivative import Derivative
 from funcrnn.engine.backends import c, cpu
 from funcrnn.engine.backends.chunks import in_chunks
+from funcrnn.engine.backends.cpu import products
 from funcrnn.engine.backends.hoisted import HoistedScan
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.lower.rows import analysis, call
@@ -24,6 +25,7 @@ from funcrnn.engine.lower.tensors.loop import Backend, TensorLowering
 from funcrnn.engine.lower.tensors.placement import first_obstacle, large_states
 from funcrnn.engine.lower.tensors.rules.control import differs_from_cpu
 from funcrnn.engine.lower.unfit import Unfit, at_line
+from funcrnn.engine.trace.all_steps import Multiply
 from funcrnn.engine.trace.graph import StepGraph
 from funcrnn.engine.trace.jaxprs import ClosesOverTracer, inner_nodes
 from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, under_maps
@@ -223,12 +225,15 @@ def _compiled(loop: Loop) -> Choice:
         compiled.build()
     except c.CompilerError as error:
         raise Unfit(_warn_once(str(error)) if loop.backend == "auto" else str(error)) from None
-    return _on_tensors(loop, levels, lowering, compiled)
+    return _on_tensors(loop, levels, lowering, compiled, products.multiply)
 
 
-def _on_tensors(loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend) -> Choice:
+def _on_tensors(
+    loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend, multiply: Multiply | None = None
+) -> Choice:
     at_once = loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
-    run = around_mapped(loop, levels, in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled)))
+    run = in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled, multiply))
+    run = around_mapped(loop, levels, run)
     if loop.active is not None and loop.unwritten:
         run = _after_filling(loop, run)
     return Choice("fused", None, run, compiled=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +15,15 @@ from funcrnn.engine.trace.jaxprs import inner_nodes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.sums import SumPlan, widened
 
+Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
+"""A backend's own `dot_general(a, b, dimension_numbers)`, at the operands' full precision. It gives None to decline."""
+
 
 class AllSteps:
     """The values of a step at every step, computed on demand from the loop's operands and from what the loop gave."""
 
-    def __init__(self, loop: Loop, operands: Sequence[Any]) -> None:
-        self._graph, self._loop = loop.body, loop
+    def __init__(self, loop: Loop, operands: Sequence[Any], multiply: Multiply | None = None) -> None:
+        self._graph, self._loop, self._multiply = loop.body, loop, multiply
         # Without a loop to feed, values stay in the caller's layout and nothing is transposed.
         self._time_axis = 0 if loop.carries else max((*loop.x_axes, 0))
         constants, _, xs = loop.split_operands(list(zip(loop.body.inputs, operands, strict=True)))
@@ -53,11 +56,27 @@ class AllSteps:
         arrays, axes = self._operands(node)
         if all(axis is None for axis in axes):
             results, out_axes = node.apply(*arrays), [None] * len(node.outputs)
+        elif node.name == "dot_general" and None in axes and (own := self._with_fixed(node, arrays, axes)):
+            results, out_axes = [typed_like(own[0], node.outputs[0].aval)], [own[1]]
         else:
             out_axes = [self._axis_for(var) for var in node.outputs]
             results = _at_every_step(node, arrays, axes, out_axes)
         for var, result, axis in zip(node.outputs, results, out_axes, strict=True):
             self._values.setdefault(var, (result, axis))
+
+    def _with_fixed(self, node: GraphNode, arrays: list[Any], times: list[int | None]) -> tuple[jax.Array, int] | None:
+        """The backend's product with an operand that is the same at every step, and its time axis."""
+        (summed, batch), side = _with_time(node, times), int(times[0] is None)
+        if (result := self._own_product(node, arrays, (summed, batch))) is None:
+            return None
+        first = len(node.inputs[0].shape) - len(summed[0]) if side else len(batch[0])
+        return result, first + sum(i not in (*summed[side], *batch[side]) for i in range(times[side] or 0))
+
+    def _own_product(self, node: GraphNode, arrays: list[Any], numbers: Any) -> jax.Array | None:
+        plain = all(isinstance(part, jax.lax.Precision) for part in jax.tree.leaves(node.params["precision"]))
+        if self._multiply is None or not plain or any(var.dtype != node.outputs[0].dtype for var in node.inputs):
+            return None
+        return self._multiply(jnp.asarray(arrays[0]), jnp.asarray(arrays[1]), numbers)
 
     def _operands(self, node: GraphNode) -> tuple[list[Any], list[int | None]]:
         axes = [None if self.get(var)[1] is None else self._axis_for(var) for var in node.inputs]
@@ -91,12 +110,11 @@ class AllSteps:
     def _total_product(self, node: GraphNode) -> jax.Array:
         """One product that contracts time too."""
         arrays, times = self._operands(node)
-        summed, batch = (
-            [tuple(i + (i >= (time or 0)) for i in axes) for axes, time in zip(pair, times, strict=True)]
-            for pair in node.params["dimension_numbers"]
-        )
+        summed, batch = _with_time(node, times)
         pairs = sorted([tuple(times), *zip(*summed, strict=True)])
         numbers, dtype = (tuple(zip(*pairs, strict=True)), tuple(batch)), widened(node.outputs[0].dtype)
+        if (own := self._own_product(node, arrays, numbers)) is not None:
+            return own
         return node.apply(*arrays, dimension_numbers=numbers, preferred_element_type=dtype)[0]
 
     def _total_scatter(self, node: GraphNode) -> jax.Array:
@@ -121,6 +139,14 @@ class AllSteps:
             return total + results[node.outputs.index(term)].astype(total.dtype), None
 
         return jax.lax.scan(add, zeros(term.aval).astype(accumulator_dtype(term.dtype)), changing)[0]
+
+
+def _with_time(product: GraphNode, times: Sequence[int | None]) -> list[list[tuple[int, ...]]]:
+    """The product's dimension numbers, for operands that have gained these axes."""
+    return [
+        [tuple(i + (time is not None and i >= time) for i in axes) for axes, time in zip(pair, times, strict=True)]
+        for pair in product.params["dimension_numbers"]
+    ]
 
 
 def _at_every_step(

@@ -15,7 +15,7 @@ from funcrnn.engine.lower.tensors.tensor import Tensor, Value, filled, flat, map
 from funcrnn.engine.lower.tensors.types import parts_of, put_together, taken_apart
 from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.trace.all_steps import AllSteps
+from funcrnn.engine.trace.all_steps import AllSteps, Multiply
 from funcrnn.engine.trace.avals import typed_like, zeros
 from funcrnn.engine.trace.graph import Var
 from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop, split
@@ -133,9 +133,9 @@ class TensorLowering:
         with self._b.block(lambda body: ir.Repeat(i, left, body, reverse, most=SNAPSHOT_INTERVAL)):
             yield ir.Index.of(i), start.plus(ir.Index.of(i))
 
-    def run(self, backend: Backend, loop: Loop, *operands: Any) -> list[Any]:
+    def run(self, backend: Backend, multiply: Multiply | None, loop: Loop, *operands: Any) -> list[Any]:
         """Runs `self.loop`, or the same with fewer steps."""
-        values, cut, totalled = AllSteps(loop, operands), self.split, self._placement.totalled
+        values, cut, totalled = AllSteps(loop, operands, multiply), self.split, self._placement.totalled
         arrays = [
             *map(values.once, cut.fixed),
             *loop.split_operands(operands)[1],
