@@ -75,7 +75,9 @@ class Quantized:
     def __len__(self) -> int:
         return self.shape[0]
 
-    __getitem__, __neg__, __abs__, __pow__ = map(_on_array, (operator.getitem, operator.neg, abs, pow))
+    # In one `map`, the overloads of these would take pyright minutes.
+    __getitem__, __pow__ = _on_array(operator.getitem), _on_array(operator.pow)
+    __neg__, __abs__ = _on_array(operator.neg), _on_array(operator.abs)
     _ARITHMETIC = operator.matmul, operator.add, operator.sub, operator.mul, operator.truediv
     __matmul__, __add__, __sub__, __mul__, __truediv__ = map(_on_array, _ARITHMETIC)
     __rmatmul__, __radd__, __rsub__, __rmul__, __rtruediv__ = (_on_array(f, reflected=True) for f in _ARITHMETIC)
