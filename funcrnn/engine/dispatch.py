@@ -123,6 +123,11 @@ def describe(loop: Loop | str, platform: str, obstacle: str | None) -> Paths:
     """A string is the reason why there is no loop, but a bare scan."""
     if isinstance(loop, str):
         return Paths("scan", "scan", loop, loop)
+    with loop.keeping_types():
+        return _paths(loop, platform, obstacle)
+
+
+def _paths(loop: Loop, platform: str, obstacle: str | None) -> Paths:
     forward = choose(loop, platform, obstacle)
     try:
         derivative = differentiate(loop, [var.is_inexact for var in loop.body.inputs], platform)

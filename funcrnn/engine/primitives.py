@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,15 @@ tangent_p = jex.Primitive("funcrnn_tangent_loop")
 tangent_p.multiple_results = True
 
 
+def _keeping_types(rule: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(rule)
+    def kept(*arguments: Any, **params: Any) -> Any:
+        with (params["loop"] if "loop" in params else params["derivative"].loop).keeping_types():
+            return rule(*arguments, **params)
+
+    return kept
+
+
 @dataclasses.dataclass(frozen=True)
 class _ByValue:
     fingerprint: Hashable
@@ -55,6 +64,7 @@ def _compiled(key: _ByValue) -> FlatFunction:
 
 
 @loop_p.def_impl
+@_keeping_types
 def _run_eagerly(*operands: Any, loop: Loop) -> Sequence[Any]:
     # Keyed on what the step computes: a bare function is traced anew at each call, since its closure may have changed.
     with jax.disable_jit(False):
@@ -66,6 +76,7 @@ def _loop_types(*_: Any, loop: Loop) -> tuple[list[Any], frozenset[Any]]:
     return loop.result_avals(), loop.body.effects
 
 
+@_keeping_types
 def _lower(platform: str, ctx: Any, *operands: Any, loop: Loop) -> Any:
     path = dispatch.choose(loop, platform, _obstacle(ctx.module_context))
     if loop.backend in dispatch.NATIVE and path.name not in ("fused", "batched"):
@@ -109,6 +120,7 @@ def _zero(primal: Any) -> ad.Zero:
     return ad.Zero(jax.typeof(primal).to_tangent_aval())
 
 
+@_keeping_types
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
     if loop.reverse_mode is None:
         return _jvp_of(_on_scan(loop), primals, tangents)
@@ -128,6 +140,7 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     return results, [next(moved) if on else _zero(r) for r, on in zip(results, derivative.inexact, strict=True)]
 
 
+@_keeping_types
 def _loop_transpose(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
     """For `jax.linear_transpose` of a linear loop, such as a backward one."""
     linear = {i: zeros(operand.aval) for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)}
@@ -159,6 +172,7 @@ def _mapped_by_jax(function: FlatFunction, operands: Sequence[Any], level: Mappe
     return results, [0] * len(results)
 
 
+@_keeping_types
 def _loop_batch(operands: Sequence[Any], axes: Sequence[int | None], *, loop: Loop) -> tuple[list[Any], list[int]]:
     operands, level = _outermost_map(operands, axes)
     if _is_sharded(operands, level):
@@ -191,6 +205,7 @@ def _split_tangent_operands(derivative: Derivative, items: Sequence[Any]) -> lis
 
 
 @tangent_p.def_impl
+@_keeping_types
 def _tangents(*operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]) -> Sequence[Any]:
     def unmapped(*operands: Any) -> list[Any]:
         primals, _, moving = _split_tangent_operands(derivative, operands)
@@ -214,6 +229,7 @@ def _tangent_types(*_: Any, derivative: Derivative, maps: tuple[Mapped, ...]) ->
     return pick(dataclasses.replace(derivative.loop, maps=maps).result_avals(), derivative.inexact)
 
 
+@_keeping_types
 def _tangent_batch(
     operands: Sequence[Any], axes: Sequence[int | None], *, derivative: Derivative, maps: tuple[Mapped, ...]
 ) -> tuple[list[Any], list[int]]:
@@ -224,6 +240,7 @@ def _tangent_batch(
     return results, [0] * len(results)
 
 
+@_keeping_types
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]
 ) -> list[Any]:
@@ -264,9 +281,9 @@ def _transpose(
     return [*[None] * (len(operands) - len(tangents)), *gradients]
 
 
-mlir.register_lowering(tangent_p, mlir.lower_fun(_tangents))
-ad.primitive_jvps[tangent_p] = lambda primals, tangents, **params: _jvp_of(
-    functools.partial(_tangents, **params), primals, tangents
+mlir.register_lowering(tangent_p, _keeping_types(mlir.lower_fun(_tangents)))
+ad.primitive_jvps[tangent_p] = _keeping_types(
+    lambda primals, tangents, **params: _jvp_of(functools.partial(_tangents, **params), primals, tangents)
 )
 ad.primitive_transposes[tangent_p] = _transpose
 batching.primitive_batchers[tangent_p] = _tangent_batch

@@ -97,7 +97,8 @@ def _loop_of(node: GraphNode, backend: str, platform: str) -> Loop | str:
     if not node.params["length"]:
         return EMPTY
     loop = _as_loop(node, backend)
-    return (backend == "auto" and platform == "cpu" and dispatch.why_plain_scan(loop)) or loop
+    with loop.keeping_types():
+        return (backend == "auto" and platform == "cpu" and dispatch.why_plain_scan(loop)) or loop
 
 
 def _as_loop(node: GraphNode, backend: str) -> Loop:

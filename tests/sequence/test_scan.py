@@ -255,6 +255,26 @@ def test_float64(float64):
     assert_close(program(COMPILED), program(lax.scan), 1e-14)
 
 
+def with_a_64_bit_clock(scan, xs):
+    def step(time, x):
+        return time + x.astype(jnp.float64) * 1e-9, ((time - 1) * 1e9).astype(jnp.float32)
+
+    with jax.enable_x64():
+        return scan(step, jnp.ones(3, jnp.float64), xs)[1]
+
+
+@cases(
+    {
+        "plain": lambda scan: with_a_64_bit_clock(scan, XS),
+        "grad": lambda scan: jax.grad(lambda xs: with_a_64_bit_clock(scan, xs).sum())(XS),
+        "jvp": lambda scan: jax.jvp(jax.jit(functools.partial(with_a_64_bit_clock, scan)), (XS,), (XS,)),
+        "vmap": lambda scan: jax.vmap(jax.jit(functools.partial(with_a_64_bit_clock, scan)))(np.stack([XS, -XS])),
+    }
+)
+def test_float64_in_one_part_of_a_program(program):
+    assert_same(lambda scan: jax.jit(lambda: program(scan))(), COMPILED)
+
+
 def test_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         step = lambda h, x: (lax.cumsum(h * x) / 2 + lax.sort(h), lax.argmax(h, 0, "int32"))  # noqa: E731

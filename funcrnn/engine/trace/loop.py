@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,6 +18,7 @@ from funcrnn.engine.trace.reach import reachable
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
 SNAPSHOT_INTERVAL = 16
+_WIDE_TYPES = frozenset({"int64", "uint64", "float64", "complex128"})
 
 
 class Mapped(NamedTuple):
@@ -106,6 +108,16 @@ class Loop:
     def varying(self) -> set[Var]:
         """The values that change from step to step."""
         return self.carried | self.body.downstream(self.xs)
+
+    def keeping_types(self) -> contextlib.AbstractContextManager[Any]:
+        """For work on a step that was traced under a `jax.enable_x64` which has ended since."""
+        return jax.enable_x64(True) if self._has_wide_types else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _has_wide_types(self) -> bool:
+        nodes = (inner for node in self.body.nodes for inner in (node, *jaxprs.inner_nodes(node)))
+        values = (*self.body.inputs, *self.body.outputs, *(v for node in nodes for v in (*node.inputs, *node.outputs)))
+        return any(getattr(getattr(var.aval, "dtype", None), "name", None) in _WIDE_TYPES for var in values)
 
     def reached(self, starts: Iterable[Var], passes: Callable[[Var], bool] = lambda _: True) -> list[bool]:
         """The operands that the starts reach at some step, by way of the values that `passes` accepts."""
