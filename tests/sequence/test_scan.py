@@ -275,6 +275,15 @@ def test_float64_in_one_part_of_a_program(program):
     assert_same(lambda scan: jax.jit(lambda: program(scan))(), COMPILED)
 
 
+def test_each_draw_keeps_the_threefry_setting_that_it_was_traced_under():
+    def draws(key):
+        with jax.threefry_partitionable(False):
+            older = jax.random.split(key)[0], jax.random.uniform(key, (3,)), jax.random.gamma(key, 2.0)
+        return older[0], (*older[1:], jax.random.uniform(key, (3,)))
+
+    assert_same(lambda scan: scan(lambda key, _: draws(key), jax.random.key(0), length=T), COMPILED)
+
+
 def test_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         step = lambda h, x: (lax.cumsum(h * x) / 2 + lax.sort(h), lax.argmax(h, 0, "int32"))  # noqa: E731

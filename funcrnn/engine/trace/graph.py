@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 
 from funcrnn.engine.trace.operations import full_name
@@ -42,7 +44,10 @@ class Var:
 
 @dataclass(frozen=True, eq=False)
 class GraphNode:
-    """One equation. `source_info` is JAX's: its `traceback` leads to the user's line."""
+    """One equation. `source_info` is JAX's: its `traceback` leads to the user's line.
+
+    `partitionable` is the `jax.threefry_partitionable` under which a random operation was traced. It changes the draws.
+    """
 
     primitive: jex.Primitive
     params: Mapping[str, Any]
@@ -50,15 +55,20 @@ class GraphNode:
     outputs: tuple[Var, ...]
     effects: frozenset[Any] = frozenset()
     source_info: Any = None
+    partitionable: bool | None = None
 
     @functools.cached_property
     def name(self) -> str:
         return full_name(self.primitive.name, self.params)
 
+    def as_traced(self) -> contextlib.AbstractContextManager[Any]:
+        unset = self.partitionable is None
+        return contextlib.nullcontext() if unset else jax.threefry_partitionable(self.partitionable)
+
     def apply(self, *arguments: Any, **changes: Any) -> list[Any]:
         from jax.extend.source_info_util import user_context  # on first use: `jax.extend` is slow to import
 
-        with user_context(getattr(self.source_info, "traceback", None)):
+        with user_context(getattr(self.source_info, "traceback", None)), self.as_traced():
             results = self.primitive.bind(*arguments, **self.primitive.get_bind_params({**self.params, **changes}))
         return list(results) if self.primitive.multiple_results else [results]
 

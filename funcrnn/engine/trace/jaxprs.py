@@ -69,7 +69,7 @@ def fingerprint(graph: StepGraph) -> Hashable:
     def names(variables: Iterable[Var]) -> Hashable:
         return tuple(number[v] if v in number else (v.aval, frozen(v.constant)) for v in variables)
 
-    nodes = tuple((node.primitive, frozen(dict(node.params)), names(node.inputs)) for node in graph.nodes)
+    nodes = tuple((operation_of(node), names(node.inputs)) for node in graph.nodes)
     return tuple(var.aval for var in graph.inputs), nodes, names(graph.outputs)
 
 
@@ -131,8 +131,9 @@ def _inline(
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
         effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
         effects |= _UNDECLARED_EFFECTS & {eqn.primitive.name}
+        partitionable = eqn.ctx.threefry_partitionable if eqn.primitive.name.startswith("random_") else None
         # JAX caches the bodies of calls, so their own tracebacks lead to whoever called them first.
-        node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info)
+        node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info, partitionable)
         known.update(zip(eqn.outvars, _append(nodes, node, calls), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -164,9 +165,14 @@ def _without_repeats(nodes: Sequence[GraphNode], outputs: Sequence[Var]) -> tupl
     same: dict[Var, Var] = {}
     for node in (_reading(node, same) for node in nodes):
         names = tuple(var if var.constant is None else (var.aval, frozen(var.constant)) for var in node.inputs)
-        key = node if node.effects else (node.primitive, frozen(dict(node.params)), names)
+        key = node if node.effects else (operation_of(node), names)
         same.update(zip(node.outputs, first.setdefault(key, node).outputs, strict=True))
     return list(first.values()), [same.get(var, var) for var in outputs]
+
+
+def operation_of(node: GraphNode) -> Hashable:
+    """What a node does to its operands, in a form that compares by value."""
+    return node.primitive, frozen(dict(node.params)), node.partitionable
 
 
 def frozen(value: Any) -> Hashable:

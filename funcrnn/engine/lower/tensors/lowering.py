@@ -17,7 +17,7 @@ from funcrnn.engine.lower.tensors.rules import control
 from funcrnn.engine.lower.tensors.tensor import Tensor, Value, apply, filled, flat, mapped
 from funcrnn.engine.lower.tensors.types import NARROW_FLOATS, parts_of, taken_apart
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
-from funcrnn.engine.trace.jaxprs import frozen, opened, trace
+from funcrnn.engine.trace.jaxprs import opened, operation_of, trace
 from funcrnn.engine.trace.loop import split
 from funcrnn.engine.trace.operations import EXACT
 
@@ -78,7 +78,7 @@ class GraphLowering(Builder):
     ) -> list[Value]:
         tensors = flat(operands)
         types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)
-        key = rewrite, node.name, frozen(dict(node.params)), types, tuple(map(len, operands)), node.outputs[0].dtype
+        key = rewrite, operation_of(node), types, tuple(map(len, operands)), node.outputs[0].dtype
         if key not in self._rewritten:
 
             def function(*arrays: jax.Array) -> list[jax.Array]:

@@ -35,11 +35,14 @@ def _counters(node: GraphNode) -> list[Array]:
     return [zeros, sum((jax.lax.broadcasted_iota(np.uint32, shape, i) * by for i, by in enumerate(strides)), zeros)]
 
 
-def _for_each_key(name: str, key: Sequence[Array], *arrays: Array, settings: Sequence[Any] = ()) -> Array:
+def _for_each_key(
+    node: GraphNode, name: str, key: Sequence[Array], *arrays: Array, settings: Sequence[str] = ()
+) -> Array:
     from jax.extend.random import threefry_prng_impl  # on first use: `jax.extend` is slow to import
 
     def on_one_key(first: Array, second: Array, *rest: Array) -> Array:
-        return getattr(threefry_prng_impl, name)(jnp.stack([first, second]), *rest, *settings)
+        with node.as_traced():
+            return getattr(threefry_prng_impl, name)(jnp.stack([first, second]), *rest, *map(node.params.get, settings))
 
     function, words = on_one_key, jnp.broadcast_arrays(*key, *arrays)
     for _ in words[0].shape:
@@ -60,10 +63,8 @@ ON_KEYS: dict[str, Callable[..., Any]] = {
     "random_wrap": lambda _, data: _words(data),
     "random_unwrap": lambda _, key: jnp.stack(key, -1),
     "random_clone": lambda _, key: key,
-    "random_split": lambda node, key: _words(_for_each_key("split", key, settings=[node.params["shape"]])),
-    "random_fold_in": lambda _, key, data: _words(_for_each_key("fold_in", key, data)),
-    "random_bits": lambda node, key: _for_each_key(
-        "random_bits", key, settings=[node.params["bit_width"], node.params["shape"]]
-    ),
+    "random_split": lambda node, key: _words(_for_each_key(node, "split", key, settings=["shape"])),
+    "random_fold_in": lambda node, key, data: _words(_for_each_key(node, "fold_in", key, data)),
+    "random_bits": lambda node, key: _for_each_key(node, "random_bits", key, settings=["bit_width", "shape"]),
     "gather": _gather,
 }
