@@ -67,9 +67,12 @@ class AllSteps:
     def _with_fixed(self, node: GraphNode, arrays: list[Any], times: list[int | None]) -> tuple[jax.Array, int] | None:
         """The backend's product with an operand that is the same at every step, and its time axis."""
         (summed, batch), side = _with_time(node, times), int(times[0] is None)
-        if (result := self._own_product(node, arrays, (summed, batch))) is None:
+        order = slice(None, None, -1 if side else 1)  # The steps go on the left, whose rows a backend reads in place.
+        if (result := self._own_product(node, arrays[order], (summed[order], batch[order]))) is None:
             return None
-        first = len(node.inputs[0].shape) - len(summed[0]) if side else len(batch[0])
+        first, free = len(batch[0]), len(node.inputs[0].shape) - len(summed[0]) - len(batch[0])
+        if side:
+            result, first = jnp.moveaxis(result, range(-free, 0), range(first, first + free)), first + free
         return result, first + sum(i not in (*summed[side], *batch[side]) for i in range(times[side] or 0))
 
     def _own_product(self, node: GraphNode, arrays: list[Any], numbers: Any) -> jax.Array | None:
