@@ -165,6 +165,8 @@ def test_it_equals_the_bare_scan(name):
     def run(**options):
         return jit(lambda *arguments: CASES[name](*arguments, **options), options)(*operands())
 
+    if name == "a_derivative_rule_that_closes_over_a_tracer" and jax.__version_info__ >= (0, 12, 2):
+        pytest.skip("later versions of `lax.scan` refuse it too")
     expected = run(**ORACLE)
     for backend in ("auto", "hoisted"):
         assert_close(run(backend=backend), expected)

@@ -100,4 +100,4 @@ def apply(operation: str, dtype: np.dtype, *arguments: np.ndarray) -> Any:
         functools.partial(casts[operation], new_dtype=dtype) if operation in casts else getattr(jax.lax, operation)
     )
     with jax.enable_x64(), jax.ensure_compile_time_eval():
-        return function(*np.broadcast_arrays(*arguments))
+        return function(*map(jnp.asarray, np.broadcast_arrays(*arguments)))  # JAX leaves casts of NumPy's to NumPy

@@ -68,5 +68,7 @@ def test_operations(type_name):
         if buffer.dtype.kind == "f":
             tolerance = 200 * np.finfo(buffer.dtype).eps * (buffer.name[:-1] in (*ir.FUNCTIONS, "div"))
             right = np.isclose(actual, expected[buffer], tolerance, tolerance, equal_nan=True)
+        if buffer.name == "digamma_":  # At this pole JAX gives NaN or an infinity, depending on its version.
+            right = np.where(a == 0, np.isnan(actual), right)
         wrong[buffer.name] = [(a[i], b[i], actual[i], expected[buffer][i]) for i in np.flatnonzero(~right)[:2]]
     assert not {name: found for name, found in wrong.items() if found}
