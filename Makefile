@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLists.txt)
 DEMO_STEPS ?= 400
+NOTEBOOKS ?= notebooks/*.ipynb
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 OLDEST_TESTS ?= tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
@@ -17,7 +18,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) 
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: cortex-m export-check arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test lint docs package-check clean
+.PHONY: cortex-m export-check arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test test-all lint docs package-check clean
 
 demo: $(VENV)/.package
 	@echo "Training an LSTM for $(DEMO_STEPS) steps to guess the next character of Python's help pages. A lower loss is better."
@@ -26,9 +27,10 @@ demo: $(VENV)/.package
 	$(BIN)/funcrnn sample demo.safetensors --prompt 'The ' --length 300
 
 # The engine's tests have a run of their own, in which XLA compiles exactly as it does for users.
-test: $(VENV)/.group-test
-	$(PYTEST) --ignore tests/engine
-	$(PYTEST) tests/engine
+test: SAMPLE := --quick
+test test-all: $(VENV)/.group-test
+	$(PYTEST) $(SAMPLE) --ignore tests/engine
+	$(PYTEST) $(SAMPLE) tests/engine
 
 # Every dependency and extra at its lower bound, with the peers that the tests of those need.
 oldest:
@@ -55,7 +57,7 @@ docs: $(VENV)/.group-docs
 
 # `make notebooks NOTEBOOK_FLAGS=--inplace` also saves their outputs.
 notebooks: $(VENV)/.group-notebooks
-	$(BIN)/jupyter-execute --timeout=600 $(NOTEBOOK_FLAGS) notebooks/*.ipynb
+	$(BIN)/jupyter-execute --timeout=600 $(NOTEBOOK_FLAGS) $(NOTEBOOKS)
 
 package-check:
 	tests/package_check.sh $(PYTHON)

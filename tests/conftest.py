@@ -1,7 +1,9 @@
+import collections
 import functools
 import gc
 import os
 import pathlib
+import random
 import shutil
 import tempfile
 
@@ -25,6 +27,7 @@ ENGINE_TESTS = pathlib.Path(__file__).resolve().parent / "engine"
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="fail the run if any test is skipped")
+    parser.addoption("--quick", action="store_true", help="leave out most cases of the tests that are marked long")
 
 
 def pytest_configure(config):
@@ -37,6 +40,23 @@ def pytest_configure(config):
     engine_alone = all(pathlib.Path(path).resolve().is_relative_to(ENGINE_TESTS) for path in config.args)
     if jax.__version_info__ < (0, 11) and not engine_alone:
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --quick, a long test keeps a fixed quarter of its cases. If it has only one, it is left out."""
+    if not config.getoption("--quick"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("long"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    left_out = [item for name, own in cases.items() for item in random.Random(name).sample(own, _spared(len(own)))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _spared(count):
+    return count * 3 // 4 or 1
 
 
 def pytest_collection_finish():

@@ -17,9 +17,9 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.11", command: bash .ci/run }
           # The oldest JAX that we support, and the newest.
-          - { os: ubuntu-latest, python: "3.11", command: make test JAX=0.10.0 }
+          - { os: ubuntu-latest, python: "3.11", command: make test-all notebooks JAX=0.10.0 }
           - { os: ubuntu-latest, python: "3.11", command: make oldest }
-          - { os: ubuntu-latest, python: "3.13", command: make test }
+          - { os: ubuntu-latest, python: "3.13", command: make test-all }
           - { os: ubuntu-latest, python: "3.12", command: make package-check sanitize }
           - { os: ubuntu-24.04-arm, python: "3.13", command: make test }
           - { os: macos-latest, python: "3.13", command: make test }

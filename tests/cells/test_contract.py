@@ -23,11 +23,13 @@ def test_its_repr_is_a_call_that_makes_an_equal_cell(cell):
     assert dataclasses.replace(cell, bias=not cell.bias) != cell
 
 
+@pytest.mark.long
 @each([cell for cell in CELLS if cell.has_backward])
 def test_the_handwritten_pass_is_the_derivative(cell):
     check_gradients(cell, *example(cell))
 
 
+@pytest.mark.long
 @each([cell for cell in CELLS if not isinstance(cell, fr.conv_lstm)])
 def test_the_fused_loop_equals_plain_autodiff(cell):
     arguments = example(cell)

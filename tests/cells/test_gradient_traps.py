@@ -22,6 +22,7 @@ def test_a_gain_past_the_bound_has_the_value_and_the_gradient_of_one_at_the_boun
     assert (abs(actual[1]) > 1e-2).all()
 
 
+@pytest.mark.long
 @each(
     [
         fr.lstm(4, layer_norm=True),

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import funcrnn as fr
 from tests.cells.catalog import FAMILY, each
 
 
+@pytest.mark.long
 @each(FAMILY)
 def test_it_learns_to_remember(cell):
     model = fr.stack(dataclasses.replace(cell, size=12), fr.affine(1))

@@ -14,6 +14,7 @@ MASK = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
 RESETS = np.array([[0, 1, 0, 0, 0], [0, 0, 1, 0, 0], [1, 0, 0, 0, 1]], bool)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cell", "options"),
     [

@@ -41,6 +41,7 @@ def test_it_learns_a_text_and_writes_it_back(run):
     assert written == (0, TEXT[:300] + "\n", "")
 
 
+@pytest.mark.long
 def test_a_mixing_layer_learns_it_in_residual_blocks(run):
     assert run("train", "text", *TINY, "--cell", "gated_delta_net", "--steps", 60, "--dropout", 0.01)[0] == 0
     assert list(fr.load("model.safetensors").params["block_0"]) == ["gated_delta_net_0", "rms_norm_0"]
@@ -61,6 +62,7 @@ def test_the_last_line_is_the_loss_on_the_last_tenth(run):
     assert float(out.split()[-2]) == pytest.approx(torch.nn.CrossEntropyLoss()(logits, tokens[1:]).item(), abs=6e-4)
 
 
+@pytest.mark.long
 def test_with_no_file_it_reads_pythons_help(run):
     assert run("train", *TINY, "--cell", "gru", "--layers", 2, "--steps", 1, "--batch-size", 256)[0] == 0
     saved = fr.load("model.safetensors")
@@ -77,6 +79,7 @@ cli.main(sys.argv[1:])
 """
 
 
+@pytest.mark.long
 def test_resuming_after_kill_9_ends_bit_for_bit_where_an_unbroken_run_does(run):
     flags = ["train", "text", *TINY, "--steps", "40", "--dropout", "0.1", "--save-every", "7", "--validate-every", "5"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

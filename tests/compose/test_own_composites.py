@@ -84,6 +84,7 @@ def test_a_layer_that_runs_its_member_over_time_is_wrapped_as_a_stack_is(name):
     assert_close(*jax.jit(lambda: [outputs(layer, params, key=KEY) for layer in (own, built_in)])())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.parametrize("kind", [Undeclared, Entered, EnteredInward])
 def test_every_wrapper_acts_on_a_cell_of_ones_own(kind, name):

@@ -69,6 +69,7 @@ def test_logarithms_such_as_mambas_decay_rates_are_not_rounded():
     assert isinstance(small["analog"], Quantized)
 
 
+@pytest.mark.long
 @each([dataclasses.replace(cell, size=32) for cell in FAMILY if not isinstance(cell, fr.conv_lstm)])
 def test_a_cell_runs_as_with_the_rounded_weights(cell):
     xs = normal(0, 2, 3, 32)
@@ -79,6 +80,7 @@ def test_a_cell_runs_as_with_the_rounded_weights(cell):
     assert_close(y, ys[:, 0])
 
 
+@pytest.mark.long
 def test_a_whole_model_runs_with_masks_and_noise(backend):
     layer = fr.stack(fr.embedding(40, 32), fr.recurrent_dropout(fr.gru(32, reset="before"), 0.2), fr.affine(40))
     tokens = jnp.arange(12).reshape(3, 4)

@@ -160,6 +160,7 @@ def a_derivative_rule_that_closes_over_a_tracer(p, xs, h, **options):
     return jax.grad(lambda p: fr.unroll(lambda p, x, h: twice(recur(p, x, spike(h))), p, xs, h, **options)[0].sum())(p)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_it_equals_the_bare_scan(name):
     def run(**options):

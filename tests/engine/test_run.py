@@ -30,6 +30,7 @@ DEEP = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", DEEP)
 def test_a_step_deeper_than_pythons_stack_has_a_gradient(name):
     step = repeated(DEEP[name], 1000)

@@ -77,6 +77,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformation_equals_that_of_the_bare_scan(name, params):
     def transformed(**options):
@@ -151,6 +152,7 @@ def test_a_step_may_close_over_tracers(backend):
     assert_close(gradient(backend=backend), gradient(**ORACLE))
 
 
+@pytest.mark.long
 @two_devices
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map_with_replicated_parameters_and_no_state(params, backend, check_vma):

@@ -32,6 +32,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_onnxruntime_runs_an_export_as_we_do(name, ragged):

@@ -252,6 +252,7 @@ def fuzzed(form, content, rng):
     return zipped(members | {name: fuzzed("tfjs" if form == "keras" else "", members[name], rng)}, zipfile.ZIP_STORED)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "h5"])
 def test_a_fuzzed_file_loads_or_gets_one_line(form, sound, path):

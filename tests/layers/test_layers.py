@@ -49,6 +49,7 @@ def test_values_follow_the_formula(layer, xs, formula):
         assert_close(jax.jit(layer.step)(params, xs), (formula(params), None))
 
 
+@pytest.mark.long
 @each_case
 def test_the_handwritten_pass_is_the_derivative(layer, xs, formula):
     assert layer.has_backward

@@ -95,6 +95,7 @@ NESTED = fr.stack(
 )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", [BRANCHES, NESTED], ids=["graph", "nested"])
 def test_a_padded_row_of_a_model_equals_that_row_alone_with_its_gradients(model):
     params = random_params(model)

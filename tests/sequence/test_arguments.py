@@ -30,6 +30,7 @@ def test_lengths_masks_and_resets_may_have_any_integer_type(dtype):
         assert count(np.array([127, 0, 5], dtype), *flags).ravel().tolist() == [126, 0, 4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "raw"), [("threefry2x32", True), ("rbg", True), ("unsafe_rbg", False)])
 def test_every_kind_of_key_draws_the_same_on_every_path(kind, raw):
     def step(w, x, h, key):

@@ -16,6 +16,7 @@ def problem(layer):
     return params, randomized(d_outputs, 1), randomized(last, 2), randomized(last, 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"checkpoint": 3, "reverse": True}], ids=str)
 def test_it_equals_the_vjp_for_nested_layers(options):
     model = fr.stack(fr.bidirectional(fr.stack(fr.gru(2), fr.affine(2)), fr.lstm(2)), fr.affine(2))
@@ -33,6 +34,7 @@ def test_it_equals_the_vjp_for_nested_layers(options):
         assert jax.tree.map(jnp.shape, gradients.states) == jax.tree.map(lambda _: (2, 4, 2), state)
 
 
+@pytest.mark.long
 def test_it_composes_over_chunks_and_states_are_what_the_rest_sends_back(backend):
     model = fr.stack(fr.lstm(2), fr.elman(3))
     params, d_outputs, state, d_state = problem(model)

@@ -45,6 +45,7 @@ def test_nan_in_padding_reaches_nothing(backend):
     assert gradient.tolist() == [2, 1, 0, 0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("padding", [np.nan, 0.0])
 @pytest.mark.parametrize("options", [{}, {"checkpoint": 2, "reverse": True}], ids=str)
 def test_a_cell_that_cannot_take_zeros_has_finite_gradients(backend, padding, options):
@@ -77,6 +78,7 @@ def test_equal_sizes_hide_no_swapped_axis(backend, time_major):
         assert_close((swap(ys)[row], last[row]), fr.unroll(cell, params, xs[row], mask=mask[row], **ORACLE))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weights", ["same", "float32"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 3e-2), ("float16", 4e-3)])
 def test_16_bit_types_keep_state_and_sums_in_float32(backend, dtype, tolerance, weights):

@@ -71,6 +71,7 @@ def differentiated(loss, xs=PADDED):
     return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(W, xs, H)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("step", "reverse"), [(fussy, True), (with_penalties, False), (with_an_inner_loop, False)])
 def test_padded_steps_add_nothing(step, reverse):
     expected = differentiated(row_by_row(step, reverse))
@@ -79,6 +80,7 @@ def test_padded_steps_add_nothing(step, reverse):
         assert_close(differentiated(lambda *a, options=options: total(step, *a, **options)), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("step", "path"), [(fussy, PATHS[1]), (fussy, ORACLE), (with_penalties, PATHS[2])])
 def test_an_empty_member_of_a_vmap_adds_nothing(step, path):
     def loss(w, xs, h):
@@ -160,6 +162,7 @@ MIXING = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", MIXING)
 def test_where_rows_meet_the_result_depends_on_no_setting(where):
     model = fr.stack(lambda x: x - 2.5, cell=MIXING[where])

@@ -220,6 +220,7 @@ TRANSFORMED = {
 }
 
 
+@pytest.mark.long
 @cases(TRANSFORMED)
 def test_transformations(program):
     with jax.checking_leaks():

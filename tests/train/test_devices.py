@@ -38,6 +38,7 @@ def test_two_devices_on_ragged_batches(mesh, alone):
     assert alone.validation["loss"][1] < alone.validation["loss"][0]
 
 
+@pytest.mark.long
 def test_two_processes_stop_together_resume_and_write_one_file(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -73,6 +74,7 @@ def test_each_device_runs_the_native_loop_on_its_own_rows(mesh):
     assert all("f32[7,3]" in call and "f32[14" not in call for call in calls)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1), optax.lbfgs()], ids=["sgd", "line search"])
 def test_batches_that_do_not_divide(mesh, optimizer):
     def curve(mesh):

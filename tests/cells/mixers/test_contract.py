@@ -42,6 +42,7 @@ def test_types_need_no_implicit_promotion(layer, inputs, weights, output, state,
     assert new == last == jax.eval_shape(layer.initial_state, params, x)
 
 
+@pytest.mark.long
 @each(DEFAULTS)
 def test_a_new_layer_stays_finite_over_100_000_steps(layer):
     """Half of the steps are noise, and half one large input over and over."""
@@ -62,6 +63,7 @@ def test_packed_documents_and_pieces_equal_the_whole():
     assert_close(fr.unroll(layer, params, xs[:, :0], state), (np.zeros((3, 0, 4)), state))
 
 
+@pytest.mark.long
 def test_transformations_compose():
     layer = MIXERS[-1]
     params, xs, state = example(layer, steps=3)

@@ -27,6 +27,7 @@ def in_chunks(layer):
     return dataclasses.replace(layer, parallel=True)
 
 
+@pytest.mark.long
 @each(MIXERS)
 def test_values_and_gradients_under_masks_and_resets(layer):
     params, xs, state = example(layer)
@@ -35,6 +36,7 @@ def test_values_and_gradients_under_masks_and_resets(layer):
     assert_close(value_and_gradients(in_chunks(layer), *arguments, **options), expected, 5e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("layer", "options"),
     [

@@ -26,6 +26,7 @@ NEED_A_MESH = {"pvary", "reshard"}
 SAMPLE = {"unroll": [*range(24), 1130], "scan": range(1, 25)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family, seed", [(f, seed) for f, seeds in SAMPLE.items() for seed in seeds])
 def test_a_random_step_agrees_with_lax_scan(family, seed):
     case = generate(family, seed)

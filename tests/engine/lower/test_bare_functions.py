@@ -8,6 +8,7 @@ from tests.engine.styles import STYLES, weights
 from tests.support import ORACLE, assert_close, normal, value_and_gradients
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sizes", [(5, 4, 3, 7), (3, 3, 3, 3), (1, 2, 1, 1), (1, 3, 2, 5)], ids=str)
 @pytest.mark.parametrize("name", STYLES)
 def test_any_style_runs_fused_and_equals_the_scan(name, sizes):
@@ -18,6 +19,7 @@ def test_any_style_runs_fused_and_equals_the_scan(name, sizes):
     assert_close(value_and_gradients(step, params, xs, state, backend="fused"), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", STYLES)
 def test_any_style_takes_a_mask_on_every_path(name):
     step, params, state = STYLES[name](3, 2, 4)
@@ -42,6 +44,7 @@ UNFIT = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reason", UNFIT)
 def test_what_the_interpreter_cannot_run_needs_a_compiler_and_says_why(reason, no_compiler, monkeypatch):
     def step(p, x, h):

@@ -63,6 +63,7 @@ NOISE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", NOISE)
 def test_noise_from_any_generator_is_the_same_outside_the_loop(name):
     def step(_, seed, h):
@@ -93,6 +94,7 @@ def votes_of_many_heads(h, w):
     return sum((head > best).sum(-1) for head in heads)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("read_out", [likeliest, likeliest_in_a_branch, votes_of_many_heads])
 @pytest.mark.parametrize(("backend", "has_state"), [("fused", True), ("hoisted", True), ("auto", False)])
 def test_a_wide_read_out_is_made_for_a_few_steps_at_a_time(backend, has_state, read_out):
@@ -106,6 +108,7 @@ def test_a_wide_read_out_is_made_for_a_few_steps_at_a_time(backend, has_state, r
     assert memory.temp_size_in_bytes < 4 * split.MEMORY_BUDGET  # all steps at once would take 11 GB
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["fused", "hoisted"])
 @pytest.mark.parametrize("options", [{"reverse": True}, {"lengths": np.array([7, 3])}], ids=["reverse", "lengths"])
 def test_a_loop_in_chunks_gives_the_same_values_and_gradients(monkeypatch, backend, options):

@@ -121,6 +121,7 @@ def test_the_self_test_of_a_chaotic_model_stops_in_time(tmp_path):
     assert Built(tmp_path, *QUICK[1]).library.model_self_test() == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cells", [FAMILY[:-1], MIXERS], ids=["cells", "mixers"])
 def test_every_cell(cells, tmp_path):
     """Side by side, in one graph. `make export-check` takes them one at a time, with their options."""

@@ -296,6 +296,7 @@ MASKS = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1]], bool)
 BACKWARDS = {"go_backwards": True, **EVERY_STEP}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make",
     [

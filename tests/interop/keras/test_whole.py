@@ -38,6 +38,7 @@ def keras2(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_kerass_prediction_live_and_from_its_files(name, tmp_path):
     model, xs = made(name), MODELS[name][1]

@@ -92,6 +92,7 @@ def nodes(draw):
     return operator, attributes, draw(st.sets(st.sampled_from("BP")))
 
 
+@pytest.mark.long
 @settings(max_examples=20)
 @example(("LSTM", {"hidden_size": 4, "direction": "bidirectional", "clip": 0.5, "input_forget": 1}, set()))
 @example(("GRU", {"hidden_size": 4, "direction": "reverse", "clip": 0.5, "linear_before_reset": 1}, set()))
@@ -195,6 +196,7 @@ FIRST_STATES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("state", FIRST_STATES)
 def test_a_learned_first_state_in_pytorchs_export(state, load):

@@ -159,6 +159,7 @@ def control(x):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "family",
     [
@@ -183,6 +184,7 @@ def test_onnxruntime_computes_what_jax_does(family):
     assert_onnx_agrees(fr.interop.to_onnx(step, None, state=state, xs=XS), step, None, XS, state)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32"])
 def test_every_type_of_integer_loads_and_wraps_around(dtype):
     def step(params, x, state):

@@ -34,6 +34,7 @@ def loops(model):
     return [node.op_type for node in model.graph.node if node.op_type in ("RNN", "GRU", "LSTM", "Scan")]
 
 
+@pytest.mark.long
 @catalog.each(catalog.FAMILY + VARIANTS)
 def test_every_cell(cell):
     params, xs, state = catalog.example(cell)
@@ -94,6 +95,7 @@ MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "ragged"), [*((name, True) for name in MODELS), ("strides", False)])
 def test_whole_models_at_any_size(name, ragged):
     layer, expected = MODELS[name]

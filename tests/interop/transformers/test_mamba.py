@@ -29,6 +29,7 @@ def perturbed(kind, **settings):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "settings", "dtype", "shard"),
     [

@@ -75,6 +75,7 @@ def assert_as_in_xla(function, arguments):
     )
 
 
+@pytest.mark.long
 def test_floats(each_compiler, float64):
     assert_as_in_xla(operations, {dtype: pairs_of(awkward(dtype)) for dtype in FLOATS[:2]})
 

@@ -164,6 +164,7 @@ start, processes = context.Barrier(8), [context.Process(target=run) for _ in ran
     assert len(list(folder.glob("c/*"))) == 1
 
 
+@pytest.mark.long
 def test_a_new_process_runs_a_saved_program(folder, tmp_path, expected):
     """The serialised one needs neither a compiler nor funcrnn's cache."""
     persistent = """

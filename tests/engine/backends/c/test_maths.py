@@ -60,6 +60,7 @@ def test_no_function_is_left_out():
     assert set(ir.FUNCTIONS) - {"nextafter"} <= {*OF_ONE, *OF_TWO}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_functions(each_compiler, dtype):
     x, rng = points(dtype), np.random.default_rng(1)

@@ -27,6 +27,7 @@ def launches(machine, monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cell", "dtype", "options"),
     [

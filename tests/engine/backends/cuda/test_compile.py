@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("compiler")
 TINY = 'extern "C" __global__ void loop(float* x) { *x = %s; }'
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", [A100, H100], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("build", "width", "types"),

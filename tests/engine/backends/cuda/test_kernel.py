@@ -53,6 +53,7 @@ def tolerance_of(builder):
     return by_type[builder.stored.name] if builder.precise else 2e-3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].__name__}-{case[1]}-{case[-1].scope}")
 def test_kernel_matches_reference(machine, case):
     (device, launch), (build, width, sizes, types, options, team) = machine, case

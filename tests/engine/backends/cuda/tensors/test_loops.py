@@ -113,6 +113,7 @@ def check(name, members=0, backend="compiled", count=2, **arrangement):
     return kernels
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "members", "rows"), [("kalman", 0, 3), ("oscillators", 2, 74)])
 def test_a_thread_for_each_small_row(name, members, rows):
     for kernel in check(name, members):
@@ -123,6 +124,7 @@ def test_a_thread_for_each_small_row(name, members, rows):
         assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "backend", "count"), [("sampling", "fused", 1), ("world model", "compiled", 2)])
 def test_a_block_for_each_large_row(name, backend, count):
     """A backward pass only reads where the `argmax` was, so with "fused" it may run in the row kernel."""
@@ -131,12 +133,14 @@ def test_a_block_for_each_large_row(name, backend, count):
         assert kernel.tasks.blocks >= 2
 
 
+@pytest.mark.long
 def test_a_matrix_state_is_made_again_from_snapshots_in_scratch_memory():
     _, backward = check("matrix memory", backend="fused", blocks_only=True, shared_bytes=2048)
     assert "snapshots" in [buffer.name for buffer in backward.tasks.tiling.program.operands]
     assert backward.source.scratch_bytes > SNAPSHOT_INTERVAL * 17 * 17 * 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("blocks_only", [False, True])
 def test_loops_branches_and_scatters_inside_a_step(blocks_only):
     assert {kernel.tasks.team > 1 for kernel in check("control", blocks_only=blocks_only)} == {blocks_only}

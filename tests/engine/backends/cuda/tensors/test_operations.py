@@ -53,6 +53,7 @@ def program_for(dtype, size):
     return ir.TensorProgram(operands, tuple(store.target.buffer for store in stores), body)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("type_name", ["bool", "int8", "uint32", "int64", "float32", "float64"])
 def test_operations(type_name):
     dtype = np.dtype(type_name)
