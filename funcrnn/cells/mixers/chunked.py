@@ -31,12 +31,9 @@ def linear_attention(
     since_start, until_end = jnp.exp(jnp.cumsum(g, -2)), jnp.exp(_sum_of_later(g))
     one_decay, w = g.shape[-1] == 1, None
     if beta is not None:
-        # u = v − wS within a chunk. A power series in place of the solve would overflow where keys repeat.
+        # u = v − wS within a chunk.
         sides = beta * jnp.concatenate([v, k * since_start], -1)
-        solved = lax.linalg.triangular_solve(
-            beta * _scores(k, k, g), sides, left_side=True, lower=True, unit_diagonal=True
-        )
-        v, w = jnp.split(solved, [v.shape[-1]], -1)
+        v, w = jnp.split(_unit_lower_inverse(beta * _scores(k, k, g)) @ sides, [v.shape[-1]], -1)
 
     def carry_on(S: Array, chunk: Any) -> tuple[Array, Any]:
         k, v, w, until_end, decay = chunk
@@ -87,6 +84,19 @@ def _scores(q: Array, k: Array, g: Array) -> Array:
         early, late = jnp.unstack(blocks.reshape(*blocks.shape[:-3], -1, 2, half, half), axis=-3)
         blocks, half = jnp.block([[early, jnp.zeros_like(square)], [square, late]]), 2 * half
     return blocks.squeeze(-3)
+
+
+def _unit_lower_inverse(a: Array) -> Array:
+    """The inverse of I + the part of `a` below the diagonal, by halves.
+
+    A power series would overflow where keys repeat. On a CPU, two batches of `triangular_solve` at once can deadlock.
+    """
+    half = a.shape[-1] // 2
+    if not half:
+        return jnp.ones_like(a)
+    early, late = jnp.split(_unit_lower_inverse(jnp.concatenate([a[..., :half, :half], a[..., half:, half:]])), 2)
+    square = jnp.matmul(late, jnp.matmul(a[..., half:, :half], early, precision="highest"), precision="highest")
+    return jnp.block([[early, jnp.zeros_like(square)], [-square, late]])
 
 
 def _sum_of_later(g: Array) -> Array:

@@ -13,6 +13,7 @@ from funcrnn.engine.trace.avals import accumulator_dtype, typed_like, zeros
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.jaxprs import inner_nodes
 from funcrnn.engine.trace.loop import Loop
+from funcrnn.engine.trace.operations import FACTORISATIONS
 from funcrnn.engine.trace.sums import SumPlan, widened
 
 Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
@@ -156,12 +157,20 @@ def _at_every_step(
     node: GraphNode, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]
 ) -> list[Any]:
     """By `vmap`, unless that changes the result or has no rule (a callback)."""
-    if not any(map(_draws_otherwise_when_mapped, [node, *inner_nodes(node)])):
+    nodes, mapped = [node, *inner_nodes(node)], jax.vmap(node.apply, axes, out_axes)
+
+    def in_turn(*arrays: Any) -> list[Any]:
+        changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+        results = jax.lax.map(lambda now: node.apply(*(now.get(i, a) for i, a in enumerate(arrays))), changing)
+        return [jnp.moveaxis(result, 0, axis) for result, axis in zip(results, out_axes, strict=True)]
+
+    if not any(map(_draws_otherwise_when_mapped, nodes)):
         with contextlib.suppress(NotImplementedError):
-            return jax.vmap(node.apply, axes, out_axes)(*arrays)
-    changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-    results = jax.lax.map(lambda now: node.apply(*(now.get(i, a) for i, a in enumerate(arrays))), changing)
-    return [jnp.moveaxis(result, 0, axis) for result, axis in zip(results, out_axes, strict=True)]
+            # On a CPU a large batch of these waits for XLA's other threads, so several at once can wait for ever.
+            if any(inner.primitive.name in FACTORISATIONS for inner in nodes):
+                return jax.lax.platform_dependent(*arrays, cpu=in_turn, default=mapped)
+            return mapped(*arrays)
+    return in_turn(*arrays)
 
 
 def _draws_otherwise_when_mapped(node: GraphNode) -> bool:

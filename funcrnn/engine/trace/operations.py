@@ -30,6 +30,10 @@ ELEMENTWISE = (IDENTITIES | ARITHMETIC | DISCONTINUOUS) | (
 FUSIBLE = ELEMENTWISE | REARRANGING
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"})
 INDEXING = frozenset({"gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-add"})
+FACTORISATIONS = frozenset(
+    {"lu", "cholesky", "triangular_solve", "tridiagonal_solve", "qr", "geqrf", "geqp3", "householder_product", "ormqr"}
+    | {"eig", "eigh", "svd", "schur", "hessenberg", "tridiagonal"}
+)
 EXACT = (ELEMENTWISE - ARITHMETIC) | REARRANGING | (REDUCTIONS - {"reduce_sum"}) | (INDEXING - {"scatter-add"})
 """The same operands give the same bits, whoever computes it."""
 

@@ -88,10 +88,12 @@ def lowered(layer, platform, **options):
 
 
 def test_auto_takes_the_chunked_form_on_an_accelerator_alone(monkeypatch):
-    assert "triangular_solve" in lowered(DELTA, "tpu")
-    assert "triangular_solve" not in lowered(DELTA, "tpu", backend="scan")
-    assert "triangular_solve" not in lowered(dataclasses.replace(DELTA, parallel=False), "tpu")
-    assert "trsm" in lowered(in_chunks(DELTA), "cpu") and "trsm" not in lowered(DELTA, "cpu")
+    scores = "x4x4xf32"  # of each step of a chunk with each other
+    assert scores in lowered(DELTA, "tpu")
+    assert scores not in lowered(DELTA, "tpu", backend="scan")
+    assert scores not in lowered(dataclasses.replace(DELTA, parallel=False), "tpu")
+    assert scores in lowered(in_chunks(DELTA), "cpu") and scores not in lowered(DELTA, "cpu")
+    assert "lapack" not in lowered(in_chunks(DELTA), "cpu")  # Two batches of its solves at once can deadlock.
     monkeypatch.setattr("funcrnn.sequence.explain.placement", lambda _: ("tpu", 1))
     assert fr.explain(DELTA, *example(DELTA)).forward == "chunked"
 

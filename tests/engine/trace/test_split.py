@@ -75,6 +75,21 @@ def test_noise_from_any_generator_is_the_same_outside_the_loop(name):
         assert_close(fr.unroll(*arguments, backend=backend), expected)
 
 
+@pytest.mark.parametrize("backend", ["auto", "hoisted"])
+def test_factorisations_outside_the_loop_are_not_batched_on_a_cpu(backend):
+    """Two large batches of them can deadlock in XLA's thread pool."""
+
+    def step(h, x):
+        return h / 2 + jnp.linalg.solve(x + 20 * jnp.eye(40), x[0]), jnp.linalg.eigvalsh(x + jnp.diag(h))
+
+    arguments = step, normal(1, 40), normal(2, 53, 40, 40)
+    compiled = jax.jit(lambda xs: fr.scan(*arguments[:2], xs, backend=backend)).lower(arguments[2]).compile()
+    calls = [line for line in compiled.as_text().splitlines() if 'custom_call_target="lapack' in line]
+    assert calls or jax.default_backend() != "cpu"
+    assert not [call for call in calls if "f32[53," in call]
+    assert_close(compiled(arguments[2]), jax.lax.scan(*arguments))
+
+
 def test_a_generator_with_no_key_draws_at_every_step():
     ys, _ = fr.unroll(lambda _, x, h: (x + jax.lax.rng_uniform(0.0, 1.0, ()), h + x), None, jnp.zeros(5), 0.0)
     assert len(set(ys.tolist())) == 5
