@@ -250,6 +250,8 @@ def _transpose(
     dcarry = [zeros(d.aval) if isinstance(d, ad.Zero) else d for d in dcarry]
     has_cotangent = [not isinstance(dy, ad.Zero) for dy in dys]
     dys = pick(dys, has_cotangent)
+    if smaller := derivative.without_idle_rules(has_cotangent):
+        return _transpose_in_place_of(derivative, smaller, [*dcarry, *dys], operands, maps)
 
     def arrange(items: Sequence[Any], dcarry: list[Any], dys: list[Any]) -> tuple[Any, ...]:
         primals, residuals, _ = _split_tangent_operands(derivative, items)
@@ -279,6 +281,22 @@ def _transpose(
         for i, (gradient, tangent) in enumerate(zip((*dconstants, *dcarry[:on_carry], *dxs), tangents, strict=True))
     ]
     return [*[None] * (len(operands) - len(tangents)), *gradients]
+
+
+def _transpose_in_place_of(
+    derivative: Derivative, loop: Loop, cotangents: Sequence[Any], operands: Sequence[Any], maps: Sequence[Mapped]
+) -> list[Any]:
+    """The gradients of a loop with the same operands and fewer ys, which runs again for residuals of its own."""
+    primals, _, tangents = _split_tangent_operands(derivative, operands)
+    own = dispatch.differentiate(loop, derivative.wrt)
+    on_primals = tuple(m._replace(operands=m.operands[: len(primals)]) for m in maps)
+    residuals = loop_p.bind(*primals, loop=dataclasses.replace(own.forward, maps=on_primals))[len(loop.body.outputs) :]
+    levels = tuple(
+        m._replace(operands=(*m.operands[: len(primals)], *[True] * len(residuals), *m.operands[-len(tangents) :]))
+        for m in maps
+    )
+    gradients = _transpose(cotangents, *primals, *residuals, *tangents, derivative=own, maps=levels)
+    return [*[None] * (len(operands) - len(tangents)), *gradients[-len(tangents) :]]
 
 
 mlir.register_lowering(tangent_p, _keeping_types(mlir.lower_fun(_tangents)))

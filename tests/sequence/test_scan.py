@@ -317,6 +317,29 @@ def test_errors(program):
     assert error_of(fr.scan) == error_of(lax.scan)
 
 
+@jax.custom_vjp
+def penalised(a):
+    return a
+
+
+penalised.defvjp(lambda a: (a, a), lambda a, g: (g + a,))
+
+
+@pytest.mark.parametrize("members", ["none", "inside", "outside"])
+def test_a_rule_that_leads_only_to_an_unused_output_is_not_called(members):
+    def program(scan):
+        def loss(w):
+            last, (_, used) = scan(lambda h, x: (jnp.tanh(h * w + x), (penalised(h), penalised(h * x))), H, XS)
+            return weighted_sum((last, used))
+
+        several = jnp.stack([W, -W])
+        if members == "inside":
+            return jax.grad(lambda ws: jax.vmap(loss)(ws).sum())(several)
+        return jax.vmap(jax.grad(loss))(several) if members == "outside" else jax.grad(loss)(W)
+
+    assert_close(jax.jit(lambda: program(fr.scan))(), jax.jit(lambda: program(lax.scan))())
+
+
 def test_side_effects_happen_in_order():
     seen = []
     fr.scan(lambda n, _: (n + 1, jax.debug.callback(seen.append, n, ordered=True)), 0, length=T)
