@@ -79,13 +79,14 @@ bench: $(VENV)/.group-bench
 	$(BIN)/python benchmarks/cpu.py --chart docs/performance.svg
 
 # Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC, Clang, CMake.
-# Clang's generated code calls GCC's libraries, which have the same interface as its own.
+# Clang's generated code calls GCC's libraries, which have the same interface as its own. Optimising instrumented code
+# can take it many minutes.
 sanitize: $(VENV)/.group-test
 	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
 	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
-	set -e; for compiler in gcc clang; do \
-		export CC="$$compiler -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"; \
+	set -e; for compiler in 'gcc -O1' 'clang -O0'; do \
+		export CC="$$compiler -fsanitize=address,undefined -fno-sanitize-recover=all"; \
 		$(SANITIZED) -m pytest -q -s --fail-on-skip $(GENERATED_TESTS) -k 'not (avx2 or sse2 or clang)'; \
 		$(SANITIZED) -m tests.engine.fuzz --backend compiled --count 100; \
 	done
