@@ -27,7 +27,7 @@ from funcrnn.engine.lower.tensors.rules.control import differs_from_cpu
 from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.trace.all_steps import Multiply
 from funcrnn.engine.trace.graph import StepGraph
-from funcrnn.engine.trace.jaxprs import ClosesOverTracer, inner_nodes
+from funcrnn.engine.trace.jaxprs import ClosesOverTracer, has_custom_vjp
 from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, under_maps
 from funcrnn.engine.trace.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.trace.masking import with_unwritten_filled
@@ -114,7 +114,7 @@ def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) 
 
 def compiles_tangents(loop: Loop) -> bool:
     """Whether the forward-mode derivative may be generated code too. Otherwise it is that of the scan."""
-    if any(inner.name == "custom_vjp_call" for node in loop.body.nodes for inner in (node, *inner_nodes(node))):
+    if has_custom_vjp(loop.body.nodes):
         return False  # JAX words the refusal
     return jax.default_backend() == "cpu" and _compiles_first(loop) and not loop.sums and not c.unavailable()
 

@@ -15,7 +15,7 @@ from funcrnn.engine.autodiff.residuals import choose_residuals
 from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.trace.avals import reshaped, zeros
 from funcrnn.engine.trace.graph import StepGraph, Var
-from funcrnn.engine.trace.jaxprs import inner_nodes, opened, trace
+from funcrnn.engine.trace.jaxprs import has_custom_vjp, opened, trace
 from funcrnn.engine.trace.loop import Loop, pick, split
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 
@@ -126,12 +126,13 @@ class Derivative:
 
         JAX does not call such a rule, and it might send a gradient back although it receives none.
         """
+        if all(has_cotangent):
+            return None
         loop, rest = self.loop, iter(has_cotangent)
         ys = [next(rest) if on else True for on in loop.split_results(self.inexact)[1]]
         used = [*[True] * loop.carries, *ys, *[True] * len(loop.sums)]
         idle = set(loop.body.nodes).difference(loop.body.upstream(pick(loop.body.outputs, used), effects=True))
-        has_rule = any(inner.name == "custom_vjp_call" for node in idle for inner in (node, *inner_nodes(node)))
-        return loop.keeping(used) if has_rule and not all(used) else None
+        return loop.keeping(used) if has_custom_vjp(idle) else None
 
     def backward(self, has_cotangent: Sequence[bool]) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from funcrnn.engine.trace.avals import accumulator_dtype, typed_like, zeros
 from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.jaxprs import inner_nodes
+from funcrnn.engine.trace.jaxprs import with_inner_nodes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import FACTORISATIONS
 from funcrnn.engine.trace.sums import SumPlan, widened
@@ -157,7 +157,7 @@ def _at_every_step(
     node: GraphNode, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]
 ) -> list[Any]:
     """By `vmap`, unless that changes the result or has no rule (a callback)."""
-    nodes, mapped = [node, *inner_nodes(node)], jax.vmap(node.apply, axes, out_axes)
+    nodes, mapped = with_inner_nodes([node]), jax.vmap(node.apply, axes, out_axes)
 
     def in_turn(*arrays: Any) -> list[Any]:
         changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}

@@ -81,7 +81,15 @@ def graph_of(jaxpr: Any) -> StepGraph:
 def inner_nodes(node: GraphNode) -> list[GraphNode]:
     """All the nodes in a node's bodies and branches."""
     jaxprs = [leaf for leaf in jax.tree.leaves(list(node.params.values())) if hasattr(leaf, "eqns")]
-    return [deep for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes for deep in (inner, *inner_nodes(inner))]
+    return with_inner_nodes(inner for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes)
+
+
+def with_inner_nodes(nodes: Iterable[GraphNode]) -> list[GraphNode]:
+    return [deep for node in nodes for deep in (node, *inner_nodes(node))]
+
+
+def has_custom_vjp(nodes: Iterable[GraphNode]) -> bool:
+    return any(node.name == "custom_vjp_call" for node in with_inner_nodes(nodes))
 
 
 def scan_counts(node: GraphNode) -> tuple[int, int]:

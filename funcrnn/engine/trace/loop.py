@@ -115,7 +115,7 @@ class Loop:
 
     @functools.cached_property
     def _has_wide_types(self) -> bool:
-        nodes = (inner for node in self.body.nodes for inner in (node, *jaxprs.inner_nodes(node)))
+        nodes = jaxprs.with_inner_nodes(self.body.nodes)
         values = (*self.body.inputs, *self.body.outputs, *(v for node in nodes for v in (*node.inputs, *node.outputs)))
         return any(getattr(getattr(var.aval, "dtype", None), "name", None) in _WIDE_TYPES for var in values)
 
