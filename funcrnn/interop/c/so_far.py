@@ -10,30 +10,31 @@ from funcrnn.layers.pool import Last
 
 
 def without_last(layer: Layer) -> Layer:
+    """A model that joins a last step to a sequence is left as it is, since every step would depend on the end."""
+    return layer if "joined" in _output_kinds(layer, {"sequence"}) else _with_step(layer)
+
+
+def _with_step(layer: Layer) -> Layer:
     if isinstance(layer, Last):
         return Function(lambda x: x)
-    if type(layer) is not Stack and (type(layer) is not LayerGraph or _reads_the_end_early(layer)):
+    if type(layer) not in (Stack, LayerGraph):
         return layer
-    changed = layer.map_members(without_last)
+    changed = layer.map_members(_with_step)
     if not all(isinstance(member, Cell) for member in members(changed)):
         return changed
     return (CellStack if isinstance(layer, Stack) else CellGraph)(**vars(changed))
 
 
-def _reads_the_end_early(graph: LayerGraph) -> bool:
-    """Whether some node joins a last step to a sequence, whose every step would then depend on it."""
-    layers, timeless = dict(graph.members), set[str]()
-    for name, sources in graph.wiring.feeds:
-        kinds = {source.node in timeless for source in sources}
-        if len(kinds) > 1 or (isinstance(layers[name], LayerGraph) and _has_mixed_outputs(layers[name])):
-            return True
-        timeless.update([name] * (True in kinds or _holds_last(layers[name])))
-    return False
-
-
-def _has_mixed_outputs(graph: LayerGraph) -> bool:
-    return len(graph.wiring.outputs) > 1 and _holds_last(graph)
-
-
-def _holds_last(layer: Layer) -> bool:
-    return isinstance(layer, Last) or any(map(_holds_last, members(layer)))
+def _output_kinds(layer: Layer, kinds: set[str]) -> set[str]:
+    """From the `kinds` among its inputs. A value is a "sequence", its "end", or comes from the two "joined"."""
+    if len(kinds) > 1 or "joined" in kinds:
+        return {"joined"}
+    if type(layer) is LayerGraph:
+        layers, found = dict(layer.members), dict.fromkeys(layer.wiring.inputs, kinds)
+        for name, sources in layer.wiring.feeds:
+            found[name] = _output_kinds(layers[name], {kind for source in sources for kind in found[source.node]})
+        return {kind for source in layer.wiring.outputs for kind in found[source.node]}
+    if type(layer) is Stack:
+        for member in members(layer):
+            kinds = _output_kinds(member, kinds)
+    return {"end"} if isinstance(layer, Last) else kinds

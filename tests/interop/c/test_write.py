@@ -212,6 +212,21 @@ def test_a_graph_may_end_on_its_last_step_but_not_feed_it_back_into_time(tmp_pat
         fr.interop.to_c(layer, random_params(layer, xs), xs, tmp_path)
 
 
+def test_the_end_is_not_fed_back_into_time_from_one_member_to_the_next(tmp_path):
+    nodes, xs = {"a": fr.elman(3), "end": fr.last()}, normal(0, 1, 5, 3)
+    both = fr.graph(nodes, ["x -> a -> end"], outputs=["a", "end"])
+    reader = fr.stack(fr.affine(3), fr.elman(2))
+    in_a_graph = fr.graph({"both": fr.stack(both), "reader": reader}, ["x -> both -> reader"], outputs="reader")
+    for layer in fr.stack(both, reader), in_a_graph:
+        with pytest.raises(ValueError, match="end', last"):
+            fr.interop.to_c(layer, random_params(layer, xs), xs, tmp_path)
+    two_ends = fr.graph(nodes | {"other": fr.last()}, ["x -> a -> end", "x -> other"], outputs=["end", "other"])
+    layer = fr.stack(two_ends, fr.affine(2))
+    fr.interop.to_c(layer, params := random_params(layer, xs), xs, tmp_path)
+    ys = Built(tmp_path, *QUICK[0])(xs[0], np.zeros((5, 2), np.float32))
+    assert_close(ys[-1], build.expected(layer, params, xs))
+
+
 def test_large_scratch_is_in_the_state(tmp_path):
     cell, xs = fr.conv_lstm(2, (3,)), normal(0, 1, 5, 3000, 1)
     check(tmp_path, cell, random_params(cell, xs), xs, builds=QUICK[1:])
