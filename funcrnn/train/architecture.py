@@ -6,6 +6,7 @@ A name in a file is only ever looked up in tables that the file has no part in m
 from __future__ import annotations
 
 import dataclasses
+import enum
 import inspect
 import numbers
 from collections.abc import Iterator, Mapping
@@ -84,7 +85,7 @@ class _Encoder:
         """`place` names what has no name of its own, such as a lambda."""
         if value is None or type(value) in (bool, str):
             return value
-        if isinstance(value, numbers.Real | np.bool_):
+        if _is_plain_number(value):
             return value.item() if isinstance(value, np.generic) else value if type(value) is int else float(value)
         if id(value) in self._names and not _is_record(value):
             return {"function": self._names[id(value)]}
@@ -204,8 +205,17 @@ def _is_rebuilt_from_fields(layer: Any) -> bool:
     cls = type(layer)
     if not dataclasses.is_dataclass(cls) or set(inspect.signature(cls).parameters) != set(_fields(cls)):
         return False
-    again = dataclasses.replace(layer)
-    return all(getattr(again, name) is getattr(layer, name) for name in _fields(cls)) or again == layer
+    fields = {name: getattr(layer, name) for name in _fields(cls)}
+    try:
+        cls(**{name: _as_tuples(value) for name, value in fields.items()})  # as a file gives them back
+        again = cls(**fields)
+        return all(getattr(again, name) is value for name, value in fields.items()) or bool(again == layer)
+    except Exception:  # the user's `__post_init__` and `==` can fail in any way
+        return False
+
+
+def _is_plain_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | np.bool_) and not isinstance(value, enum.Enum)
 
 
 def _is_record(value: Any) -> bool:

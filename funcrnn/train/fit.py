@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from funcrnn.cell import Params, PyTree, State, check_key
-from funcrnn.train import devices
+from funcrnn.train import architecture, devices
 from funcrnn.train.batch import check_count
 from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.epochs import check_batches, total_steps, walk
@@ -104,7 +104,9 @@ def fit(
     if unlimited and patience:
         message = "With neither `epochs` nor `steps` the run ends after one epoch, whatever its `patience`."
         warnings.warn(f"{message} Pass an upper limit, such as `epochs=1000`.", RuntimeWarning, stacklevel=2)
-    plain_values(metadata=metadata)
+    plain_values(metadata=metadata)  # what cannot be saved is refused now, and not after the work
+    if path is not None and task.model is not None:
+        architecture.encode(task.model)
     if task.model is not None:
         init_key, key = jax.random.split(jax.random.key(0) if key is None else check_key(key))
         task = task.started(init_key, first)

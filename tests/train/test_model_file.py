@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import enum
 import inspect
 import json
 import pathlib
@@ -133,6 +134,62 @@ def test_own_code_is_asked_for_by_name(path):
     with pytest.raises(ValueError, match="pass the layer, not its class"):
         fr.load_model(path, custom | {"Plain": Plain})
     assert reloaded(path, fr.stack(Leaky(0.5, double)), Leaky=Leaky(0.5, double)) == fr.stack(Leaky(0.5, double))
+
+
+@dataclasses.dataclass(frozen=True)
+class Centred(fr.Cell):
+    mean: object
+
+    def __post_init__(self):
+        object.__setattr__(self, "mean", np.array(self.mean, np.float32))
+
+    def step(self, params, x, state=None, *, key=None):
+        return x - self.mean[None], None
+
+
+@dataclasses.dataclass(frozen=True)
+class Picked(fr.Cell):
+    columns: list
+
+    def __post_init__(self):
+        object.__setattr__(self, "taken", np.array(self.columns.copy()))
+
+    def step(self, params, x, state=None, *, key=None):
+        return x[:, self.taken], None
+
+
+@pytest.mark.parametrize("own", [Centred([1, 2]), Picked([1])], ids=["array", "list"])
+def test_a_run_saves_a_layer_that_its_stored_fields_would_not_rebuild(path, own):
+    data = normal(0, 4, 3, 2), normal(1, 4, 3, 1)
+    params, _ = fr.fit("mse", fr.stack(own, fr.affine(1)), fr.rmsprop(0.1), data, path=path, progress=False)
+    model, loaded = fr.load_model(path, {type(own).__name__: own})
+    assert model.members[0][1] is own
+    assert_close(loaded, params, 0)
+
+
+def test_a_model_that_cannot_be_saved_is_refused_before_any_step(path):
+    @dataclasses.dataclass(frozen=True)
+    class Exact(fr.Cell):
+        gain: object
+
+        def __post_init__(self):
+            if not isinstance(self.gain, np.float32):
+                raise TypeError("gain must be a float32")
+
+        def step(self, params, x, state=None, *, key=None):
+            pytest.fail("it ran")
+
+    data = normal(0, 4, 3, 2), normal(1, 4, 3, 2)
+    with pytest.raises(TypeError, match="gain must be"):
+        fr.fit("mse", Exact(np.float32(2)), fr.rmsprop(0.1), data, path=path, progress=False)
+
+
+def test_a_member_of_an_enum_does_not_come_back_as_a_number(path):
+    speed = enum.IntEnum("Speed", "SLOW FAST").FAST
+    fr.save_model(path, Leaky(speed), {})
+    with pytest.raises(ValueError, match="uses 'rate'"):
+        fr.load_model(path, {"Leaky": Leaky})
+    assert fr.load_model(path, {"Leaky": Leaky, "rate": speed})[0].rate is speed
 
 
 def test_two_functions_of_one_name_are_told_apart(path):
