@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
@@ -103,4 +104,6 @@ def _activation(function: Any) -> Any:
     name = getattr(function, "__name__", type(function).__name__)
     if _package(function) == "jax":
         return function
+    if name == "gelu" and ".ops." in function.__module__:  # the tanh form, unlike the activation of that name
+        return jax.nn.gelu
     return name if _package(function) in (*_LIBRARIES, "tensorflow") else {"class_name": name}

@@ -140,6 +140,13 @@ def test_a_custom_activation_must_be_given(tmp_path):
     assert_close(run(*in_turn(fr.interop.load(path, activation=jnp.sin)))[0], outputs(model))
 
 
+@pytest.mark.parametrize("gelu", [keras.ops.gelu, keras.activations.gelu], ids=["operation", "activation"])
+def test_kerass_two_gelus_are_told_apart(gelu):
+    (layer := layers.SimpleRNN(3, activation=gelu)).build((None, None, 2))
+    a = np.linspace(-3, 3, 13, dtype=np.float32)
+    np.testing.assert_allclose(fr.interop.from_module(layer)[0].activations[0](a), gelu(a), atol=1e-6)
+
+
 def test_a_live_layers_activation_is_not_taken_by_its_name():
     def hard_sigmoid(x):
         return jnp.clip(0.2 * x + 0.5, 0, 1)
