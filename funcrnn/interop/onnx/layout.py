@@ -11,14 +11,14 @@ import numpy as np
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.contents import Choices
-from funcrnn.interop.network.recurrence import Backwards, BothDirections, Network, Recurrence, name_of
+from funcrnn.interop.network.recurrence import Backwards, BothDirections, Network, Recurrence
 from funcrnn.layers.activation import Activation
 
 KINDS = {"RNN": "elman", "GRU": "gru", "LSTM": "lstm"}
 _GATES = {"elman": "h", "gru": "zrn", "lstm": "iofg"}
 _ATTRIBUTES = {"activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size"}
 _OWN_ATTRIBUTES = {"elman": set(), "gru": {"linear_before_reset"}, "lstm": {"input_forget"}}
-_FEATURES = {"diagonal peepholes", 'reset="before"', "coupled gates", "clipped gates"}
+_FEATURES = {"no bias", "diagonal peepholes", 'reset="before"', "coupled gates", "clipped gates"}
 _SHAPE_ATTRIBUTES = {"layout", "output_sequence"}  # of the node's inputs and outputs: the weights are the same
 
 # Our name for each of ONNX's, and the defaults of its alpha and beta. None has no default.
@@ -35,6 +35,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float | None, ...]]] = {
     "HardSigmoid": ("hard_sigmoid", (0.2, 0.5)),
     "ScaledTanh": ("scaled_tanh", (None, None)),
 }
+_NAMES = {ours: name for name, (ours, _) in _ACTIVATIONS.items()}
 
 
 def from_node(kind: str, attributes: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> Network:
@@ -125,22 +126,23 @@ class RecurrentNode:
     weights: dict[str, np.ndarray]
 
 
-def fit_one_node(pair: BothDirections) -> bool:
+def has_node(cell: Recurrence) -> bool:
+    named = all(each.name in (*_NAMES, "identity") and each.clip is None for each in cell.activations)
+    return named and set(cell.features) <= _FEATURES
+
+
+def fit_one_node(forward: Recurrence, backward: Recurrence) -> bool:
     """A node's two directions share every setting but their activations."""
-    forward, backward = pair.forward, pair.backward
-    if not isinstance(forward, Recurrence) or not isinstance(backward, Recurrence):
-        return False
     return forward.like(dataclasses.replace(backward, activations=forward.activations))
 
 
 def to_node(cells: Sequence[Recurrence], *, backwards: bool) -> RecurrentNode:
-    """From one cell, or from two that fit one node."""
+    """From one cell that has a node, or from two that fit one node."""
     first = cells[0]
-    form.refuse_features(first, "ONNX", supported=_FEATURES)
     direction = "bidirectional" if len(cells) == 2 else "reverse" if backwards else "forward"
     attributes: dict[str, Any] = {"hidden_size": first.size, "direction": direction}
     if any(cell.activations != form.DEFAULT_ACTIVATIONS[cell.kind] for cell in cells):
-        attributes |= activation_attributes([activation for cell in cells for activation in cell.activations])
+        attributes |= _activation_attributes([activation for cell in cells for activation in cell.activations])
     if first.clip is not None:
         attributes["clip"] = float(first.clip)
     if first.coupled:
@@ -166,14 +168,10 @@ def _weights(cell: Recurrence) -> dict[str, np.ndarray]:
     return weights
 
 
-def activation_attributes(activations: list[Activation]) -> dict[str, Any]:
-    names = {ours: name for name, (ours, _) in _ACTIVATIONS.items()}
+def _activation_attributes(activations: list[Activation]) -> dict[str, Any]:
     activations = [Activation("affine") if each == Activation("identity") else each for each in activations]
-    for activation in activations:
-        if activation.name not in names or activation.clip is not None:
-            raise Refusal(f"ONNX cannot express the activation {name_of(activation)}; it has {', '.join(names)}")
     attributes = {
-        "activations": [names[str(activation.name)] for activation in activations],
+        "activations": [_NAMES[str(activation.name)] for activation in activations],
         "activation_alpha": [activation.alpha for activation in activations if activation.alpha is not None],
         "activation_beta": [activation.beta for activation in activations if activation.beta is not None],
     }

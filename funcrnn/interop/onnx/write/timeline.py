@@ -16,7 +16,7 @@ from funcrnn.compose.learned_state import NAME, LearnedState
 from funcrnn.compose.members import entries, masked
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.network.layers import CELLS, NOISE_WRAPPERS, to_network
-from funcrnn.interop.network.recurrence import BothDirections, Recurrence
+from funcrnn.interop.network.recurrence import Recurrence
 from funcrnn.interop.onnx import layout
 from funcrnn.interop.onnx.write.primitive import operator
 from funcrnn.layers.base import Stateless
@@ -77,16 +77,15 @@ class OnnxTimeline(Unrolling):
             return None
         try:
             network: Any = to_network(cell, {name: params[name] for name in params if name != NAME}, "ONNX")
-            layout.to_node([network], backwards=False)
         except (Refusal, jax.errors.TracerArrayConversionError):
             return None
-        return network
+        return network if layout.has_node(network) else None
 
     def _with_both_directions(self, layer: Bidirectional, params: Params, xs: PyTree, state: State) -> OnnxTimeline:
         cells: dict[str, Any] = {"forward": layer.forward_layer, "backward": layer.backward_layer}
         own = entries(layer, cells, params, state)
         stock: list[Any] = [self._stock(cell, own[name][0]) for name, cell in cells.items()]
-        if self.reverse or not layout.fit_one_node(BothDirections(*stock)):
+        if self.reverse or not all(stock) or not layout.fit_one_node(*stock):
             return self
         states = [self._first_state(cell, own[name][0], xs, own[name][1]) for name, cell in cells.items()]
         results = zip(cells, self._node(stock, xs, states), strict=True)
