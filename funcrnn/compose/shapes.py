@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.retiming import Marked
@@ -14,9 +15,9 @@ from funcrnn.retiming import Marked
 def one_step(xs: PyTree) -> PyTree:
     """A step of zeros for a batch of one, with the features of `xs`, which may lack its batch and time axes."""
     leaves = jax.tree.leaves(xs)
-    spare = [len(_shape(leaf)) - jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves]
-    leading = max(0, min(2, max(spare, default=0), *(len(_shape(leaf)) for leaf in leaves)))
-    return jax.tree.map(lambda leaf: jnp.zeros((1, *_shape(leaf)[leading:]), jnp.result_type(leaf)), xs)
+    spare = [np.ndim(leaf) - jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves]
+    leading = max(0, min(2, max(spare, default=0), *(np.ndim(leaf) for leaf in leaves)))
+    return jax.tree.map(lambda leaf: jnp.zeros((1, *np.shape(leaf)[leading:]), jnp.result_type(leaf)), xs)
 
 
 def as_sequence(x: PyTree) -> PyTree:
@@ -32,10 +33,6 @@ def output_like(layer: Layer, params: Params, x: PyTree, state: State = None) ->
 
 def _one_step_long(y: Any) -> Any:
     return jnp.zeros((y.shape[0], 1, *y.shape[2:]), y.dtype) if isinstance(y, Marked) else y
-
-
-def _shape(leaf: Any) -> tuple[int, ...]:
-    return getattr(leaf, "shape", ())
 
 
 class _SingleStep:
