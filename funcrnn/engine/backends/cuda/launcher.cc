@@ -72,9 +72,10 @@ struct InContext {
   Handle context = nullptr;
 };
 
+// The attributes of the call, which launch.py sets.
 struct Kernel {
   std::string_view cubin, digest;
-  int64_t blocks, threads, shared_bytes, cluster;
+  int64_t blocks, threads, shared_bytes, rows, steps, cluster;
   bool cooperative;
 };
 
@@ -102,7 +103,8 @@ Handle Function(Handle context, const Kernel& kernel) {
   return loaded.emplace(key, function).first->second;
 }
 
-void Launch(Handle stream, const Kernel& kernel, std::vector<void*> arrays, int rows, int steps) {
+void Launch(Handle stream, const Kernel& kernel, std::vector<void*> arrays) {
+  int rows = kernel.rows, steps = kernel.steps;
   std::vector<void*> parameters;
   for (void*& array : arrays) parameters.push_back(&array);
   parameters.insert(parameters.end(), {&rows, &steps});
@@ -127,35 +129,27 @@ ffi::Error Reported(const Failure& failure) {
 
 // XLA runs this stage for the whole program before it launches any of it. So a kernel is never first loaded beside a
 // collective of that program, which would be waiting for this GPU.
-ffi::Error Initialize(Handle stream, ffi::RemainingArgs, ffi::RemainingRets, std::string_view cubin,
-                      std::string_view digest, int64_t blocks, int64_t threads, int64_t shared_bytes, int64_t cluster,
-                      bool cooperative, int64_t /*rows*/, int64_t /*steps*/) {
-  try {
-    const InContext current(stream);
-    Function(current.context, {cubin, digest, blocks, threads, shared_bytes, cluster, cooperative});
-  } catch (const Failure& failure) {
-    return Reported(failure);
-  }
+ffi::Error Initialize(Handle stream, ffi::RemainingArgs, ffi::RemainingRets, Kernel kernel) try {
+  const InContext current(stream);
+  Function(current.context, kernel);
   return ffi::Error::Success();
+} catch (const Failure& failure) {
+  return Reported(failure);
 }
 
 // The kernel takes every operand, every result, B and T. In a cooperative launch the last result starts as all ones.
-ffi::Error Loop(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view cubin,
-                std::string_view digest, int64_t blocks, int64_t threads, int64_t shared_bytes, int64_t cluster,
-                bool cooperative, int64_t rows, int64_t steps) {
+ffi::Error Loop(Handle stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Kernel kernel) try {
   std::vector<void*> arrays;
   for (size_t i = 0; i < operands.size(); ++i) arrays.push_back(operands.get<ffi::AnyBuffer>(i)->untyped_data());
   for (size_t i = 0; i < results.size(); ++i) arrays.push_back((*results.get<ffi::AnyBuffer>(i))->untyped_data());
-  try {
-    if (cooperative) {
-      const size_t bytes = (*results.get<ffi::AnyBuffer>(results.size() - 1))->size_bytes();
-      Call("cuMemsetD32Async", arrays.back(), ~0u, bytes / 4, stream);
-    }
-    Launch(stream, {cubin, digest, blocks, threads, shared_bytes, cluster, cooperative}, arrays, int(rows), int(steps));
-  } catch (const Failure& failure) {
-    return Reported(failure);
+  if (kernel.cooperative) {
+    const size_t bytes = (*results.get<ffi::AnyBuffer>(results.size() - 1))->size_bytes();
+    Call("cuMemsetD32Async", arrays.back(), ~0u, bytes / 4, stream);
   }
+  Launch(stream, kernel, arrays);
   return ffi::Error::Success();
+} catch (const Failure& failure) {
+  return Reported(failure);
 }
 
 // Both stages take the same arguments.
@@ -165,18 +159,17 @@ auto Binding() {
       .template Ctx<ffi::PlatformStream<Handle>>()
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<std::string_view>("cubin")
-      .template Attr<std::string_view>("digest")
-      .template Attr<int64_t>("blocks")
-      .template Attr<int64_t>("threads")
-      .template Attr<int64_t>("shared_bytes")
-      .template Attr<int64_t>("cluster")
-      .template Attr<bool>("cooperative")
-      .template Attr<int64_t>("rows")
-      .template Attr<int64_t>("steps");
+      .template Attrs<Kernel>();
 }
 
 }  // namespace
+
+// In the order of the fields.
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(Kernel, StructMember<std::string_view>("cubin"),
+                                      StructMember<std::string_view>("digest"), StructMember<int64_t>("blocks"),
+                                      StructMember<int64_t>("threads"), StructMember<int64_t>("shared_bytes"),
+                                      StructMember<int64_t>("rows"), StructMember<int64_t>("steps"),
+                                      StructMember<int64_t>("cluster"), StructMember<bool>("cooperative"));
 
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* funcrnn_cuda_initialize(XLA_FFI_CallFrame* frame);
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* funcrnn_cuda_loop(XLA_FFI_CallFrame* frame);

@@ -11,6 +11,7 @@ namespace {
 std::atomic<int> loads, launches;
 std::promise<void> loading, may_finish;
 int gpus[2];
+bool prints_launches = false;
 
 XLA_FFI_Args no_operands = {};
 XLA_FFI_Rets no_results = {};
@@ -19,10 +20,29 @@ template <class Stage>
 bool run(Stage stage, int gpu, std::string_view cubin) {
   ffi::RemainingArgs operands(&no_operands, 0);
   ffi::RemainingRets results(&no_results, 0);
-  return stage(&gpus[gpu], operands, results, cubin, cubin, 1, 32, 0, 1, false, 1, 1).success();
+  return stage(&gpus[gpu], operands, results, Kernel{cubin, cubin, 1, 32, 0, 1, 1, 1, false}).success();
+}
+
+// For XLA's CPU platform, which has no streams.
+ffi::Error LoopOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results, Kernel kernel) {
+  prints_launches = true;
+  return Loop(gpus, operands, results, kernel);
+}
+
+// Of a kernel with one array.
+void print(const LaunchConfig& config, void** parameters) {
+  std::printf("blocks=%u threads=%u shared_bytes=%u rows=%d steps=%d", config.grid[0], config.block[0],
+              config.shared_bytes, *static_cast<int*>(parameters[1]), *static_cast<int*>(parameters[2]));
+  for (unsigned i = 0; i < config.attribute_count; ++i) {
+    const LaunchAttribute& attribute = config.attributes[i];
+    std::printf(" %s=%u", attribute.id == kLaunchInClusters ? "cluster" : "cooperative", attribute.value[0]);
+  }
+  std::printf("\n");
 }
 
 }  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(loop_on_cpu, LoopOnCpu, ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs<Kernel>());
 
 #define CHECK(condition) \
   if (!(condition)) return std::printf("line %d: %s\n", __LINE__, #condition)
@@ -34,8 +54,13 @@ int cuCtxPushCurrent_v2(Handle) { return 0; }
 int cuCtxPopCurrent_v2(Handle*) { return 0; }
 int cuModuleGetFunction(Handle* function, Handle, const char*) { return *function = gpus, 0; }
 int cuFuncSetAttribute(Handle, int, int) { return 0; }
-int cuLaunchKernelEx(const LaunchConfig*, Handle function, void**, void**) { return ++launches, !function; }
+int cuMemsetD32Async(void*, unsigned, size_t, Handle) { return 0; }
 int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_INVALID_IMAGE", 0; }
+
+int cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** parameters, void**) {
+  if (prints_launches) print(*config, parameters);
+  return ++launches, !function;
+}
 
 int cuModuleLoadData(Handle*, const char* cubin) {
   if (cubin == std::string("slow")) loading.set_value(), may_finish.get_future().wait();
