@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <algorithm>
+#include <atomic>
 #include <new>
 
 #ifdef __linux__
@@ -20,6 +21,8 @@ constexpr Size kSmallestChunk = 0, kLargestSharedChunk = 0, kLargestLeftOver = 0
 constexpr Size kSmallestChunk = Size{24} << 10, kLargestSharedChunk = Size{4} << 20, kLargestLeftOver = Size{64} << 20;
 #endif
 
+std::atomic<Chunk*> left_over{nullptr};
+
 char* aligned(char* address, Size alignment) {
   return address + (-reinterpret_cast<uintptr_t>(address) & (alignment - 1));
 }
@@ -34,18 +37,12 @@ void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes
 #endif
 }
 
-struct Arena::Chunk {
-  explicit Chunk(Size bytes) : bytes(bytes), memory(new char[bytes + kLine]) { prefer_large_pages(start(), bytes); }
-  char* start() const { return aligned(memory.get(), kLine); }
-
-  Size bytes;
-  std::unique_ptr<char[]> memory;
-};
-
-std::atomic<Arena::Chunk*> Arena::left_over_{nullptr};
+Chunk::Chunk(Size bytes) : bytes(bytes), memory(new char[bytes + kLine]), start(aligned(memory.get(), kLine)) {
+  prefer_large_pages(start, bytes);
+}
 
 Arena::Arena() {
-  if (Chunk* chunk = left_over_.exchange(nullptr)) take_from(std::unique_ptr<Chunk>(chunk));
+  if (Chunk* chunk = left_over.exchange(nullptr)) take_from(std::unique_ptr<Chunk>(chunk));
 }
 
 Arena::~Arena() {
@@ -55,11 +52,11 @@ Arena::~Arena() {
     if (chunks_.size() > 1 && taken_ < kLargestLeftOver) kept = std::make_unique<Chunk>(taken_ + taken_ / 8 + kPage);
   } catch (const std::bad_alloc&) {  // The smaller one will do.
   }
-  if (kept->bytes < 2 * kLargestLeftOver) delete left_over_.exchange(kept.release());
+  if (kept->bytes < 2 * kLargestLeftOver) delete left_over.exchange(kept.release());
 }
 
 void Arena::take_from(std::unique_ptr<Chunk> chunk) {
-  next_ = chunk->start();
+  next_ = chunk->start;
   left_ = chunk->bytes;
   chunks_.push_back(std::move(chunk));
 }

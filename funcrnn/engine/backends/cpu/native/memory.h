@@ -1,7 +1,6 @@
 // Scratch memory for one call.
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -15,6 +14,15 @@ constexpr Size round_up(Size a, Size b) { return divide_up(a, b) * b; }
 // Asks for large pages under a large buffer: a fresh one otherwise faults every 4 KB, which can cost more than the
 // loop.
 void prefer_large_pages(char* data, Size bytes);
+
+// Uninitialised memory that starts on a cache line, and has large pages if it is large.
+struct Chunk {
+  explicit Chunk(Size bytes);
+
+  Size bytes;
+  std::unique_ptr<char[]> memory;
+  char* start;
+};
 
 // Hands out uninitialised memory on cache lines of its own, until its end. Not for use by two threads.
 // Fresh pages cost a fault each, so an arena leaves one chunk, large enough for all that it took, to the next.
@@ -35,9 +43,6 @@ class Arena {
   }
 
  private:
-  struct Chunk;
-  static std::atomic<Chunk*> left_over_;
-
   void take_from(std::unique_ptr<Chunk> chunk);
 
   std::vector<std::unique_ptr<Chunk>> chunks_;

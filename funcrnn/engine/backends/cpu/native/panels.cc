@@ -11,16 +11,9 @@ namespace funcrnn {
 using Fingerprint = std::array<uint64_t, 2>;
 
 struct KeptPanels {
-  KeptPanels(uint64_t sample, Fingerprint fingerprint, Size bytes)
-      : sample(sample), fingerprint(fingerprint), bytes(bytes), memory(new char[bytes + kPanelBytes]) {
-    prefer_large_pages(data(), bytes);
-  }
-  char* data() const { return memory.get() + (-reinterpret_cast<uintptr_t>(memory.get()) & (kPanelBytes - 1)); }
-
   uint64_t sample;
   Fingerprint fingerprint;
-  Size bytes;
-  std::unique_ptr<char[]> memory;
+  Chunk chunk;
 };
 
 namespace {
@@ -109,7 +102,7 @@ class Sightings {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (Entry& entry : entries_) {
       if (++entry.requests > kMostEntries) entry.kept = nullptr;
-      bytes += entry.kept ? entry.kept->bytes : 0;
+      bytes += entry.kept ? entry.kept->chunk.bytes : 0;
     }
     return bytes <= kMostKeptBytes;
   }
@@ -143,14 +136,14 @@ Panels::Panels(const Plan& plan, const Instruction& product, Size layout, Size b
     const uint64_t sample = sample_of(product, layout);
     const Sightings::Entry seen = sightings.see(sample);
     if (seen.kept) {
-      packed_ = seen.kept->bytes == bytes && seen.kept->fingerprint == fingerprint_of(plan, product, team);
+      packed_ = seen.kept->chunk.bytes == bytes && seen.kept->fingerprint == fingerprint_of(plan, product, team);
       packed_ ? void(kept_ = seen.kept) : sightings.set(sample, nullptr);
       reuses += packed_;
     } else if (seen.count >= kSightingsToKeep && sightings.has_room(bytes)) {
-      kept_ = std::make_shared<KeptPanels>(sample, fingerprint_of(plan, product, team), bytes);
+      kept_ = std::make_shared<KeptPanels>(KeptPanels{sample, fingerprint_of(plan, product, team), Chunk(bytes)});
     }
   }
-  data_ = kept_ ? kept_->data() : arena.take(bytes);
+  data_ = kept_ ? kept_->chunk.start : arena.take(bytes);
 }
 
 void Panels::mark_packed() {
