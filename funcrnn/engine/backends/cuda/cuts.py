@@ -18,20 +18,15 @@ def cuts_of(program: ir.Program) -> list[set[int]]:
     """The columns at which a new piece starts, for each value and then for each state."""
     cuts: list[set[int]] = [set() for _ in (*program.values, *program.next_states)]
     links = list(_links(program))
-    for span in (*(span for *_, span in links), *_whole_spans(program)):
-        if span.value < len(program.values):
-            cuts[span.value] |= {span.start, span.start + (1 if span.repeated else span.width)}
+    read = (span for value in program.values for span in ir.operands_of(value))
+    for span in (*read, *program.next_states, *(span for _, span in program.outputs)):
+        cuts[span.value] |= {span.start, span.start + (1 if span.repeated else span.width)}
     for target, offset, _ in links:
         cuts[target].add(offset)
     while sum([_share(cuts[target], offset, cuts[span.value], span) for target, offset, span in links]):
         if max(map(len, cuts)) > MOST_PIECES + 1:
             raise Unsupported(f"the step shifts or slices a row into more than {MOST_PIECES} pieces")
     return cuts
-
-
-def live_values(program: ir.Program) -> list[int]:
-    """The values on which a state or an output depends."""
-    return sorted(ir.needed_by([*program.next_states, *(span for _, span in program.outputs)], program.values))
 
 
 def between(cuts: Iterable[int], start: int, width: int) -> list[tuple[int, int]]:
@@ -48,8 +43,8 @@ def placed(concat: ir.Concat) -> Iterator[tuple[int, ir.Span]]:
 def _links(program: ir.Program) -> Iterator[tuple[int, int, ir.Span]]:
     """Each (target, offset, span) for which the target's columns from `offset` stand in line with the span's."""
     first_state = len(program.values)
-    for index in live_values(program):
-        match value := program.values[index]:
+    for index, value in enumerate(program.values):
+        match value:
             case ir.Map():
                 yield from ((index, 0, span) for span in value.operands)
             case ir.Concat():
@@ -57,14 +52,6 @@ def _links(program: ir.Program) -> Iterator[tuple[int, int, ir.Span]]:
             case ir.Carried():
                 yield index, 0, ir.Span(first_state + value.index, 0, value.width)
     yield from ((first_state + index, 0, span) for index, span in enumerate(program.next_states))
-
-
-def _whole_spans(program: ir.Program) -> Iterator[ir.Span]:
-    """The spans that are read in whatever pieces they have."""
-    yield from (span for _, span in program.outputs)
-    for index in live_values(program):
-        if isinstance(value := program.values[index], ir.Reduce | ir.Product):
-            yield value.operand
 
 
 def _share(target: set[int], offset: int, source: set[int], span: ir.Span) -> bool:

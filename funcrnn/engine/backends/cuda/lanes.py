@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from funcrnn.engine.backends.cuda.cuts import between, cuts_of, live_values, placed
+from funcrnn.engine.backends.cuda.cuts import between, cuts_of, placed
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.trace.reach import reachable
 
@@ -93,9 +93,9 @@ class Lanes:
         self._same_in_row: list[bool] = []
         self._known: dict[LaneNode, int] = {}
         self._cuts = cuts_of(program)
-        self._built: dict[int, list[LanePiece]] = {}
-        for index in live_values(program):
-            self._built[index] = list(self._build(index))
+        self._built: list[list[LanePiece]] = []
+        for value, cuts in zip(program.values, self._cuts, strict=False):
+            self._built.append(list(self._build(value, cuts)))
         self.states = [self._next_state(index, span) for index, span in enumerate(program.next_states)]
         """For each state, pairs of the piece that is read and the node that replaces it."""
         self.outputs = [
@@ -145,9 +145,8 @@ class Lanes:
             return all(self._same_in_row[n] for n in node.arguments)
         return not isinstance(node, ProductColumns)
 
-    def _build(self, index: int) -> Iterator[LanePiece]:
-        value = self.program.values[index]
-        for start, width in between(self._cuts[index], 0, value.width):
+    def _build(self, value: ir.Value, cuts: set[int]) -> Iterator[LanePiece]:
+        for start, width in between(cuts, 0, value.width):
             match value:
                 case ir.Map():
                     node = self._add(
@@ -201,11 +200,9 @@ class Lanes:
 
     def _matmuls(self) -> list[Matmul]:
         results: dict[tuple[ir.Product, tuple[LanePiece, ...], int], list[LanePiece]] = {}
-        for n in self.live:
-            if isinstance(node := self.nodes[n], ProductColumns):
-                results.setdefault((node.product, node.terms, self.phases[n]), []).append(
-                    LanePiece(n, node.start, node.width)
-                )
+        for n, node in self.of_kind(ProductColumns).items():
+            piece = LanePiece(n, node.start, node.width)
+            results.setdefault((node.product, node.terms, self.phases[n]), []).append(piece)
         return [Matmul(product, terms, tuple(pieces), phase) for (product, terms, phase), pieces in results.items()]
 
 
