@@ -20,7 +20,6 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void give_up() { __trap(); }
 DEVICE float as_float(unsigned bits) { return __uint_as_float(bits); }
-DEVICE unsigned as_bits(float x) { return __float_as_uint(x); }
 DEVICE double as_double(unsigned low, unsigned high) { return __hiloint2double(high, low); }
 
 template <class T>

@@ -102,21 +102,6 @@ DEVICE T op_min(T a, T b) {
 }
 
 template <class T>
-DEVICE T op_and(T a, T b) {
-  return a & b;
-}
-
-template <class T>
-DEVICE T op_or(T a, T b) {
-  return a | b;
-}
-
-template <class T>
-DEVICE T op_xor(T a, T b) {
-  return a ^ b;
-}
-
-template <class T>
 DEVICE T op_not(T a) {
   return ~a;
 }

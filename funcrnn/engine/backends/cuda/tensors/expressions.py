@@ -10,12 +10,12 @@ import numpy as np
 
 from funcrnn.engine.program import tensors as ir
 
-# What CUDA's own library does as JAX does, on floats. Every other operation is a function of operations.cuh.
+# What CUDA's own library does as JAX does, on floats. What is neither this nor an operator is in operations.cuh.
 _IN_LIBRARY = {
     **{name: name for name in (*ir.FUNCTIONS, "sqrt", "floor", "ceil", "fma") if name not in ("logistic", "digamma")},
     **{"abs": "fabs", "round": "rint", "rem": "fmod", "erf_inv": "erfinv"},
 }
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "and": "&", "or": "|", "xor": "^"}
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _FLOATS = {ir.FLOAT32: "float", ir.FLOAT64: "double"}
 
@@ -39,15 +39,16 @@ def _from_bits(number: Any, dtype: np.dtype) -> str:
 def applied(operation: str, dtype: np.dtype, *arguments: str) -> str:
     """`dtype` is that of the result."""
     operation, listed = "add" if operation == "accumulate" else operation, ", ".join(arguments)
-    if operation in _COMPARISONS:
-        return f" {_COMPARISONS[operation]} ".join(arguments)
+    operation = _ON_BOOLEANS.get(operation, operation) if dtype == ir.BOOL else operation
+    if operation in _INFIX:
+        return f" {_INFIX[operation]} ".join(arguments)
     if operation == "select":
         return "{0} ? {2} : {1}".format(*arguments)
     if operation in ("convert", "bitcast"):
         return f"op_{operation}<{type_of(dtype)}>({listed})"
     if dtype.kind == "f" and operation in _IN_LIBRARY:
         return f"{_IN_LIBRARY[operation]}{'f' * (dtype == ir.FLOAT32)}({listed})"
-    return f"op_{_ON_BOOLEANS.get(operation, operation) if dtype == ir.BOOL else operation}({listed})"
+    return f"op_{operation}({listed})"
 
 
 class Expressions:
