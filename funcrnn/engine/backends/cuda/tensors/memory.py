@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from funcrnn.engine.backends.cuda.layout import round_up
 from funcrnn.engine.program import tensors as ir
 
 _ALIGNMENT = 16
@@ -39,7 +40,7 @@ def bytes_in(rooms: Rooms) -> int:
 
 
 def _bytes_of(buffer: ir.Buffer) -> int:
-    return -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return round_up(buffer.size * buffer.dtype.itemsize, _ALIGNMENT)
 
 
 def _lowest_room(rooms: Rooms, size: int, first: int, last: int) -> Room:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from funcrnn.engine.backends.cuda.tensors.tasks import WARP
+from funcrnn.engine.backends.cuda.layout import WARP
 from funcrnn.engine.program import tensors as ir
 
 

@@ -15,9 +15,9 @@ from funcrnn.engine.backends.c.reuse import without_copies
 from funcrnn.engine.backends.c.rows import Direction, directions_of
 from funcrnn.engine.backends.c.tiles import Tiling, cut_into_tasks
 from funcrnn.engine.backends.cuda.device import Device
+from funcrnn.engine.backends.cuda.layout import WARP, ceil_div
 from funcrnn.engine.program import tensors as ir
 
-WARP = 32
 _MOST_DIRECTIONS = 4
 _BUSY_THREADS = 512  # A multiprocessor has 128 lanes, and an instruction takes four cycles.
 _POINTS_A_THREAD = 4
@@ -43,7 +43,7 @@ class Tasks(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        return -(-self.tiling.tasks * self.team // self.threads)
+        return ceil_div(self.tiling.tasks * self.team, self.threads)
 
 
 def tasks_of(program: ir.TensorProgram, device: Device) -> Tasks:
@@ -112,12 +112,12 @@ class _Model:
         return min(1 << (wanted - 1).bit_length(), _BUSY_THREADS)
 
     def _tiles(self, sizes: Sizes) -> dict[Direction, int]:
-        return {d: -(-d.extent // size) for d, size in zip(self._directions, sizes, strict=True)}
+        return {d: ceil_div(d.extent, size) for d, size in zip(self._directions, sizes, strict=True)}
 
     def _time(self, sizes: Sizes, team: int) -> float:
         nests = zip(self._nests.items(), self.points(sizes), strict=True)
         barrier = _BARRIER + team // WARP if team > 1 else 0
-        task = sum(weight * (length * -(-points // team) + barrier) for ((length, _), weight), points in nests)
+        task = sum(weight * (length * ceil_div(points, team) + barrier) for ((length, _), weight), points in nests)
         return task * max(1, math.prod(self._tiles(sizes).values()) * team / self._lanes)
 
     def _shares_fit(self, sizes: Sizes) -> bool:
