@@ -284,3 +284,12 @@ def test_other_mistakes(tmp_path):
         fr.interop.to_c(fr.tanh(), {}, xs[:0], tmp_path)
     with pytest.raises(TypeError, match="outside `jit`"):
         jax.jit(lambda xs: fr.interop.to_c(fr.tanh(), {}, xs, tmp_path))(xs)
+
+
+def test_weights_keep_their_digits_whatever_numpy_prints(tmp_path):
+    layer, xs = fr.affine(2), normal(0, 1, 4, 3)
+    params = random_params(layer, xs)
+    fr.interop.to_c(layer, params, xs, tmp_path / "usual")
+    with np.printoptions(legacy="1.13"):
+        fr.interop.to_c(layer, params, xs, tmp_path / "legacy")
+    assert (tmp_path / "legacy/model.c").read_text() == (tmp_path / "usual/model.c").read_text()

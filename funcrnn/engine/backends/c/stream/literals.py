@@ -22,7 +22,8 @@ def initializer(array: np.ndarray, margin: str = "  ") -> str:
             + "}"
         )
     usual = array.dtype == np.float32 and np.isfinite(array).all()
-    texts = [f"{number!s}f" for number in array] if usual else list(map(literal, array))
+    with np.printoptions(legacy=False):  # `str` follows the user's print options, and this one drops digits
+        texts = [f"{number!s}f" for number in array] if usual else list(map(literal, array))
     count = _IN_A_LINE[array.dtype.kind] // (1 + array.dtype.itemsize // 8)
     lines = [", ".join(texts[start : start + count]) for start in range(0, len(texts), count)]
     return "{" + f"\n{margin}" * (len(lines) > 1) + f",\n{margin}".join(lines) + "}"
