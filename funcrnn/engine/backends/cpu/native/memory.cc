@@ -11,8 +11,8 @@
 namespace funcrnn {
 namespace {
 
-constexpr Size kLine = 64, kPage = Size{4} << 10,
-               kWorthAdvising = Size{512} << 10;  // Neighbours add up to a large page.
+constexpr Size kLine = 64, kPage = Size{4} << 10, kLargePage = Size{2} << 20;
+constexpr Size kWorthAdvising = Size{512} << 10;  // Neighbours add up to a large page.
 
 // AddressSanitizer can only guard separate allocations.
 #ifdef FUNCRNN_SANITIZE
@@ -32,8 +32,9 @@ char* aligned(char* address, Size alignment) {
 void prefer_large_pages([[maybe_unused]] char* data, [[maybe_unused]] Size bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < kWorthAdvising) return;
-  char* first = aligned(data - kPage + 1, kPage);  // Outwards, or a gap between neighbours would spoil a large page.
-  madvise(first, data + bytes - first, MADV_HUGEPAGE);
+  // Outwards, or the large pages that it shares with its neighbours would be made of small ones.
+  char* first = aligned(data - kLargePage + 1, kLargePage);
+  madvise(first, aligned(data + bytes, kLargePage) - first, MADV_HUGEPAGE);
 #endif
 }
 
