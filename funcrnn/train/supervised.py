@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from funcrnn.cell import Layer, Params, PyTree, State, Timeline
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
+from funcrnn.compose.direction import Bidirectional, Reverse
 from funcrnn.compose.stack import Stack
 from funcrnn.display import describe
 from funcrnn.layers.activation import Activation
@@ -49,10 +50,30 @@ class _WithValidSteps(Layer):
         return (ys, jax.tree.map(valid, ys)), state
 
 
+@dataclasses.dataclass(frozen=True)
+class _Afresh(Layer):
+    """Starts from its initial state, whatever is carried."""
+
+    layer: Layer
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        return timeline.member(None, self.layer, params, xs, None, marks=True)[0], state
+
+
+def _carrying_forwards(layer: Layer) -> Layer:
+    """What runs backwards in time would need the state of the batch after, and not that of the batch before."""
+    if isinstance(layer, Reverse):
+        return layer.map_members(_Afresh)
+    if isinstance(layer, Bidirectional):
+        return Bidirectional(_carrying_forwards(layer.forward_layer), _Afresh(layer.backward_layer), merge=layer.merge)
+    return layer if isinstance(layer, Cell) else layer.map_members(_carrying_forwards)
+
+
 def run_model(layer: Layer, params: Params, batch: Batch, state: State = None, key: Any = None) -> tuple[Any, State]:
     """`((ys, valid), state)`, for a batch whose data are the inputs. The rows that fill it up are not valid."""
     mask = batch.mask if batch.mask.ndim == 2 else None
     options: Any = {"mask": mask, "resets": batch.resets, "key": key, "batched": True}
+    layer = layer if state is None or batch.resets is None else _carrying_forwards(layer)
     (ys, valid), state = unroll(_WithValidSteps(layer), params, batch.data, state, **options)
     rows = jnp.asarray(batch.row_mask)
     return (ys, jax.tree.map(lambda steps: steps & over_features(rows, steps), valid)), state

@@ -106,6 +106,19 @@ def test_the_state_is_carried_through_streams():
     assert found == pytest.approx(((fr.predict(model, params, series) - series) ** 2).mean(), 1e-5)
 
 
+def test_what_runs_backwards_starts_afresh_in_each_window():
+    cell, series = fr.elman(2), XS.reshape(-1, 2)[:12]
+    model = fr.stack(both=fr.bidirectional(cell, merge="sum"), back=fr.reverse(cell))
+    params = random_params(model, XS)
+
+    def backwards(params, xs):
+        return np.asarray(fr.unroll(cell, params, xs.reshape(4, 3, 2), reverse=True)[0]).reshape(12, 2)
+
+    both = fr.unroll(cell, params["both"]["forward"], series)[0] + backwards(params["both"]["backward"], series)
+    found = fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 3))["loss"]
+    assert found == pytest.approx(((backwards(params["back"], both) - series) ** 2).mean(), 1e-5)
+
+
 def test_predict_takes_every_form_and_keeps_the_order():
     expected = np.asarray(fr.unroll(MODEL, PARAMS, XS, lengths=LENGTHS)[0])
     assert_close(fr.predict(MODEL, PARAMS, XS, lengths=LENGTHS, batch_size=8), expected)
