@@ -441,6 +441,18 @@ def test_auto_compiles_a_long_loop_and_leaves_a_short_one_to_jax():
     assert text(fr.scan, 3) == text(lax.scan, 3)
 
 
+def test_an_iterative_solver_is_compiled():
+    def solving(scan, w):
+        def step(h, x):
+            h, _ = jax.scipy.sparse.linalg.cg(lambda v: (2 + w * w) * v + v.sum(), jnp.tanh(h) + x, maxiter=6)
+            return h, h
+
+        return weighted_sum(scan(step, H, XS))
+
+    ours, theirs = (jax.jit(jax.value_and_grad(functools.partial(solving, scan)))(W) for scan in (COMPILED, lax.scan))
+    assert_close(ours, theirs)
+
+
 def line_of(function, offset):
     return f"({__file__}:{inspect.getsourcelines(function)[1] + offset})"
 

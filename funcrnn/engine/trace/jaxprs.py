@@ -147,6 +147,8 @@ def _inline(
 
 
 def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> Sequence[Var]:
+    if node.name == "device_put" and all(device is None for device in node.params["devices"]):
+        return node.inputs  # Solvers such as `cg` pass their arguments through it, to nowhere.
     body = _body_of(node) if node.primitive.name in calls else None
     if body is None:
         nodes.append(node)
