@@ -17,6 +17,7 @@ from funcrnn.engine.autodiff.derivative import Derivative
 from funcrnn.engine.backends import c, cpu
 from funcrnn.engine.backends.chunks import in_chunks
 from funcrnn.engine.backends.cpu import products
+from funcrnn.engine.backends.cpu.cores import cores
 from funcrnn.engine.backends.hoisted import HoistedScan
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.lower.rows import analysis, call
@@ -97,7 +98,7 @@ def why_plain_scan(loop: Loop) -> str | None:
     if not worth.may_need_threads(loop):
         return None
     try:
-        return c.CompiledLoop(TensorLowering(loop).program).slower_than_scan()
+        return c.CompiledLoop(TensorLowering(loop, cores()).program).slower_than_scan()
     except Unfit as unfit:
         return str(unfit)
 
@@ -223,7 +224,7 @@ def _compiled(loop: Loop) -> Choice:
         if missing := c.unavailable():
             raise c.CompilerError(missing)
         inside, levels = with_maps_inside(loop)
-        lowering = TensorLowering(inside)
+        lowering = TensorLowering(inside, cores())
         compiled = c.CompiledLoop(lowering.program, lowering.private)
         if slower := loop.backend == "auto" and not loop.replayed and compiled.slower_than_scan():
             raise Unfit(slower)

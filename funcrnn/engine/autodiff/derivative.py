@@ -56,7 +56,7 @@ class Derivative:
             self._replayed = {}
             self._residuals = self._choose_residuals(carry, xs)
         stored = joint.between(self._primals, [*results, *self._residuals, *self._replayed])
-        self._time_axes = [0 if loop.carries else min(max(loop.x_axes), len(var.shape)) for var in self._residuals]
+        self._time_axes = list(map(self._time_axis_for, self._residuals))
         forward = dataclasses.replace(
             loop,
             body=stored,
@@ -82,6 +82,11 @@ class Derivative:
 
     def __repr__(self) -> str:
         return f"Derivative({self.loop}, {len(self._residuals)} residuals)"
+
+    def _time_axis_for(self, residual: Var) -> int:
+        if self._compiled:
+            return self.loop.time_axis_for(residual)
+        return 0 if self.loop.carries else min(max(self.loop.x_axes), len(residual.shape))
 
     def _trace_joint(self) -> StepGraph:
         """`(operands, cotangents) -> (results, gradients)`, for one step."""

@@ -23,10 +23,17 @@ Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
 class AllSteps:
     """The values of a step at every step, computed on demand from the loop's operands and from what the loop gave."""
 
-    def __init__(self, loop: Loop, operands: Sequence[Any], multiply: Multiply | None = None) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        operands: Sequence[Any],
+        multiply: Multiply | None = None,
+        axis_for: Callable[[Var], int] | None = None,
+    ) -> None:
         self._graph, self._loop, self._multiply = loop.body, loop, multiply
         # Without a loop to feed, values stay in the caller's layout and nothing is transposed.
-        self._time_axis = 0 if loop.carries else max((*loop.x_axes, 0))
+        usual = 0 if loop.carries else max((*loop.x_axes, 0))
+        self._axis_for = axis_for or (lambda var: min(usual, len(var.shape)))
         constants, _, xs = loop.split_operands(list(zip(loop.body.inputs, operands, strict=True)))
         self._values: dict[Var, tuple[Any, int | None]] = {var: (array, None) for var, array in constants}
         self._values.update((var, (array, axis)) for (var, array), axis in zip(xs, loop.x_axes, strict=True))
@@ -85,9 +92,6 @@ class AllSteps:
     def _operands(self, node: GraphNode) -> tuple[list[Any], list[int | None]]:
         axes = [None if self.get(var)[1] is None else self._axis_for(var) for var in node.inputs]
         return [self.once(v) if a is None else self.stacked(v, a) for v, a in zip(node.inputs, axes, strict=True)], axes
-
-    def _axis_for(self, var: Var) -> int:
-        return min(self._time_axis, len(var.shape))
 
     def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array]) -> list[Any]:
         """The loop's sums. Terms that are not among `totals` are totalled here."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from funcrnn.engine.trace.reach import reachable
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
 SNAPSHOT_INTERVAL = 16
+_LONG_ROW = 256
 _WIDE_TYPES = frozenset({"int64", "uint64", "float64", "complex128"})
 
 
@@ -108,6 +110,17 @@ class Loop:
     def varying(self) -> set[Var]:
         """The values that change from step to step."""
         return self.carried | self.body.downstream(self.xs)
+
+    def time_axis_for(self, var: Var) -> int:
+        """Where generated code stacks a value over the steps.
+
+        Long rows stay ahead of the steps if they are so in the xs, which spares transposing them. Short ones go after,
+        since a task takes many at each step.
+        """
+        pairs = zip(self.xs, self.x_axes, strict=True)
+        rows = max((x.shape[:axis] for x, axis in pairs), key=len, default=())
+        are_long = sum(part.aval.size for part in self.carry) >= _LONG_ROW * math.prod(rows)
+        return len(rows) if are_long and var.shape[: len(rows)] == rows else 0
 
     def keeping_types(self) -> contextlib.AbstractContextManager[Any]:
         """For work on a step that was traced under a `jax.enable_x64` which has ended since."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from funcrnn.engine.program import tensors as ir
 
 _FEWEST_POINTS = 33  # Smaller nests are written out in full, where joining them changes nothing.
+_MANY_POINTS = 1000
 _MOST_STORES, _MOST_REDUCTIONS, _LOOK_BACK = 48, 5, 64
 
 
@@ -18,7 +19,7 @@ def fused(body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | Non
     last_read: dict[ir.Buffer, int] = {}
     last_write: dict[ir.Buffer, int] = {}
     barrier = 0
-    for part in body:
+    for part in _largest_last(body):
         if not isinstance(part, ir.Nest):
             done.append(dataclasses.replace(part, body=fused(part.body, vector_of)))
             barrier = len(done)
@@ -40,6 +41,28 @@ def fused(body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | Non
     return tuple(done)
 
 
+def _largest_last(body: Sequence[ir.Instruction]) -> list[ir.Instruction]:
+    """An order in which the largest nests wait for all the others that can go first, and so come to stand together."""
+    large = max([_MANY_POINTS, *(_points(part) // 2 for part in body if isinstance(part, ir.Nest))])
+    written: dict[ir.Buffer, int] = {}
+    used: dict[ir.Buffer, int] = {}
+    rounds, barrier = [], 0  # Large nests run in the odd rounds.
+    for part in body:
+        if not isinstance(part, ir.Nest):
+            rounds.append(barrier := max(rounds, default=0))
+            continue
+        target = part.stores[0].target.buffer
+        ready = max(barrier, used.get(target, 0), *(written.get(access.buffer, 0) for access in part.accesses))
+        written[target] = own = ready | 1 if _points(part) > large else ready + ready % 2
+        used.update((access.buffer, max(own, used.get(access.buffer, 0))) for access in part.accesses)
+        rounds.append(own)
+    return [body[i] for i in sorted(range(len(body)), key=rounds.__getitem__)]
+
+
+def _points(nest: ir.Nest) -> int:
+    return math.prod(axis.extent or 0 for axis in nest.axes)
+
+
 def is_product(nest: ir.Nest) -> bool:
     """Whether it is a reduction that reads every element more than once, and so gains from a tile of registers."""
     store = nest.stores[0]
@@ -47,8 +70,7 @@ def is_product(nest: ir.Nest) -> bool:
 
 
 def _is_fusible(nest: ir.Nest) -> bool:
-    points = math.prod(axis.extent or 0 for axis in nest.axes)
-    return points >= _FEWEST_POINTS and not nest.stores[0].scatters and not is_product(nest)
+    return _points(nest) >= _FEWEST_POINTS and not nest.stores[0].scatters and not is_product(nest)
 
 
 def _joined(host: ir.Nest, guest: ir.Nest, vector_of: dict[ir.Nest, ir.Axis | None]) -> ir.Nest | None:

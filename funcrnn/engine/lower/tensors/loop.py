@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,22 +27,22 @@ Backend = Callable[[Sequence[jax.Array], int, Sequence[int]], Sequence[jax.Array
 
 
 class TensorLowering:
-    """A loop with no maps as a tensor program. Raises `Unfit` if its recurrence cannot be one.
+    """A loop with no maps as a tensor program for so many `threads`. Raises `Unfit` if its recurrence cannot be one.
 
     Attributes:
         private: the operands and results that are residuals, and so can be laid out in any order.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, threads: float = math.inf) -> None:
         self.loop = loop = loop.opened()
-        self._placement = placement = Placement(loop)
+        self._placement = placement = Placement(loop, threads)
         self.split = placement.split
         self._b = GraphLowering()
         self._carry, self._replayed = split(loop.carry, loop.carries - loop.replayed)
         self._ys, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
         self._y_axes, self._snapshot_axes = split(loop.y_axes, len(self._ys))
         axes = dict(zip((*loop.xs, *self._ys), (*loop.x_axes, *self._y_axes), strict=True))
-        self._axes = {var: axes.get(var, 0) for var in (*self.split.streamed, *self.split.stacked)}
+        self._axes = {var: axes.get(var, loop.time_axis_for(var)) for var in (*self.split.streamed, *self.split.stacked)}
         self._operands: list[ir.Buffer] = []
         self._results: list[ir.Buffer] = []
         self._buffers: dict[Var, list[ir.Buffer]] = {}
@@ -50,7 +51,8 @@ class TensorLowering:
             (*self._operands, *self._b.constants), tuple(self._results), tuple(self._b.body)
         )
         shown, residuals = split(loop.ys, len(loop.ys) - loop.residuals)
-        private = {*residuals, *self._replayed, *(loop.xs[i] for i in loop.stored)} - set(shown)
+        # Snapshots are seldom touched, and XLA would have to transpose them wherever the two loops disagreed.
+        private = {*residuals, *(loop.xs[i] for i in loop.stored)} - {*shown, *self._snapshots}
         self.private = {buffer for var in private for buffer in self._buffers.get(var, ())}
 
     def _array(self, group: list[ir.Buffer], var: Var, name: str, time_axis: int | None = None) -> Value:
@@ -135,7 +137,8 @@ class TensorLowering:
 
     def run(self, backend: Backend, multiply: Multiply | None, loop: Loop, *operands: Any) -> list[Any]:
         """Runs `self.loop`, or the same with fewer steps."""
-        values, cut, totalled = AllSteps(loop, operands, multiply), self.split, self._placement.totalled
+        values = AllSteps(loop, operands, multiply, loop.time_axis_for)
+        cut, totalled = self.split, self._placement.totalled
         arrays = [
             *map(values.once, cut.fixed),
             *loop.split_operands(operands)[1],

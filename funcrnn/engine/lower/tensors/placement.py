@@ -29,7 +29,7 @@ class Placement:
         written: the values that it writes at each step, without the snapshots.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, threads: float) -> None:
         self._loop, graph = loop, loop.body
         self._feeding = set(graph.upstream(loop.next_carry))
         self.sums = SumPlan(loop, self._is_term)
@@ -37,7 +37,7 @@ class Placement:
         outside = {node for node in self._varying_nodes() if coverage.obstacle(node)}
         if any(map(self._is_recurrent, outside)):
             raise Unfit(first_obstacle(loop))
-        outside |= self._better_outside()
+        outside |= self._better_outside(threads)
         late = graph.downstream(var for node in outside for var in node.outputs if var in loop.carried)
         able = {*loop.carry, *self._cheap_constants()}
         able |= {var for node in graph.nodes if node not in outside for var in node.outputs} & loop.varying - late
@@ -76,16 +76,16 @@ class Placement:
                 )
         return cheap
 
-    def _better_outside(self) -> set[GraphNode]:
+    def _better_outside(self, threads: float) -> set[GraphNode]:
         free = [node for node in self._varying_nodes() if not self._is_recurrent(node)]
         nodes = {node for node in free if self._gains_from_all_steps(node)}
-        if self._states:
+        if self._states and self._loop.rows < threads:
             small = max(var.aval.size for var in self._states) / _TIMES_LARGER
             nodes |= {other for node in free for other in self._tied(node) if other.outputs[0].aval.size <= small}
         return {node for node in nodes if not self._drags_state(node)}
 
     def _tied(self, node: GraphNode) -> list[GraphNode]:
-        """The work before a slice, or after a join. Either may run across heads, and each wants a task of its own."""
+        """The work before a slice, or after a join. It may run across heads, which could otherwise go to threads."""
         graph, (result, *_) = self._loop.body, node.outputs
         if node.name in _CUTS and result not in self._loop.carried and not _only_adds_ones(node):
             maker = graph.producer.get(node.inputs[0])
