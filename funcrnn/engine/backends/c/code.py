@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.trace.reach import reachable
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +26,10 @@ class Scope:
     arguments: tuple[Any, ...] = ()
     statements: list[Value | Write | Scope] = dataclasses.field(default_factory=list)
     is_open: bool = True
+
+    def nested(self) -> list[Scope]:
+        """This scope, and all inside it."""
+        return [self, *(inner for part in self.statements if isinstance(part, Scope) for inner in part.nested())]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -65,9 +70,14 @@ class Place(NamedTuple):
         return self.stride == ir.Index(1) and not self.is_gathered
 
 
-class Write(NamedTuple):
+@dataclasses.dataclass(eq=False, slots=True)
+class Write:
     place: Place
     value: Value
+
+    @property
+    def arguments(self) -> tuple[Place, Value]:
+        return self.place, self.value
 
 
 def terms_in(index: ir.Index) -> list[Any]:
@@ -139,29 +149,17 @@ class Code:
         self.scope = outer
 
 
-def live_statements(root: Scope, results: Sequence[Value], outputs: Sequence[ir.Buffer]) -> set[int]:
-    """The ids of the statements that the results, or the writes to `outputs`, depend on."""
+def live_statements(root: Scope, results: Sequence[Value], outputs: Sequence[ir.Buffer]) -> set[Any]:
+    """The statements that the results, or the writes to `outputs`, depend on."""
+    parent = {statement: scope for scope in root.nested() for statement in scope.statements}
     writes: dict[ir.Buffer, list[Write]] = {}
-    parent: dict[int, Scope] = {}
-    scopes = [root]
-    for scope in scopes:
-        for statement in scope.statements:
-            parent[id(statement)] = scope
-            if isinstance(statement, Write):
-                writes.setdefault(statement.place.buffer, []).append(statement)
-            elif isinstance(statement, Scope):
-                scopes.append(statement)
-    live: set[int] = set()
-    pending: list[Any] = [*results, *(write for buffer in outputs for write in writes.pop(buffer, ()))]
-    while pending:
-        statement = pending.pop()
-        if id(statement) in live:
-            continue
-        live.add(id(statement))
-        if id(statement) in parent:
-            pending.append(parent[id(statement)])
-        for argument in statement if isinstance(statement, Write) else statement.arguments:
-            pending += values_in(argument)
-            if isinstance(argument, Place):
-                pending += writes.pop(argument.buffer, ())
-    return live
+    for write in (statement for statement in parent if isinstance(statement, Write)):
+        writes.setdefault(write.place.buffer, []).append(write)
+
+    def needs(statement: Any) -> Iterator[Any]:
+        yield parent.get(statement, root)
+        for argument in statement.arguments:
+            yield from values_in(argument)
+            yield from writes.pop(argument.buffer, ()) if isinstance(argument, Place) else ()
+
+    return reachable([*results, *(write for buffer in outputs for write in writes.pop(buffer, ()))], needs)

@@ -50,10 +50,6 @@ class BufferLayout(NamedTuple):
         return total
 
 
-def order_of(buffer: ir.Buffer, innermost: int | None) -> tuple[int, ...]:
-    return tuple(sorted(range(len(buffer.shape)), key=lambda i: i == innermost))
-
-
 class Layouts(dict[ir.Buffer, BufferLayout]):
     """A temporary is padded to whole vectors if some nest writes it in vectors."""
 
@@ -69,7 +65,8 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
                     )
 
     def __missing__(self, buffer: ir.Buffer) -> BufferLayout:
-        self[buffer] = BufferLayout(order_of(buffer, self._innermost.get(buffer, last_dimension(buffer))))
+        innermost = self._innermost.get(buffer, last_dimension(buffer))
+        self[buffer] = BufferLayout(tuple(sorted(range(len(buffer.shape)), key=lambda i: i == innermost)))
         return self[buffer]
 
 

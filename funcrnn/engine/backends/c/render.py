@@ -43,12 +43,9 @@ class Renderer:
         self._counts: collections.Counter[str] = collections.Counter()
         reads: dict[ir.Buffer, list[Place]] = collections.defaultdict(list)
         writes: dict[ir.Buffer, list[tuple[int, Place]]] = collections.defaultdict(list)
-        scopes = [code.root]
-        for scope in scopes:
+        for scope in sorted(code.root.nested(), key=lambda scope: scope.depth):
             for statement in self._statements(scope):
-                if isinstance(statement, Scope):
-                    scopes.append(statement)
-                elif isinstance(statement, Write):
+                if isinstance(statement, Write):
                     writes[statement.place.buffer].append((scope.depth, statement.place))
                 elif statement.arguments and isinstance(place := statement.arguments[0], Place):
                     reads[place.buffer].append(place)
@@ -56,7 +53,7 @@ class Renderer:
         self.in_memory = [b for b in temporaries if b in never_variables or not self._promote(b, reads[b], writes[b])]
 
     def _statements(self, scope: Scope) -> list[Any]:
-        return [statement for statement in scope.statements if id(statement) in self._live]
+        return [statement for statement in scope.statements if statement in self._live]
 
     def name(self, thing: Any, stem: str) -> str:
         if thing not in self._names:
@@ -91,7 +88,7 @@ class Renderer:
     def _scope(self, scope: Scope) -> list[str]:
         lines, margin, fetched = [], "  " * (scope.depth + 1), set[Any]()
         for statement in self._statements(scope):
-            place = statement.place if isinstance(statement, Write) else next(iter(statement.arguments), None)
+            place = next(iter(statement.arguments), None)
             lines += [margin + line for line in self._prefetch(place, fetched)] if isinstance(place, Place) else []
             if isinstance(statement, Scope):
                 header = statement.header.format(*map(self.text, statement.arguments))
@@ -102,9 +99,8 @@ class Renderer:
             elif isinstance(statement, Write):
                 lines.append(margin + self._write(statement.place, statement.value))
             else:
-                first = statement.arguments[0] if statement.arguments else None
-                if isinstance(first, Place):
-                    text = self._read(first, statement)
+                if isinstance(place, Place):
+                    text = self._read(place, statement)
                 else:
                     text = statement.template.format(*map(self.text, statement.arguments))
                 lines.append(f"{margin}{self._types.vector(statement.dtype)} {self.name(statement, 'v')} = {text};")

@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.trace.reach import reachable
 
 Dimension = tuple[ir.Buffer, int]
 
@@ -93,13 +94,7 @@ def _only_added(
     """The buffers that these reductions flow into, if they hold nothing else and are only copied and added."""
     if any(store.combine != "add" for store in reducing):
         return None
-    summed = {store.target.buffer for store in reducing}
-    pending = list(summed)
-    while pending:
-        for store in readers[pending.pop()]:
-            if store.target.buffer not in summed:
-                summed.add(store.target.buffer)
-                pending.append(store.target.buffer)
+    summed = reachable((s.target.buffer for s in reducing), lambda buffer: (s.target.buffer for s in readers[buffer]))
 
     def is_share(value: ir.Expression) -> bool:
         if isinstance(value, ir.Apply):

@@ -46,17 +46,13 @@ class TaskSource:
     layouts: Layouts
 
 
-def lanes_of(program: ir.TensorProgram, machine: Machine) -> int:
-    return machine.vector_bytes // _widest_float(program)
-
-
 def _widest_float(program: ir.TensorProgram) -> int:
     stores = (store for nest in ir.nests_of(program.body) for store in nest.stores)
     return 8 if any(part.dtype == ir.FLOAT64 for store in stores for part in store.parts) else 4
 
 
 def plan(program: ir.TensorProgram, private: Collection[ir.Buffer], machine: Machine) -> Tiling:
-    return tiled(without_copies(program), private, lanes_of(program, machine), machine.threads)
+    return tiled(without_copies(program), private, machine.vector_bytes // _widest_float(program), machine.threads)
 
 
 class Scheduled(NamedTuple):
