@@ -8,7 +8,7 @@ import importlib
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -239,23 +239,8 @@ def _on_tensors(
 ) -> Choice:
     at_once = loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
     run = in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled, multiply))
-    run = around_mapped(loop, levels, run)
-    if loop.active is not None and loop.unwritten:
-        run = _after_filling(loop, run)
+    run = with_unwritten_filled(loop, around_mapped(loop, levels, run), loop.maps)
     return Choice("fused", None, run, compiled=True)
-
-
-def _after_filling(loop: Loop, run: FlatFunction) -> FlatFunction:
-    """`with_unwritten_filled`, for a function that takes the maps too."""
-
-    def filled(*operands: Any) -> Sequence[Any]:
-        fill = with_unwritten_filled(loop, lambda *operands: operands)
-        for level in reversed(loop.maps):
-            axes = tuple(0 if on else None for on in level.operands)
-            fill = jax.vmap(fill, axes, axes)
-        return run(*fill(*operands))
-
-    return filled
 
 
 def _interpreted(loop: Loop) -> Choice:

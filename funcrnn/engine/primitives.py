@@ -26,7 +26,7 @@ from funcrnn.engine.autodiff.tangents import tangent_loop, with_tangents
 from funcrnn.engine.backends.scan import scan
 from funcrnn.engine.trace.avals import zeros
 from funcrnn.engine.trace.jaxprs import ClosesOverTracer
-from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, pick, split, under_maps
+from funcrnn.engine.trace.loop import FlatFunction, Loop, Mapped, merge, pick, split, under_maps
 from funcrnn.engine.trace.masking import with_unwritten_filled
 
 
@@ -109,8 +109,7 @@ def _jvp_of(function: FlatFunction, primals: Sequence[Any], tangents: Sequence[A
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
 
     def of_moving(*chosen: Any) -> list[Any]:
-        rest = iter(chosen)
-        return list(function(*(next(rest) if on else primal for primal, on in zip(primals, moving, strict=True))))
+        return list(function(*merge(moving, chosen, primals)))
 
     results, derivatives = jax.jvp(of_moving, pick(primals, moving), pick(tangents, moving))
     return results, [_zero(r) if d.dtype == jax.dtypes.float0 else d for r, d in zip(results, derivatives, strict=True)]
@@ -136,8 +135,8 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     maps = tuple(
         m._replace(operands=(*m.operands, *[True] * len(residuals), *pick(m.operands, wrt))) for m in loop.maps
     )
-    moved = iter(tangent_p.bind(*primals, *residuals, *tangents, derivative=derivative, maps=maps))
-    return results, [next(moved) if on else _zero(r) for r, on in zip(results, derivative.inexact, strict=True)]
+    moved = tangent_p.bind(*primals, *residuals, *tangents, derivative=derivative, maps=maps)
+    return results, merge(derivative.inexact, moved, map(_zero, results))
 
 
 @_keeping_types
@@ -168,7 +167,7 @@ def _is_sharded(operands: Sequence[Any], level: Mapped) -> bool:
 
 
 def _mapped_by_jax(function: FlatFunction, operands: Sequence[Any], level: Mapped) -> tuple[list[Any], list[int]]:
-    results = list(jax.vmap(function, [0 if on else None for on in level.operands])(*operands))
+    results = list(jax.vmap(function, level.axes)(*operands))
     return results, [0] * len(results)
 
 
@@ -214,13 +213,12 @@ def _tangents(*operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]) 
             both = tangent_loop(loop, wrt, derivative.inexact)
             if not dispatch.why_plain_scan(both):
                 return loop_p.bind(*with_tangents(loop, wrt, primals, moving), loop=both)[loop.carries :]
-        rest = iter(moving)
-        tangents = [next(rest) if on else _zero(primal) for primal, on in zip(primals, derivative.wrt, strict=True)]
-        return pick(_jvp_of(functools.partial(scan, derivative.loop), primals, tangents)[1], derivative.inexact)
+        tangents = merge(wrt, moving, map(_zero, primals))
+        return pick(_jvp_of(functools.partial(scan, loop), primals, tangents)[1], derivative.inexact)
 
     function = unmapped
     for level in reversed(maps):
-        function = jax.vmap(function, [0 if on else None for on in level.operands], axis_size=level.size)
+        function = jax.vmap(function, level.axes, axis_size=level.size)
     return function(*operands)
 
 

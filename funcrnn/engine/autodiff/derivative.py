@@ -16,7 +16,7 @@ from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.trace.avals import reshaped, zeros
 from funcrnn.engine.trace.graph import StepGraph, Var
 from funcrnn.engine.trace.jaxprs import has_custom_vjp, opened, trace
-from funcrnn.engine.trace.loop import Loop, pick, split
+from funcrnn.engine.trace.loop import Loop, merge, pick, split
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 
 _CACHE_BYTES = 8 << 20
@@ -97,8 +97,7 @@ class Derivative:
             operands, cotangents = split(arguments, count)
 
             def differentiable(*chosen: Any) -> tuple[list[Any], Sequence[Any]]:
-                rest = iter(chosen)
-                results = step(*(next(rest) if on else a for a, on in zip(operands, self.wrt, strict=True)))
+                results = step(*merge(self.wrt, chosen, operands))
                 return pick(results, self.inexact), results
 
             _, pull_back, results = jax.vjp(differentiable, *pick(operands, self.wrt), has_aux=True)
@@ -133,8 +132,8 @@ class Derivative:
         """
         if all(has_cotangent):
             return None
-        loop, rest = self.loop, iter(has_cotangent)
-        ys = [next(rest) if on else True for on in loop.split_results(self.inexact)[1]]
+        loop = self.loop
+        ys = merge(loop.split_results(self.inexact)[1], has_cotangent, [True] * len(loop.ys))
         used = [*[True] * loop.carries, *ys, *[True] * len(loop.sums)]
         idle = set(loop.body.nodes).difference(loop.body.upstream(pick(loop.body.outputs, used), effects=True))
         return loop.keeping(used) if has_custom_vjp(idle) else None
@@ -162,8 +161,7 @@ class Derivative:
 
         def step(*operands: Any) -> list[Any]:
             shared, residuals, given = split(operands, len(constants) + len(dcarry) + len(xs), len(self._residuals))
-            rest = iter(given)
-            cotangents = [next(rest) if has else zeros(dy.aval) for dy, has in zip(dys, has_cotangent, strict=True)]
+            cotangents = merge(has_cotangent, given, (zeros(dy.aval) for dy in dys))
             residuals = [jnp.moveaxis(r, 0, a) if a else r for r, a in zip(residuals, self._row_axes, strict=True)]
             return graph(*shared, *residuals, *cotangents, *(zeros(var.aval) for var in vanishing))
 

@@ -10,7 +10,7 @@ import jax
 
 from funcrnn.engine.trace.avals import reshaped
 from funcrnn.engine.trace.jaxprs import trace
-from funcrnn.engine.trace.loop import Loop, pick, split
+from funcrnn.engine.trace.loop import Loop, merge, pick, split
 
 Item = TypeVar("Item")
 
@@ -31,8 +31,7 @@ def tangent_loop(loop: Loop, wrt: Sequence[bool], inexact: Sequence[bool]) -> Lo
         primals, tangents = ([a for group in groups[start::2] for a in group] for start in (0, 1))
 
         def differentiable(*chosen: Any) -> tuple[list[Any], list[Any]]:
-            rest = iter(chosen)
-            results = loop.body(*(next(rest) if on else a for a, on in zip(primals, wrt, strict=True)))
+            results = loop.body(*merge(wrt, chosen, primals))
             return pick(results, inexact), results[: loop.carries]
 
         _, moved, carry = jax.jvp(differentiable, pick(primals, wrt), tangents, has_aux=True)

@@ -30,6 +30,11 @@ class Mapped(NamedTuple):
     operands: tuple[bool, ...]
     shares_sums: bool = False
 
+    @property
+    def axes(self) -> tuple[int | None, ...]:
+        """The operands' axes, as `jax.vmap` takes them."""
+        return tuple(0 if on else None for on in self.operands)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
@@ -188,6 +193,12 @@ def split(items: Sequence[Item], *sizes: int) -> list[list[Item]]:
 
 def pick(items: Iterable[Item], chosen: Iterable[bool]) -> list[Item]:
     return [item for item, keep in zip(items, chosen, strict=True) if keep]
+
+
+def merge(chosen: Sequence[bool], these: Iterable[Item], others: Iterable[Item]) -> list[Item]:
+    """The opposite of `pick`: `others`, with `these` in the chosen places."""
+    rest = iter(these)
+    return [next(rest) if on else other for other, on in zip(others, chosen, strict=True)]
 
 
 def under_maps(loop: Loop, run: FlatFunction) -> FlatFunction:

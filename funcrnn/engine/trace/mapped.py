@@ -43,11 +43,10 @@ def around_mapped(loop: Loop, levels: Sequence[Mapped], run: FlatFunction) -> Fl
 
 
 def _mapped(loop: Loop, level: Mapped) -> Loop:
-    axes = [0 if on else None for on in level.operands]
-    out_axes = [*loop.split_operands(axes)[1], *[0] * (len(loop.body.outputs) - loop.carries)]
+    out_axes = [*loop.split_operands(level.axes)[1], *[0] * (len(loop.body.outputs) - loop.carries)]
 
     def step(*operands: Any) -> list[Any]:
-        carry, ys, sums = loop.split_results(jax.vmap(loop.body, axes, out_axes, axis_size=level.size)(*operands))
+        carry, ys, sums = loop.split_results(jax.vmap(loop.body, level.axes, out_axes, axis_size=level.size)(*operands))
         return [*carry, *ys, *(total.sum(0) if level.shares_sums else total for total in sums)]
 
     pairs = zip(loop.body.inputs, level.operands, strict=True)
