@@ -51,15 +51,17 @@ class Choice(NamedTuple):
     compiled: bool = False
 
 
-class Paths(NamedTuple):
-    """How a loop and its gradient run. Each reason says why that way is not the fused one."""
+class LoopReport(NamedTuple):
+    """One loop of a layer: its paths, why they are not the fused loop, and where its backward pass comes from."""
 
+    name: str
     forward: str
     backward: str
     forward_reason: str | None
     backward_reason: str | None
     handwritten: bool = False
     compiled: tuple[bool, bool] = (False, False)
+    """Whether the fused loop is generated C, or on a GPU the general kernel, forward and backward."""
 
 
 def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
@@ -120,26 +122,24 @@ def compiles_tangents(loop: Loop) -> bool:
     return jax.default_backend() == "cpu" and _compiles_first(loop) and not loop.sums and not c.unavailable()
 
 
-def describe(loop: Loop | str, platform: str, obstacle: str | None) -> Paths:
+def describe(name: str, loop: Loop | str, platform: str, devices: int) -> LoopReport:
     """A string is the reason why there is no loop, but a bare scan."""
     if isinstance(loop, str):
-        return Paths("scan", "scan", loop, loop)
+        return LoopReport(name, "scan", "scan", loop, loop)
+    obstacle = PARTITIONED if devices > 1 else None
     with loop.keeping_types():
-        return _paths(loop, platform, obstacle)
-
-
-def _paths(loop: Loop, platform: str, obstacle: str | None) -> Paths:
-    forward = choose(loop, platform, obstacle)
-    try:
-        derivative = differentiate(loop, [var.is_inexact for var in loop.body.inputs], platform)
-    except ClosesOverTracer as reason:
-        return describe(str(reason), platform, obstacle)
-    except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
-        reason = "the step has no gradient: " + str(error).strip().partition("\n")[0]
-        return Paths(forward.name, "scan", forward.reason, reason, False, (forward.compiled, False))
-    backward = choose(derivative.backward([True] * sum(loop.split_results(derivative.inexact)[1])), platform, obstacle)
+        forward = choose(loop, platform, obstacle)
+        try:
+            derivative = differentiate(loop, [var.is_inexact for var in loop.body.inputs], platform)
+        except ClosesOverTracer as reason:
+            return describe(name, str(reason), platform, devices)
+        except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
+            reason = "the step has no gradient: " + str(error).strip().partition("\n")[0]
+            return LoopReport(name, forward.name, "scan", forward.reason, reason, False, (forward.compiled, False))
+        has_cotangent = [True] * sum(loop.split_results(derivative.inexact)[1])
+        backward = choose(derivative.backward(has_cotangent), platform, obstacle)
     handwritten, compiled = loop.reverse_mode is not loop.body, (forward.compiled, backward.compiled)
-    return Paths(forward.name, backward.name, forward.reason, backward.reason, handwritten, compiled)
+    return LoopReport(name, forward.name, backward.name, forward.reason, backward.reason, handwritten, compiled)
 
 
 def side_effects(body: StepGraph) -> str:

@@ -68,9 +68,9 @@ class LoopCall:
         loop, operands, results = traced
         return results.unflatten(loop_p.bind(*operands, loop=loop))
 
-    def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:
+    def describe(self, name: str, platform: str, devices: int) -> dispatch.LoopReport:
         traced = self._on_one_mesh()._trace()
-        return dispatch.describe(traced if isinstance(traced, str) else traced[0], platform, obstacle)
+        return dispatch.describe(name, traced if isinstance(traced, str) else traced[0], platform, devices)
 
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""

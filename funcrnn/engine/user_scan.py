@@ -67,8 +67,8 @@ class UserScan:
         made = (result if var.constant is None else jnp.asarray(result) for result, var in results)
         return self._structure.unflatten(next(made) if leaf is None else leaf for leaf in self._concrete)
 
-    def describe(self, platform: str, obstacle: str | None) -> dispatch.Paths:
-        return dispatch.describe(self._loop(platform), platform, obstacle)
+    def describe(self, name: str, platform: str, devices: int) -> dispatch.LoopReport:
+        return dispatch.describe(name, self._loop(platform), platform, devices)
 
     def _loop(self, platform: str) -> Loop | str:
         """The loop, or the reason why `lax.scan` itself runs."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import html
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import Table, printable, table
-from funcrnn.engine.dispatch import PARTITIONED, UNTRIED
+from funcrnn.engine.dispatch import UNTRIED, LoopReport
 from funcrnn.engine.run import LoopCall
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
@@ -25,19 +25,6 @@ _MEANINGS = {
     "chunked": "chunked form",
     "batched": "all steps at once",
 }
-
-
-class LoopReport(NamedTuple):
-    """One loop of a layer: its paths, why they are not the fused loop, and where its backward pass comes from."""
-
-    name: str
-    forward: str
-    backward: str
-    forward_reason: str | None
-    backward_reason: str | None
-    handwritten: bool
-    compiled: tuple[bool, bool] = (False, False)
-    """Whether the fused loop is generated C, or on a GPU the general kernel, forward and backward."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -121,9 +108,9 @@ def explain(
 
     def observe(names: tuple[str, ...], run: LoopCall, has_chunked_form: bool = False) -> None:
         if has_chunked_form and platform != "cpu":
-            loops[names] = LoopReport("/".join(names), "chunked", "chunked", None, None, False)
-            return
-        loops[names] = LoopReport("/".join(names), *run.describe(platform, PARTITIONED if devices > 1 else None))
+            loops[names] = LoopReport("/".join(names), "chunked", "chunked", None, None)
+        else:
+            loops[names] = run.describe("/".join(names), platform, devices)
 
     abstract, rebuilt = partition((params, arrays), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
     jax.eval_shape(lambda leaves: call.run(layer, settings, *rebuilt(leaves), observer=observe), abstract)

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from funcrnn.engine.dispatch import BACKENDS, PARTITIONED
+from funcrnn.engine.dispatch import BACKENDS, LoopReport
 from funcrnn.engine.run import NO_JIT
 from funcrnn.engine.trace.loop import Loop, split
 from funcrnn.engine.user_scan import UserScan
 from funcrnn.sequence.arguments import chunk_length
 from funcrnn.sequence.chunks import run_in_chunks
-from funcrnn.sequence.explain import Explanation, LoopReport, placement
+from funcrnn.sequence.explain import Explanation, placement
 from funcrnn.values import check_choice, partition
 
 Carry = TypeVar("Carry")
@@ -107,12 +107,12 @@ def explain_scan(
     abstract, rebuilt = partition((init, xs), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
     name = str(getattr(getattr(f, "func", f), "__name__", type(f).__name__))
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
-        return Explanation(platform, (LoopReport(name, "scan", "scan", NO_JIT, NO_JIT, False),))
+        return Explanation(platform, (LoopReport(name, "scan", "scan", NO_JIT, NO_JIT),))
     reports = []
 
     def describe(leaves: list[Any]) -> None:
         traced = UserScan(functools.partial(jax.lax.scan, f, *rebuilt(leaves), length, reverse, unroll), backend)
-        reports.append(LoopReport(name, *traced.describe(platform, PARTITIONED if devices > 1 else None)))
+        reports.append(traced.describe(name, platform, devices))
 
     jax.eval_shape(describe, abstract)
     return Explanation(platform, tuple(reports))
