@@ -54,3 +54,11 @@ def partition(tree: Any, is_chosen: Callable[[Any], bool]) -> tuple[list[Any], C
         return structure.unflatten(rest[i] if i in rest else next(chosen) for i in range(structure.num_leaves))
 
     return [leaf for i, leaf in enumerate(leaves) if i not in rest], rebuilt
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple

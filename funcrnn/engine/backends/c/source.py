@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,9 @@ from funcrnn.engine.backends.c.reuse import without_copies
 from funcrnn.engine.backends.c.schedule import NestSchedule, length_in_full, schedule, turns_of
 from funcrnn.engine.backends.c.tiles import Tiling, fixed_operands, last_dimension, tiled
 from funcrnn.engine.backends.c.vectors import VectorTypes
+from funcrnn.engine.backends.scratch import Room, lowest_room
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import round_up
 
 _LINE = 64
 _MEMORY_LATENCY, _FURTHEST_AHEAD = 800, 16
@@ -171,6 +172,12 @@ class BodyWriter:
             starts = (start for start, end in self._blocks if start < born <= end)
             self._lives[buffer] = min(starts, default=born), self._clock
 
+    def _rooms(self, buffers: Sequence[ir.Buffer], size_of: Callable[[ir.Buffer], int]) -> dict[ir.Buffer, Room]:
+        lives, rooms = {buffer: self._lives.get(buffer, (0, math.inf)) for buffer in buffers}, {}
+        for buffer in sorted(buffers, key=lives.__getitem__):
+            rooms[buffer] = lowest_room(rooms.values(), size_of(buffer), *lives[buffer])
+        return rooms
+
     def _write_block(self, part: ir.Repeat | ir.While | ir.Branch) -> None:
         memory, code, written, start = self._nests.memory, self._code, ir.written_by(part.body), self._clock
         if isinstance(part, ir.Repeat):
@@ -219,10 +226,11 @@ class _TaskWriter(BodyWriter):
             below *= cut.number.extent or 1
         renderer = Renderer(types, self._code, [], names, program.results, kept, self._lookahead(body))
         lines = renderer.lines()
-        offsets, total = self._offsets(renderer.in_memory)
-        for buffer, offset in offsets.items():
+        rooms = self._rooms(renderer.in_memory, self._bytes_of)
+        total = max((room.end for room in rooms.values()), default=0) + 2 * _LINE  # A load may run past the end.
+        for buffer, room in rooms.items():
             scalar = types.scalar(buffer.dtype)
-            head.append(f"  {scalar} *{renderer.name(buffer, 't')} = ({scalar} *)(scratch + {offset});")
+            head.append(f"  {scalar} *{renderer.name(buffer, 't')} = ({scalar} *)(scratch + {room.start});")
         pointers = [
             "const " * (buffer in program.operands)
             + f"{types.scalar(ir.UINT8 if buffer.dtype == ir.BOOL else buffer.dtype)} *restrict {names[buffer]}"
@@ -248,21 +256,7 @@ class _TaskWriter(BodyWriter):
         loops = (part for part in ir.walk(body) if isinstance(part, ir.Repeat) and part.count.terms and part.per == 1)
         return {part.counter: -steps if part.reverse else steps for part in loops}
 
-    def _offsets(self, buffers: Sequence[ir.Buffer]) -> tuple[dict[ir.Buffer, int], int]:
-        """A buffer takes the place of one of its size that is done with. A load may run a vector past the end."""
-        offsets, total = {}, 0
-        places: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
-        for buffer in sorted(buffers, key=lambda buffer: self._lives.get(buffer, (0, 0))[0]):
-            born, last = self._lives.get(buffer, (0, math.inf))
-            size = (
-                -(-self._layouts[buffer].elements(buffer) * self._types.held_as(buffer.dtype).itemsize // _LINE) * _LINE
-            )
-            free = [place for place in places[size] if place[0] < born]
-            if free:
-                places[size].remove(max(free))
-                offsets[buffer] = max(free)[1]
-            else:
-                # Arrays a multiple of 4 KB apart would be taken for each other by the processor's store buffer.
-                offsets[buffer], total = total, total + size + 5 * _LINE * (size % 2048 == 0)
-            places[size].append((last, offsets[buffer]))
-        return offsets, total + 2 * _LINE
+    def _bytes_of(self, buffer: ir.Buffer) -> int:
+        size = round_up(self._layouts[buffer].elements(buffer) * self._types.held_as(buffer.dtype).itemsize, _LINE)
+        # Arrays a multiple of 4 KB apart would be taken for each other by the processor's store buffer.
+        return size + 5 * _LINE * (size % 2048 == 0)

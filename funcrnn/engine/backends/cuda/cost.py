@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 
 from funcrnn.engine.backends.cuda.lanes import Fold, LaneOperation
-from funcrnn.engine.backends.cuda.layout import CHUNK, WARP, KernelLayout, ceil_div
+from funcrnn.engine.backends.cuda.layout import CHUNK, WARP, KernelLayout
+from funcrnn.values import ceil_div
 
 # A least-squares fit to the times of some 1,500 layouts of LSTMs and GRUs, 64 to 768 wide, on an H100 80GB HBM3.
 NANOSECONDS = {

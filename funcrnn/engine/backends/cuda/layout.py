@@ -13,6 +13,7 @@ import numpy as np
 from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.lanes import AHEAD, FIXED, Fold, LanePiece, Lanes, Matmul, Read, arguments_of
 from funcrnn.engine.program import rows as ir
+from funcrnn.values import ceil_div, round_up
 
 CHUNK = 16
 """The bytes in which operands and weights move."""
@@ -223,11 +224,3 @@ class KernelLayout:
         room = min(32 << 10, self.device.shared_bytes - self.shared_bytes)
         depth = next((depth for depth in (8, 4) if depth * step_bytes * len(reads) <= room), 2)
         return depth, {n: self._reserve(depth * step_bytes) for n in reads}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple

@@ -12,9 +12,10 @@ from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.lanes import Lanes
-from funcrnn.engine.backends.cuda.layout import KernelLayout, Team, ceil_div
+from funcrnn.engine.backends.cuda.layout import KernelLayout, Team
 from funcrnn.engine.backends.cuda.statements import STORED_TYPES
 from funcrnn.engine.program import rows as ir
+from funcrnn.values import ceil_div
 
 MOST_NODES = 4000
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)

@@ -42,7 +42,7 @@ class TensorLowering:
         self._ys, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
         self._y_axes, self._snapshot_axes = split(loop.y_axes, len(self._ys))
         axes = dict(zip((*loop.xs, *self._ys), (*loop.x_axes, *self._y_axes), strict=True))
-        self._axes = {var: axes.get(var, loop.time_axis_for(var)) for var in (*self.split.streamed, *self.split.stacked)}
+        self._axes = {v: axes.get(v, loop.time_axis_for(v)) for v in (*self.split.streamed, *self.split.stacked)}
         self._operands: list[ir.Buffer] = []
         self._results: list[ir.Buffer] = []
         self._buffers: dict[Var, list[ir.Buffer]] = {}

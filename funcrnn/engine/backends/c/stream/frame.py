@@ -15,9 +15,10 @@ import numpy as np
 from funcrnn.engine.backends.c import compiler
 from funcrnn.engine.backends.c.source import Machine
 from funcrnn.engine.backends.c.stream.constants import Packed, packed
-from funcrnn.engine.backends.c.stream.kernel import Kernel, c_type, kernel, padded_length, scratch_name
+from funcrnn.engine.backends.c.stream.kernel import Kernel, c_type, kernel, scratch_name
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
+from funcrnn.values import round_up
 
 _LINE = 64
 _LARGEST_STACK = 32 << 10
@@ -96,7 +97,7 @@ def _aligned(size: int) -> Any:
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
-    return list(itertools.accumulate((padded_length(size, _LINE) for size in sizes), initial=0))
+    return list(itertools.accumulate((round_up(size, _LINE) for size in sizes), initial=0))
 
 
 def _weights(ready: Packed, own: Kernel, names: Mapping[ir.Buffer, str]) -> tuple[Any, list[str]]:
@@ -105,7 +106,7 @@ def _weights(ready: Packed, own: Kernel, names: Mapping[ir.Buffer, str]) -> tupl
     shapes: dict[ir.Buffer, tuple[int, ...]] = {buffer: (buffer.size,) for buffer in constants}
     for buffer in ready.padded:
         rows, columns, width = math.prod(buffer.shape[:-1]), buffer.shape[-1], own.strips.get(buffer)
-        shapes[buffer] = (-(-columns // width), rows, width) if width else (rows, padded_length(columns, own.lanes))
+        shapes[buffer] = (-(-columns // width), rows, width) if width else (rows, round_up(columns, own.lanes))
     *offsets, total = _offsets([math.prod(shape) * buffer.dtype.itemsize for buffer, shape in shapes.items()])
     memory, lines = _aligned(total), []
     ctypes.memset(memory, 0, total)

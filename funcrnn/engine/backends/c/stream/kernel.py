@@ -21,6 +21,7 @@ from funcrnn.engine.backends.c.stream.scalars import ScalarOperations, ScalarTyp
 from funcrnn.engine.backends.c.tiles import Tiling
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
+from funcrnn.values import round_up
 
 PLAIN = Machine(vector_bytes=0, registers=16, threads=1)
 _LONGEST_PLAIN_NEST = 24  # Flash is scarce.
@@ -56,10 +57,6 @@ def scratch_name(dtype: np.dtype) -> str:
     return f"scratch_{dtype.name}"
 
 
-def padded_length(length: int, lanes: int) -> int:
-    return -(-length // lanes) * lanes
-
-
 def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str], in_strips: bool = False) -> Kernel:
     """A padded constant of several dimensions is declared as a matrix, and any other as a vector.
 
@@ -75,7 +72,7 @@ def kernel(packed: Packed, machine: Machine, names: Mapping[ir.Buffer, str], in_
     layouts.update((buffer, BufferLayout(tuple(range(len(buffer.shape))), types.lanes)) for buffer in packed.padded)
     strips = _strips(packed, schedules, types.lanes) if in_strips else {}
     layouts.update((buffer, layouts[buffer]._replace(width=width, panels=True)) for buffer, width in strips.items())
-    row_lengths = {b: padded_length(b.shape[-1], types.lanes) for b in packed.padded - set(strips) if len(b.shape) > 1}
+    row_lengths = {b: round_up(b.shape[-1], types.lanes) for b in packed.padded - set(strips) if len(b.shape) > 1}
     stems = {
         own: "state_" + names[state].rpartition(">")[2].removeprefix("state_") + "_" for own, state in homes.items()
     }
@@ -124,10 +121,11 @@ class _KernelWriter(BodyWriter):
         renderer = ReadableRenderer(types, self._code, {**names, ir.STEPS: "steps"}, results, row_lengths, stems)
         lines, head, scratch = renderer.lines(), [], {}
         for dtype in dict.fromkeys(types.held_as(buffer.dtype) for buffer in renderer.in_memory):
-            offsets, scratch[dtype] = self._offsets([b for b in renderer.in_memory if types.held_as(b.dtype) == dtype])
+            rooms = self._rooms([b for b in renderer.in_memory if types.held_as(b.dtype) == dtype], self._length_of)
+            scratch[dtype] = max(room.end for room in rooms.values()) + types.lanes - 1  # A load may run past the end.
             head += (
-                f"  {types.scalar(dtype)} *const {renderer.name(buffer, 't')} = {scratch_name(dtype)} + {offset};"
-                for buffer, offset in offsets.items()
+                f"  {types.scalar(dtype)} *const {renderer.name(buffer, 't')} = {scratch_name(dtype)} + {room.start};"
+                for buffer, room in rooms.items()
             )
         words, definitions = _words("\n".join(lines)), []
         for name, definition in reversed(types.definitions.items()):
@@ -138,16 +136,8 @@ class _KernelWriter(BodyWriter):
         head += (f"  (void){name};" for name in stems_of_names if name not in words)
         return Kernel(types.lanes, tuple(reversed(definitions)), (*head, *lines), scratch)
 
-    def _offsets(self, buffers: Sequence[ir.Buffer]) -> tuple[dict[ir.Buffer, int], int]:
-        """Each takes the first gap among those in use with it. A load may run a vector past the end."""
-        lanes, spans = self._types.lanes, dict[ir.Buffer, tuple[int, int]]()
-        lives = {buffer: self._lives.get(buffer, (0, math.inf)) for buffer in buffers}
-        for buffer in sorted(buffers, key=lives.__getitem__):
-            start, size = 0, padded_length(self._layouts[buffer].elements(buffer), lanes)
-            for low, high in sorted(span for other, span in spans.items() if lives[other][1] >= lives[buffer][0]):
-                start = start if start + size <= low else max(start, high)
-            spans[buffer] = start, start + size
-        return {buffer: span[0] for buffer, span in spans.items()}, max(end for _, end in spans.values()) + lanes - 1
+    def _length_of(self, buffer: ir.Buffer) -> int:
+        return round_up(self._layouts[buffer].elements(buffer), self._types.lanes)
 
 
 def _words(text: str) -> set[str]:

@@ -15,8 +15,9 @@ from funcrnn.engine.backends.c.reuse import without_copies
 from funcrnn.engine.backends.c.rows import Direction, directions_of
 from funcrnn.engine.backends.c.tiles import Tiling, cut_into_tasks
 from funcrnn.engine.backends.cuda.device import Device
-from funcrnn.engine.backends.cuda.layout import WARP, ceil_div
+from funcrnn.engine.backends.cuda.layout import WARP
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import ceil_div
 
 _MOST_DIRECTIONS = 4
 _BUSY_THREADS = 512  # A multiprocessor has 128 lanes, and an instruction takes four cycles.

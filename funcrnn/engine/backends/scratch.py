@@ -1,0 +1,24 @@
+"""Places temporaries in one block of memory. Two overlap only if one is done with before the other is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Room(NamedTuple):
+    """The places from `start` to before `end`, which are taken from time `first` to time `last`."""
+
+    start: int
+    end: int
+    first: float
+    last: float
+
+
+def lowest_room(taken: Iterable[Room], size: int, first: float, last: float) -> Room:
+    start = 0
+    for other in sorted(room for room in taken if room.first <= last and first <= room.last):
+        if start + size <= other.start:
+            break
+        start = max(start, other.end)
+    return Room(start, start + size, first, last)
