@@ -242,14 +242,14 @@ def _tangent_batch(
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, derivative: Derivative, maps: tuple[Mapped, ...]
 ) -> list[Any]:
+    if smaller := derivative.without_idle_rules([not isinstance(d, ad.Zero) for d in cotangents]):
+        return _transpose_in_place_of(derivative, smaller, cotangents, operands, maps)
     loop = derivative.loop
     on_constants, on_carry, _ = map(sum, loop.split_operands(derivative.wrt))
     dcarry, dys = split(cotangents, on_carry)
     dcarry = [zeros(d.aval) if isinstance(d, ad.Zero) else d for d in dcarry]
     has_cotangent = [not isinstance(dy, ad.Zero) for dy in dys]
     dys = pick(dys, has_cotangent)
-    if smaller := derivative.without_idle_rules(has_cotangent):
-        return _transpose_in_place_of(derivative, smaller, [*dcarry, *dys], operands, maps)
 
     def arrange(items: Sequence[Any], dcarry: list[Any], dys: list[Any]) -> tuple[Any, ...]:
         primals, residuals, _ = _split_tangent_operands(derivative, items)
@@ -284,7 +284,7 @@ def _transpose(
 def _transpose_in_place_of(
     derivative: Derivative, loop: Loop, cotangents: Sequence[Any], operands: Sequence[Any], maps: Sequence[Mapped]
 ) -> list[Any]:
-    """The gradients of a loop with the same operands and fewer ys, which runs again for residuals of its own."""
+    """The gradients of a loop with the same operands and results, which runs again for residuals of its own."""
     primals, _, tangents = _split_tangent_operands(derivative, operands)
     own = dispatch.differentiate(loop, derivative.wrt)
     on_primals = tuple(m._replace(operands=m.operands[: len(primals)]) for m in maps)

@@ -325,6 +325,15 @@ def penalised(a):
 penalised.defvjp(lambda a: (a, a), lambda a, g: (g + a,))
 
 
+@pytest.mark.parametrize("used", [False, True])
+def test_a_rule_that_leads_to_a_state_is_called_only_if_a_gradient_reaches_that(used):
+    def loss(scan, xs):
+        (last, _), ys = scan(lambda s, x: ((s[1] / 2, penalised(x)), jnp.where(s[0] > 0, x, 2 * x)), (H, W), xs)
+        return weighted_sum((ys, last) if used else ys)
+
+    assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(XS) for scan in (fr.scan, lax.scan)))
+
+
 @pytest.mark.parametrize("members", ["none", "inside", "outside"])
 def test_a_rule_that_leads_only_to_an_unused_output_is_not_called(members):
     def program(scan):

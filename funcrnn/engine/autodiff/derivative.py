@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.engine.autodiff.residuals import choose_residuals
-from funcrnn.engine.autodiff.sparsity import zero_values
+from funcrnn.engine.autodiff.sparsity import idle_results, zero_values
 from funcrnn.engine.trace.avals import reshaped, zeros
 from funcrnn.engine.trace.graph import StepGraph, Var
-from funcrnn.engine.trace.jaxprs import has_custom_vjp, opened, trace
-from funcrnn.engine.trace.loop import Loop, merge, pick, split
+from funcrnn.engine.trace.jaxprs import opened, trace
+from funcrnn.engine.trace.loop import FlatFunction, Loop, merge, pick, split
 from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
 
 _CACHE_BYTES = 8 << 20
@@ -125,18 +125,21 @@ class Derivative:
         past_cache = self._compiled and times * sum(var.nbytes for var in residuals) > _CACHE_BYTES
         return choose(compiled=True, dear=True) if past_cache else residuals
 
-    def without_idle_rules(self, has_cotangent: Sequence[bool]) -> Loop | None:
-        """The loop without the ys that have no cotangent, if a `custom_vjp` leads to nothing else.
+    def without_idle_rules(self, given: Sequence[bool]) -> Loop | None:
+        """The loop with no gradient through the results that get none, if a `custom_vjp` leads to nothing else.
 
-        JAX does not call such a rule, and it might send a gradient back although it receives none.
+        JAX does not call such a rule, and it might send a gradient back although it receives none. `given` marks the
+        inexact results that have a cotangent.
         """
-        if all(has_cotangent):
+        loop, step = self.loop, self.loop.reverse_mode
+        if step is None or not (stopped := idle_results(loop, merge(self.inexact, given, self.inexact))):
             return None
-        loop = self.loop
-        ys = merge(loop.split_results(self.inexact)[1], has_cotangent, [True] * len(loop.ys))
-        used = [*[True] * loop.carries, *ys, *[True] * len(loop.sums)]
-        idle = set(loop.body.nodes).difference(loop.body.upstream(pick(loop.body.outputs, used), effects=True))
-        return loop.keeping(used) if has_custom_vjp(idle) else None
+
+        def stopping(function: FlatFunction) -> FlatFunction:
+            return lambda *a: [jax.lax.stop_gradient(r) if i in stopped else r for i, r in enumerate(function(*a))]
+
+        body = trace(stopping(loop.body), [var.aval for var in loop.body.inputs])
+        return dataclasses.replace(loop, body=body, reverse_mode=body if step is loop.body else stopping(step))
 
     def backward(self, has_cotangent: Sequence[bool]) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from funcrnn.engine.trace.graph import StepGraph, Var
+from funcrnn.engine.trace.jaxprs import has_custom_vjp
 from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import ELEMENTWISE
+from funcrnn.engine.trace.reach import reachable
 from funcrnn.engine.trace.sums import linear_operands
 
 
@@ -17,6 +19,24 @@ def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:
     # A hand-written pass may send a gradient where the step shows no way.
     starts = [*pick(body.inputs, has_tangent), *([] if loop.reverse_mode is body else loop.carry)]
     return loop.reached(starts, lambda var: var.is_inexact and var not in stopped)
+
+
+def idle_results(loop: Loop, given: Sequence[bool]) -> set[int]:
+    """The results that no cotangent reaches from those `given`, if they are all that some `custom_vjp` leads to."""
+    body, following = loop.body, dict(zip(loop.carry, loop.next_carry, strict=True))
+
+    def sources(var: Var) -> list[Var]:
+        node = body.producer.get(var)
+        inputs = node.inputs if node and node.name != "stop_gradient" else [following[var]] if var in following else []
+        return [source for source in inputs if source.is_inexact]
+
+    # A hand-written pass may send a gradient where the step shows no way.
+    starts = pick(body.outputs, given) + (loop.carry if loop.reverse_mode is not body else [])
+    live = reachable(starts, sources)
+    unused = {i for i, on in enumerate(given) if not on} - {i for i, var in enumerate(loop.carry) if var in live}
+    idle = reachable((body.outputs[i] for i in unused if body.outputs[i].is_inexact), sources) - live
+    nodes = (node for node in body.nodes if not idle.isdisjoint(node.outputs) and live.isdisjoint(node.outputs))
+    return unused if has_custom_vjp(nodes) else set()
 
 
 def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var]) -> list[Var]:
