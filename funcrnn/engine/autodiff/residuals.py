@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Container, Hashable, Sequence
 
 from funcrnn.engine.trace import operations
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var, dot_sizes
 from funcrnn.engine.trace.jaxprs import opened
 
 # In the time of one simple operation on one element. A stored byte is written, paged in and read back.
@@ -64,7 +64,7 @@ def _costs(nodes: Sequence[GraphNode], compiled: bool, replayed: Collection[Var]
         parts = (
             opened(StepGraph(node.inputs, (node,), node.outputs)).nodes if node.name == "custom_jvp_call" else [node]
         )
-        costs[node] = _product_cost(node) if compiled and node.name == "dot_general" else _cost(node, parts)
+        costs[node] = dot_sizes(node, 0)[-1] if compiled and node.name == "dot_general" else _cost(node, parts)
         for part in parts:
             if _jumps(part) and not rounded_anew.isdisjoint(part.inputs):
                 costs[node] = math.inf
@@ -85,10 +85,6 @@ def _cost(node: GraphNode, parts: Sequence[GraphNode]) -> float:
     if node.name in operations.TRANSCENDENTAL or node.name == "custom_jvp_call":
         return _TRANSCENDENTAL
     return _DIVISION if node.name in ("div", "sqrt", "rsqrt") else 1
-
-
-def _product_cost(node: GraphNode) -> float:
-    return math.prod(node.inputs[0].shape[axis] for axis in node.params["dimension_numbers"][0][0])
 
 
 def _jumps(node: GraphNode) -> bool:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.engine.trace.avals import accumulator_dtype, typed_like, zeros
-from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.graph import GraphNode, Var, dot_axes
 from funcrnn.engine.trace.jaxprs import with_inner_nodes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import FACTORISATIONS
@@ -78,7 +78,7 @@ class AllSteps:
         order = slice(None, None, -1 if side else 1)  # The steps go on the left, whose rows a backend reads in place.
         if (result := self._own_product(node, arrays[order], (summed[order], batch[order]))) is None:
             return None
-        first, free = len(batch[0]), len(node.inputs[0].shape) - len(summed[0]) - len(batch[0])
+        first, free = len(batch[0]), len(dot_axes(node, 0).free)
         if side:
             result, first = jnp.moveaxis(result, range(-free, 0), range(first, first + free)), first + free
         return result, first + sum(i not in (*summed[side], *batch[side]) for i in range(times[side] or 0))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,23 @@ class GraphNode:
         with user_context(getattr(self.source_info, "traceback", None)), self.as_traced():
             results = self.primitive.bind(*arguments, **self.primitive.get_bind_params({**self.params, **changes}))
         return list(results) if self.primitive.multiple_results else [results]
+
+
+class DotAxes(NamedTuple):
+    """Those of one operand of a `dot_general`."""
+
+    batch: tuple[int, ...]
+    free: tuple[int, ...]
+    summed: tuple[int, ...]
+
+
+def dot_axes(node: GraphNode, side: int) -> DotAxes:
+    summed, batch = (tuple(map(int, pair[side])) for pair in node.params["dimension_numbers"])
+    return DotAxes(batch, tuple(i for i in range(len(node.inputs[side].shape)) if i not in batch + summed), summed)
+
+
+def dot_sizes(node: GraphNode, side: int) -> list[int]:
+    return [math.prod(node.inputs[side].shape[i] for i in group) for group in dot_axes(node, side)]
 
 
 @dataclass(frozen=True, eq=False)

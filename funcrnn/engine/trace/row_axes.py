@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var, dot_axes
 from funcrnn.engine.trace.jaxprs import graph_of, opened, scan_counts
 from funcrnn.engine.trace.operations import ALL_CALLS, ELEMENTWISE
 
@@ -110,7 +110,8 @@ def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
             numbers, groups = params["dimension_numbers"], params["batch_group_count"]
             return numbers.out_spec[0] if (operand, axis, groups) == (0, numbers.lhs_spec[0], 1) else None
         case "dot_general":
-            return _through_product(node, operand, axis)
+            free = [(side, i) for side in (0, 1) for i in dot_axes(node, side).free]
+            return _index([*((operand, i) for i in dot_axes(node, operand).batch), *free], (operand, axis))
         case "gather":
             return _through_gather(node, operand, axis)
         case name if name.startswith("scatter"):
@@ -121,12 +122,6 @@ def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
 def _named_axes(node: GraphNode) -> list[int]:
     named = next((node.params[name] for name in ("axes", "dimensions", "axis", "dimension") if name in node.params), -1)
     return [int(axis) % len(node.inputs[0].shape) for axis in np.ravel(named)]
-
-
-def _through_product(node: GraphNode, operand: int, axis: int) -> int | None:
-    summed, batch = node.params["dimension_numbers"]
-    free = [(k, i) for k in (0, 1) for i in _without(len(node.inputs[k].shape), (*summed[k], *batch[k]))]
-    return _index([*((operand, i) for i in batch[operand]), *free], (operand, axis))
 
 
 def _through_gather(node: GraphNode, operand: int, axis: int) -> int | None:

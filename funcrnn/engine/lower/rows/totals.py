@@ -13,10 +13,10 @@ import numpy as np
 
 from funcrnn.engine.lower.rows.analysis import RowAnalysis
 from funcrnn.engine.lower.rows.columns import limit
-from funcrnn.engine.lower.rows.rules.products import dot_axes, grouped
+from funcrnn.engine.lower.rows.rules.products import grouped
 from funcrnn.engine.lower.unfit import Unfit, check_algorithm
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.graph import GraphNode, Var, dot_axes
 
 
 class ProgramTotal(NamedTuple):

@@ -7,7 +7,7 @@ import math
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.rules.rearranging import is_view
 from funcrnn.engine.lower.unfit import Unfit, at_line
-from funcrnn.engine.trace.graph import GraphNode, Var
+from funcrnn.engine.trace.graph import GraphNode, Var, dot_sizes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import EXACT
 from funcrnn.engine.trace.split import LoopSplit
@@ -99,7 +99,7 @@ class Placement:
     def _gains_from_all_steps(self, node: GraphNode) -> bool:
         (result, *_), loop = node.outputs, self._loop
         if node.name == "dot_general":
-            rows, inner, columns = product_sizes(node)
+            (_, rows, inner), (_, columns, _) = dot_sizes(node, 0), dot_sizes(node, 1)
             fixed = [(inner, n) for var, n in zip(node.inputs, (rows, columns), strict=True) if var not in loop.varying]
             # Many rows make as good use of a matrix that stays in the cache, and spare the trip through memory.
             if rows * columns * inner >= _MANY_ROWS * max(map(math.prod, fixed), default=0) and not self._states:
@@ -127,14 +127,6 @@ def first_obstacle(loop: Loop) -> str | None:
 
 def _only_adds_ones(node: GraphNode) -> bool:
     return len({tuple(size for size in var.shape if size != 1) for var in (*node.inputs, *node.outputs)}) == 1
-
-
-def product_sizes(node: GraphNode) -> tuple[int, int, int]:
-    """The rows, the summed length and the columns of each matrix product in a `dot_general`."""
-    (summed, _), (batch, _) = node.params["dimension_numbers"]
-    left, right = node.inputs
-    inner, count = (math.prod(left.shape[i] for i in axes) for axes in (summed, batch))
-    return left.aval.size // max(inner * count, 1), inner, right.aval.size // max(inner * count, 1)
 
 
 def large_states(loop: Loop) -> list[Var]:

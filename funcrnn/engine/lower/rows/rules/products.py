@@ -12,7 +12,7 @@ import numpy as np
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
 from funcrnn.engine.lower.unfit import FULL_PRECISION, Unfit, check_algorithm
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.graph import DotAxes, GraphNode, StepGraph, Var, dot_axes, dot_sizes
 from funcrnn.engine.trace.quantized import QuantizedBlock
 
 
@@ -27,12 +27,6 @@ class Matrix(NamedTuple):
     shape: tuple[int, int, int]
     block: int
     part: tuple[range, ...] = ()
-
-
-class DotAxes(NamedTuple):
-    batch: tuple[int, ...]
-    free: tuple[int, ...]
-    summed: tuple[int, ...]
 
 
 def lower(
@@ -55,7 +49,7 @@ def lower(
     precise = any(part in FULL_PRECISION for part in jax.tree.leaves(node.params["precision"]))
     blocks = grouped(row.columns, own.batch, own.free, own.summed)
     limit(blocks.shape[0] * blocks.shape[1])
-    width = math.prod(weights.shape[i] for i in other.free)
+    _, width, _ = dot_sizes(node, 1 - side)
     products = np.empty((*blocks.shape[:2], width), int)
     narrow = not precise if quantized else all(var.dtype == jnp.bfloat16 for var in node.inputs)
     for block, i in np.ndindex(*blocks.shape[:2]):
@@ -67,11 +61,6 @@ def lower(
     axis = None if row.axis is None else len(own.batch) + side * len(other.free) + own.free.index(row.axis)
     products = products.swapaxes(1, 2) if side else products
     return Row(products.reshape(one_row(node.outputs[0].shape, axis)), axis)
-
-
-def dot_axes(node: GraphNode, side: int) -> DotAxes:
-    summed, batch = (tuple(map(int, pair[side])) for pair in node.params["dimension_numbers"])
-    return DotAxes(batch, tuple(i for i in range(len(node.inputs[side].shape)) if i not in batch + summed), summed)
 
 
 def is_plain(node: GraphNode, side: int) -> bool:

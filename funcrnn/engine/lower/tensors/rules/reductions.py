@@ -12,33 +12,27 @@ from funcrnn.engine.lower.tensors.rules.rearranging import padded, reshaped, tra
 from funcrnn.engine.lower.tensors.tensor import Indices, Tensor, apply, converted, filled
 from funcrnn.engine.lower.tensors.types import held_as
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.trace.graph import GraphNode
+from funcrnn.engine.trace.graph import GraphNode, dot_axes
 
 _COMBINES = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
 
 
-def _others(a: Tensor, *axes: Sequence[int]) -> list[int]:
-    return [axis for axis in range(len(a.shape)) if not any(axis in group for group in axes)]
-
-
 def _reduce(combine: str, b: Builder, node: GraphNode, a: Tensor) -> Tensor:
-    axes, shape = sorted(node.params["axes"]), node.outputs[0].shape
-    a = transposed(a, [*_others(a, axes), *axes])
+    axes, shape = node.params["axes"], node.outputs[0].shape
+    a = transposed(a, sorted(range(len(a.shape)), key=lambda axis: axis in axes))
     if math.prod(a.shape[len(shape) :]) == 1:
         return reshaped(b, a, shape)
     return b.reduce(combine, a.dtype, shape, a.shape[len(shape) :], lambda at, other: a.at([*at, *other]))
 
 
 def _dot(b: Builder, node: GraphNode, *operands: Tensor) -> Tensor:
-    (summed, batch), (result,) = node.params["dimension_numbers"], node.outputs
-    dtype, shared = held_as(result.dtype), len(batch[0])
-    over = [operands[0].shape[axis] for axis in summed[0]]
-    shape, start, sides = [*result.shape, *over], shared, []
-    for a, own_summed, own_batch in zip(operands, summed, batch, strict=True):
-        free = _others(a, own_summed, own_batch)
-        axes = [*range(shared), *range(start, start + len(free)), *range(len(result.shape), len(shape))]
-        sides.append(b.spread(transposed(converted(a, dtype), [*own_batch, *free, *own_summed]), shape, axes))
-        start += len(free)
+    (result,), (left, right) = node.outputs, (dot_axes(node, 0), dot_axes(node, 1))
+    dtype, shared = held_as(result.dtype), len(left.batch)
+    over = [operands[0].shape[axis] for axis in left.summed]
+    shape, sides = [*result.shape, *over], []
+    for a, own, start in zip(operands, (left, right), (shared, shared + len(left.free)), strict=True):
+        axes = [*range(shared), *range(start, start + len(own.free)), *range(len(result.shape), len(shape))]
+        sides.append(b.spread(transposed(converted(a, dtype), sum(own, ())), shape, axes))
 
     def term(at: Indices, other: Indices) -> ir.Expression:
         return apply("mul", *(side.at([*at, *other]) for side in sides))
