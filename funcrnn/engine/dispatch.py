@@ -20,12 +20,13 @@ from funcrnn.engine.backends.cpu import products
 from funcrnn.engine.backends.cpu.cores import cores
 from funcrnn.engine.backends.hoisted import HoistedScan
 from funcrnn.engine.backends.scan import scan
+from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rows import analysis, call
 from funcrnn.engine.lower.rows.lowering import RowLowering
 from funcrnn.engine.lower.tensors.loop import Backend, TensorLowering
 from funcrnn.engine.lower.tensors.placement import first_obstacle, large_states
 from funcrnn.engine.lower.tensors.rules.control import differs_from_cpu
-from funcrnn.engine.lower.unfit import Unfit, at_line
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.all_steps import Multiply
 from funcrnn.engine.trace.graph import StepGraph
 from funcrnn.engine.trace.jaxprs import ClosesOverTracer, has_custom_vjp
@@ -284,10 +285,7 @@ def _in_general_kernel(loop: Loop) -> Choice:
     lowering = TensorLowering(inside)
     if node := differs_from_cpu(lowering.loop.body, "cuda"):
         raise Unfit(at_line(node, "the step has a branch of its own for GPUs", advice="choose it outside the loop"))
-    try:
-        return _on_tensors(loop, levels, lowering, general.built(lowering.program))
-    except general.Unsupported as reason:
-        raise Unfit(str(reason)) from None
+    return _on_tensors(loop, levels, lowering, general.built(lowering.program))
 
 
 def _in_row_kernel(loop: Loop) -> Choice:

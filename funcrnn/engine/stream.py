@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine.backends.c import CompilerError
 from funcrnn.engine.backends.c.stream.files import files
 from funcrnn.engine.backends.c.stream.frame import CompiledFrame
 from funcrnn.engine.backends.c.stream.self_test import Recording
 from funcrnn.engine.lower.tensors.stream import in_memory, lower_stream
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.jaxprs import opened, trace_open
 
 _MOST_WEIGHTS_AS_TEXT = 1 << 25
@@ -52,10 +51,7 @@ class FinalStep:
 
     def compiled(self) -> Callable[[Sequence[bytes]], list[np.ndarray]]:
         """From the bytes of the leaves of (state, x) to the leaves of (state, y). No leaf may be 16-bit, or a key."""
-        try:
-            return CompiledFrame(self._stream, [(shape, jnp.dtype(dtype)) for shape, dtype in self._results])
-        except CompilerError as error:
-            raise Unfit(str(error)) from None
+        return CompiledFrame(self._stream, [(shape, jnp.dtype(dtype)) for shape, dtype in self._results])
 
 
 def _names(root: str, tree: Any) -> list[str]:

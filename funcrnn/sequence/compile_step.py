@@ -12,7 +12,7 @@ import numpy as np
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.display import describe
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.mistakes import naming_the_cause

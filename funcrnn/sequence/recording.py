@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.values import partition
 
 MOST_STEPS = 32

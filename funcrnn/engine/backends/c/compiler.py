@@ -14,6 +14,7 @@ import sys
 import tempfile
 
 from funcrnn.engine.backends.cache import cached
+from funcrnn.engine.program.unfit import Unfit
 
 # The generator has done most of an optimiser's work. It also says where a product and a sum may round once.
 # GCC clears the wide registers on return only with the second flag.
@@ -24,7 +25,7 @@ _PATIENCE = 120
 _LONGEST_MESSAGE = 400
 
 
-class CompilerError(Exception):
+class CompilerError(Unfit):
     """There is no C compiler, or it failed."""
 
 

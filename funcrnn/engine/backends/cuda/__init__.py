@@ -15,12 +15,12 @@ import numpy as np
 from funcrnn.engine.backends import installed
 from funcrnn.engine.backends.cuda import launch, nvrtc
 from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import H100, local_device
 from funcrnn.engine.backends.cuda.layout import KernelLayout
 from funcrnn.engine.backends.cuda.plan import plan
 from funcrnn.engine.backends.cuda.source import source_of
 from funcrnn.engine.program.rows import Operands, Program, Results
+from funcrnn.engine.program.unfit import Unfit
 
 Matrices = Sequence[jax.ShapeDtypeStruct]
 
@@ -39,7 +39,7 @@ def refusal(program: Program, rows: int, steps: int, matrices: Matrices) -> str 
     try:
         layout = _layout(program, rows, matrices)
         nvrtc.cubin_of(source_of(layout), layout.device.architecture)
-    except Unsupported as reason:
+    except Unfit as reason:
         return str(reason)
     return None
 
@@ -48,7 +48,7 @@ def slower_than_scan(program: Program, rows: int, steps: int, matrices: Matrices
     """Why `backend="auto"` leaves this to the hoisted scan, or None where the kernel was measured to be faster."""
     try:
         layout = _layout(program, rows, matrices)
-    except Unsupported as reason:
+    except Unfit as reason:
         return str(reason)
     if layout.device != H100:
         return f"the kernel has been timed only on an H100 and an H200, so on this GPU {_OPT_IN}"

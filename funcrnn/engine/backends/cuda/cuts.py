@@ -6,12 +6,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 
 MOST_PIECES = 32
-
-
-class Unsupported(Exception):
-    """The kernel cannot run this program; the message says why."""
 
 
 def cuts_of(program: ir.Program) -> list[set[int]]:
@@ -25,7 +22,7 @@ def cuts_of(program: ir.Program) -> list[set[int]]:
         cuts[target].add(offset)
     while sum([_share(cuts[target], offset, cuts[span.value], span) for target, offset, span in links]):
         if max(map(len, cuts)) > MOST_PIECES + 1:
-            raise Unsupported(f"the step shifts or slices a row into more than {MOST_PIECES} pieces")
+            raise Unfit(f"the step shifts or slices a row into more than {MOST_PIECES} pieces")
     return cuts
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from funcrnn.engine.backends.cuda.cuts import Unsupported
+from funcrnn.engine.program.unfit import Unfit
 
 # Values of the driver's CUdevice_attribute.
 _PROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES = 16, 75, 76, 97
@@ -38,21 +38,19 @@ def local_device() -> Device:
     """The kind of GPU that this process has.
 
     Raises:
-        Unsupported: if there is none, or they differ, or it is too old.
+        Unfit: if there is none, or they differ, or it is too old.
     """
     try:
         ordinals = [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
         driver = ctypes.CDLL("libcuda.so.1")
     except (RuntimeError, OSError) as error:
-        raise Unsupported("this process has no NVIDIA GPU to compile the kernel for") from error
+        raise Unfit("this process has no NVIDIA GPU to compile the kernel for") from error
     kinds = {_describe(driver, ordinal) for ordinal in ordinals}
     if len(kinds) > 1:
-        raise Unsupported("this process has GPUs of several kinds")
+        raise Unfit("this process has GPUs of several kinds")
     (device,) = kinds
     if device.architecture < 80:
-        raise Unsupported(
-            f"the kernel needs compute capability 8.0 or more, and this GPU has {device.architecture / 10}"
-        )
+        raise Unfit(f"the kernel needs compute capability 8.0 or more, and this GPU has {device.architecture / 10}")
     return device
 
 
@@ -61,7 +59,7 @@ def _describe(driver: ctypes.CDLL, ordinal: int) -> Device:
         handle, value = ctypes.c_int(), ctypes.c_int()
         error = driver.cuDeviceGet(ctypes.byref(handle), ordinal)
         if error := error or driver.cuDeviceGetAttribute(ctypes.byref(value), which, handle):
-            raise Unsupported(f"the CUDA driver does not describe GPU {ordinal} (error {error})")
+            raise Unfit(f"the CUDA driver does not describe GPU {ordinal} (error {error})")
         return value.value
 
     return Device(10 * attribute(_MAJOR) + attribute(_MINOR), attribute(_PROCESSORS), attribute(_SHARED_BYTES))

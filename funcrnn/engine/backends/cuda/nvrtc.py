@@ -10,7 +10,7 @@ import pathlib
 from collections.abc import Iterator
 
 from funcrnn.engine.backends.cache import cached
-from funcrnn.engine.backends.cuda.cuts import Unsupported
+from funcrnn.engine.program.unfit import Unfit
 
 HEADERS = pathlib.Path(__file__).with_name("kernel")
 
@@ -20,7 +20,7 @@ def library() -> ctypes.CDLL:
     """NVRTC, of the same major version as JAX's CUDA plugin.
 
     Raises:
-        Unsupported: if it is not installed.
+        Unfit: if it is not installed.
     """
     for path in _places():
         with contextlib.suppress(OSError):
@@ -28,7 +28,7 @@ def library() -> ctypes.CDLL:
             for companion in path.parent.glob("libnvrtc-builtins.so.*") if path.is_absolute() else ():
                 ctypes.CDLL(str(companion))
             return ctypes.CDLL(str(path))
-    raise Unsupported('NVRTC is not installed; it comes with `pip install "jax[cuda13]"` or "jax[cuda12]"')
+    raise Unfit('NVRTC is not installed; it comes with `pip install "jax[cuda13]"` or "jax[cuda12]"')
 
 
 @functools.lru_cache(maxsize=64)
@@ -42,7 +42,7 @@ def compile_source(source: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and the compiler's report of registers and spills.
 
     Raises:
-        Unsupported: with the compiler's message, if it fails.
+        Unfit: with the compiler's message, if it fails.
     """
     nvrtc, program = library(), ctypes.c_void_p()
     names, texts = zip(*_headers(), strict=True)
@@ -51,12 +51,12 @@ def compile_source(source: str, architecture: int) -> tuple[bytes, str]:
         ctypes.byref(program), source.encode(), b"loop.cu", len(names), _strings(texts), _strings(names)
     )
     if error:
-        raise Unsupported(f"NVRTC could not start (error {error})")
+        raise Unfit(f"NVRTC could not start (error {error})")
     try:
         error = nvrtc.nvrtcCompileProgram(program, len(options), _strings(options))
         report = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if error:
-            raise Unsupported(f"NVRTC could not compile the kernel for sm_{architecture}: {report}")
+            raise Unfit(f"NVRTC could not compile the kernel for sm_{architecture}: {report}")
         return _fetch(program, "CUBIN"), report
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

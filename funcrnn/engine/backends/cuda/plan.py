@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from funcrnn.engine.backends.cuda.cost import nanoseconds_per_step
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import Device
 from funcrnn.engine.backends.cuda.lanes import Lanes
 from funcrnn.engine.backends.cuda.layout import KernelLayout, Team
 from funcrnn.engine.backends.cuda.statements import STORED_TYPES
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.values import ceil_div
 
 MOST_NODES = 4000
@@ -26,12 +26,12 @@ def plan(program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, .
     """The best layout.
 
     Raises:
-        Unsupported: if there is none.
+        Unfit: if there is none.
     """
     layouts = list(candidates(program, rows, matrices, device))
     if not layouts:
         size = sum(matrix.size * np.dtype(matrix.dtype).itemsize for matrix in matrices)
-        raise Unsupported(
+        raise Unfit(
             f"the step, with {size / 2**20:.1f} MiB of weights, does not fit the GPU's registers and shared memory"
         )
     return min(layouts, key=lambda layout: nanoseconds_per_step(layout, rows))
@@ -42,13 +42,13 @@ def candidates(
 ) -> Iterator[KernelLayout]:
     """Every layout that fits."""
     if program.sums:
-        raise Unsupported("the step sums over rows")
+        raise Unfit("the step sums over rows")
     for stream in (*program.streams, *(stream for stream, _ in program.outputs)):
         if np.dtype(stream.dtype).name not in STORED_TYPES:
-            raise Unsupported(f"the kernel cannot read or write {np.dtype(stream.dtype).name}")
+            raise Unfit(f"the kernel cannot read or write {np.dtype(stream.dtype).name}")
     lanes = Lanes(program)
     if len(lanes.live) > MOST_NODES:
-        raise Unsupported(f"the step has {len(lanes.live)} operations, and the kernel takes {MOST_NODES}")
+        raise Unfit(f"the step has {len(lanes.live)} operations, and the kernel takes {MOST_NODES}")
     layouts = (KernelLayout(lanes, matrices, team, device) for team in _teams(lanes, rows, device))
     return (layout for layout in layouts if layout.fits)
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, one_row
 from funcrnn.engine.lower.rows.rules import elementwise, indexing, products, rearranging, reductions
-from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop, pick
 from funcrnn.engine.trace.operations import DISCONTINUOUS, EXACT, IDENTITIES

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 
 MOST_PIECES = 128
 MIXES_ROWS = "works across the rows of the batch"

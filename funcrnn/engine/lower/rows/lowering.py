@@ -12,8 +12,8 @@ import numpy as np
 from funcrnn.engine.lower.rows.analysis import RowAnalysis, RowSource
 from funcrnn.engine.lower.rows.columns import one_row
 from funcrnn.engine.lower.rows.totals import program_totals, reduces_rows
-from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode, Var
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.split import LoopSplit, movable_products

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from funcrnn.engine.lower.reasons import check_algorithm
 from funcrnn.engine.lower.tensors.rewrites import complex as complex_numbers
 from funcrnn.engine.lower.tensors.rewrites import linalg, ordering, precision, random
 from funcrnn.engine.lower.tensors.rules import control, elementwise, indexing, rearranging, reductions
 from funcrnn.engine.lower.tensors.types import NARROW_FLOATS, is_key, parts_of
-from funcrnn.engine.lower.unfit import Unfit, check_algorithm
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode
 
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}

@@ -14,8 +14,8 @@ from funcrnn.engine.lower.tensors.placement import Placement
 from funcrnn.engine.lower.tensors.rules.elementwise import accumulate
 from funcrnn.engine.lower.tensors.tensor import Tensor, Value, filled, flat, mapped, whole
 from funcrnn.engine.lower.tensors.types import parts_of, put_together, taken_apart
-from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.all_steps import AllSteps, Multiply
 from funcrnn.engine.trace.avals import typed_like, zeros
 from funcrnn.engine.trace.graph import Var

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.rules.rearranging import is_view
-from funcrnn.engine.lower.unfit import Unfit, at_line
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode, Var, dot_sizes
 from funcrnn.engine.trace.loop import Loop
 from funcrnn.engine.trace.operations import EXACT

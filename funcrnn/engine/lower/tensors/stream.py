@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.tensors import coverage
 from funcrnn.engine.lower.tensors.lowering import GraphLowering
 from funcrnn.engine.lower.tensors.rules.rearranging import is_view
 from funcrnn.engine.lower.tensors.tensor import Tensor, Value, flat, whole
 from funcrnn.engine.lower.tensors.types import is_key, parts_of, taken_apart
-from funcrnn.engine.lower.unfit import Unfit, at_line
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 from funcrnn.engine.trace.loop import split
 from funcrnn.quantized import MARK

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from funcrnn.engine.backends.cuda import launch, nvrtc
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import H100, local_device
+from funcrnn.engine.program.unfit import Unfit
 from tests.engine.backends.cuda.emulator import emulate
 
 
@@ -29,5 +29,5 @@ def machine():
 def compiler():
     try:
         nvrtc.library()
-    except Unsupported as reason:
+    except Unfit as reason:
         pytest.skip(str(reason))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from funcrnn.engine.backends.cuda import nvrtc
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import A100, H100
 from funcrnn.engine.backends.cuda.plan import plan
 from funcrnn.engine.backends.cuda.source import source_of
+from funcrnn.engine.program.unfit import Unfit
 from tests.engine.backends.cuda import programs
 from tests.engine.backends.cuda.programs import BFLOAT16, Builder, matrices_of
 
@@ -39,7 +39,7 @@ def test_planned_kernels_compile_and_keep_their_weights_in_registers(device, bui
 
 
 def test_a_compiler_error_is_reported():
-    with pytest.raises(Unsupported, match=r"(?s)sm_80.*undeclared"):
+    with pytest.raises(Unfit, match=r"(?s)sm_80.*undeclared"):
         nvrtc.cubin_of(TINY % "undeclared", 80)
 
 

@@ -14,13 +14,11 @@ import numpy as np
 
 from funcrnn.engine.backends import installed
 from funcrnn.engine.backends.cuda import launch, nvrtc
-from funcrnn.engine.backends.cuda.cuts import Unsupported
 from funcrnn.engine.backends.cuda.device import Device, local_device
 from funcrnn.engine.backends.cuda.tensors.source import kernel_source
 from funcrnn.engine.backends.cuda.tensors.tasks import tasks_of
 from funcrnn.engine.program import tensors as ir
-
-__all__ = ["GeneralKernel", "Unsupported", "built"]
+from funcrnn.engine.program.unfit import Unfit
 
 _MOST_ARRAYS = 500  # A kernel's parameters may take 4 KB.
 
@@ -29,10 +27,10 @@ def built(program: ir.TensorProgram) -> GeneralKernel:
     """The kernel for this process's GPU, compiled.
 
     Raises:
-        Unsupported: with the reason, if it cannot run here.
+        Unfit: with the reason, if it cannot run here.
     """
     if isinstance(missing := installed.register("cuda"), str):
-        raise Unsupported(missing)
+        raise Unfit(missing)
     kernel = GeneralKernel(program, local_device())
     nvrtc.cubin_of(kernel.source.text, kernel.device.architecture)
     return kernel
@@ -43,7 +41,7 @@ class GeneralKernel:
 
     def __init__(self, program: ir.TensorProgram, device: Device) -> None:
         if (arrays := len(program.operands) + len(program.results)) > _MOST_ARRAYS:
-            raise Unsupported(f"a kernel takes at most {_MOST_ARRAYS} arrays, and this loop has {arrays}: stack some")
+            raise Unfit(f"a kernel takes at most {_MOST_ARRAYS} arrays, and this loop has {arrays}: stack some")
         self.device, self.tasks = device, tasks_of(program, device)
         self.source = kernel_source(self.tasks, device)
 

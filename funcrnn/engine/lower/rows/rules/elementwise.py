@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.lower.rows.columns import Columns
-from funcrnn.engine.lower.unfit import Unfit
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode
 from funcrnn.engine.trace.operations import IDENTITIES
 

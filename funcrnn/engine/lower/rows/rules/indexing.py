@@ -10,7 +10,7 @@ import jax.core
 import numpy as np
 
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row
-from funcrnn.engine.lower.unfit import Unfit
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 
 DATA_OPERANDS = {

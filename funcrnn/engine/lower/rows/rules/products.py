@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.lower.reasons import FULL_PRECISION, check_algorithm
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
-from funcrnn.engine.lower.unfit import FULL_PRECISION, Unfit, check_algorithm
 from funcrnn.engine.program import rows as ir
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import DotAxes, GraphNode, StepGraph, Var, dot_axes, dot_sizes
 from funcrnn.engine.trace.quantized import QuantizedBlock
 

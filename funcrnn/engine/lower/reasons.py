@@ -1,4 +1,4 @@
-"""How a lowering declines."""
+"""Words the reasons for which a lowering declines."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import pathlib
 
 import jax
 
+from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.trace.graph import GraphNode
 
 _OURS = pathlib.Path(__file__).parents[2]
@@ -16,10 +17,6 @@ _LIBRARIES = tuple(
 _PRESETS = jax.lax.DotAlgorithmPreset
 _FAST = (jax.lax.Precision.DEFAULT, jax.lax.Precision.HIGH, _PRESETS.TF32_TF32_F32)
 FULL_PRECISION = (jax.lax.Precision.HIGHEST, _PRESETS.DEFAULT, _PRESETS.F32_F32_F32, _PRESETS.TF32_TF32_F32_X3)
-
-
-class Unfit(Exception):
-    """A program cannot express this. From a rule, the message completes "`operation` ..."."""
 
 
 def at_line(node: GraphNode, message: str, *enclosing: GraphNode, advice: str | None = None) -> str:
