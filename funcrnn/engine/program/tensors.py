@@ -276,6 +276,14 @@ def relocated(nest: Nest, relocate: Callable[[Load, Load], Load]) -> Nest:
     return Nest(nest.axes, tuple(rewritten(store, {}, relocate) for store in nest.stores))
 
 
+def renamed(body: Sequence[Instruction], others: dict[Buffer, Buffer]) -> tuple[Instruction, ...]:
+    def change(nest: Nest) -> Nest:
+        is_affected = any(access.buffer in others for access in nest.accesses)
+        return relocated(nest, lambda _, a: Load(others.get(a.buffer, a.buffer), a.indices)) if is_affected else nest
+
+    return map_nests(body, change)
+
+
 def axes_in(access: Load) -> set[Axis]:
     """The axes on which the place of an access depends."""
     indices = list(access.indices)

@@ -15,13 +15,7 @@ def without_copies(program: ir.TensorProgram) -> ir.TensorProgram:
     flags = {part.flag for part in ir.walk(program.body) if isinstance(part, ir.While | ir.Branch)}
     merger = _Merger({*program.operands, *program.results, *flags}, uses)
     body = merger.visit(program.body)
-
-    def renamed(nest: ir.Nest) -> ir.Nest:
-        if not any(access.buffer in merger.merged for access in nest.accesses):
-            return nest
-        return ir.relocated(nest, lambda _, access: ir.Load(merger.find(access.buffer), access.indices))
-
-    return dataclasses.replace(program, body=ir.map_nests(body, renamed))
+    return dataclasses.replace(program, body=ir.renamed(body, {old: merger.find(old) for old in merger.merged}))
 
 
 class _Merger:

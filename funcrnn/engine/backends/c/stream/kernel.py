@@ -100,12 +100,8 @@ def _with_large_states_in_place(
         for load in store.loads
     }
     large = {own: state for own, state in homes.items() if own.shape == state.shape and own.size > largest}
-
-    def moved(nest: ir.Nest) -> ir.Nest:
-        return ir.relocated(nest, lambda _, access: ir.Load(large.get(access.buffer, access.buffer), access.indices))
-
     needed = [p for p in stream.body if not isinstance(p, ir.Nest) or all(a.buffer not in large for a in p.accesses)]
-    return ir.map_nests(needed, moved), homes
+    return ir.renamed(needed, large), homes
 
 
 class _KernelWriter(BodyWriter):
