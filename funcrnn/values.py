@@ -44,6 +44,22 @@ def by_row(chosen: jax.Array, these: Any, others: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(over_features(chosen, a), a, b), these, others)
 
 
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The mesh axes along which any of its arrays differs, inside `shard_map`."""
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    """Marks each array as differing along these mesh axes."""
+
+    def marked(leaf: Any) -> Any:
+        missing = axes - varying_axes(leaf)
+        return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing and is_array(leaf) else leaf
+
+    return jax.tree.map(marked, tree) if axes else tree
+
+
 def partition(tree: Any, is_chosen: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """The chosen leaves, and a function that gives the tree with others in their places. It keeps none of them."""
     leaves, structure = jax.tree.flatten(tree)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine import dispatch
-from funcrnn.engine.trace.avals import reshaped, vary, varying_axes
+from funcrnn.engine.trace.avals import reshaped
 from funcrnn.engine.trace.jaxprs import trace_open
 from funcrnn.engine.trace.loop import FlatFunction, Loop, split
-from funcrnn.values import is_array, is_traced, partition
+from funcrnn.values import is_array, is_traced, partition, vary, varying_axes
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
 """`(constants, carry, inputs) -> (carry, y)`. Every leaf of the carry and of `y` starts with the rows."""
@@ -75,13 +75,12 @@ class LoopCall:
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
         trees = (self.constants, self.carry, self.inputs)
-        axes = frozenset().union(*(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(trees) if is_array(a)))
-        if not axes:
+        if not (axes := varying_axes(trees)):
             return self
-        constants, carry, inputs = jax.tree.map(lambda a: vary(a, axes) if is_array(a) else a, trees)
+        constants, carry, inputs = vary(trees, axes)
 
         def varying(step: Step) -> Step:
-            return lambda *arguments: jax.tree.map(lambda a: vary(a, axes), step(*arguments))
+            return lambda *arguments: vary(step(*arguments), axes)
 
         steps = {"step": varying(self.step), "handwritten": self.handwritten and varying(self.handwritten)}
         return dataclasses.replace(self, constants=constants, carry=carry, inputs=inputs, **steps)

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Layer, Params, PyTree, State
-from funcrnn.engine.trace.avals import vary, varying_axes
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import CallArrays, CallSettings, as_layer, check_arguments, check_values
 from funcrnn.sequence.states import as_named
 from funcrnn.sequence.timeline import Probes
-from funcrnn.values import partition
+from funcrnn.values import partition, vary, varying_axes
 
 
 class Gradients(NamedTuple):
@@ -78,8 +77,7 @@ def _backward_pass(
     time_axis = int(settings.batched and not settings.time_major)
 
     # Inside `shard_map`, the gradient of a probe that is the same on every device would be summed over them.
-    arguments = [leaf for leaf in jax.tree.leaves((params, arrays)) if isinstance(leaf, jax.Array)]
-    axes = {axis for leaf in arguments for axis in varying_axes(jax.typeof(leaf))}
+    axes = varying_axes((params, arrays))
 
     def zeros(leaf: Any, steps: tuple[int, ...] = ()) -> jax.Array | None:
         shape = (*leaf.shape[:time_axis], *steps, *leaf.shape[time_axis:])

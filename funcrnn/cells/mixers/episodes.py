@@ -13,7 +13,7 @@ from jax import Array, lax
 from funcrnn.cell import PyTree, State, Timeline
 from funcrnn.cells.linear import running_cuts
 from funcrnn.layers.sliding import in_call_order, in_running_order
-from funcrnn.values import over_features
+from funcrnn.values import over_features, vary, varying_axes
 
 
 class Episodes(NamedTuple):
@@ -41,19 +41,10 @@ def in_parallel(
     cuts, last_cut = running_cuts(timeline.resets, timeline.time_axis, timeline.reverse)
     inputs, episodes = in_running_order(timeline, (inputs, Episodes(timeline.mask, cuts)))
     inputs = inputs if episodes.valid is None else where(~episodes.valid, 0, inputs)
-    state = _varying_like(state, (state, inputs, constants, episodes))
+    # Inside `shard_map`, a scan's first carry must be marked as differing along every mesh axis that later ones do.
+    state = vary(state, varying_axes((state, inputs, constants, episodes)))
     ys, state = _keeping_nan_in_place(functools.partial(chunked, **constants), episodes, state, inputs)
     return in_call_order(timeline, ys), where(last_cut, 0, state)
-
-
-def _varying_like(state: State, operands: PyTree) -> State:
-    """Inside `shard_map`, a scan's first carry must be marked as differing along every mesh axis that later ones do."""
-
-    def axes(leaf: Array) -> frozenset[Any]:
-        return jax.typeof(leaf).manual_axis_type.varying
-
-    every = frozenset().union(*map(axes, jax.tree.leaves(operands)))
-    return jax.tree.map(lambda a: lax.pcast(a, tuple(every - axes(a)), to="varying"), state) if every else state
 
 
 def _keeping_nan_in_place(chunked: Callable[..., Any], episodes: Episodes, state: State, inputs: PyTree) -> Any:

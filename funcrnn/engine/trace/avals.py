@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
+
+from funcrnn.values import vary
 
 
 def shaped_like(value: Any) -> jax.ShapeDtypeStruct:
@@ -28,23 +30,12 @@ def reshaped(aval: Any, shape: Sequence[int]) -> Any:
     return aval.update(shape=tuple(shape), weak_type=False, sharding=sharding)
 
 
-def varying_axes(aval: Any) -> frozenset[Any]:
-    """The mesh axes along which a value differs, inside `shard_map`."""
-    return aval.manual_axis_type.varying
-
-
-def vary(array: Any, axes: Collection[Any]) -> Any:
-    """Marks an array as differing along these mesh axes."""
-    missing = tuple(axis for axis in axes if axis not in varying_axes(jax.typeof(array)))
-    return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-
 def zeros(aval: Any) -> jax.Array:
-    return vary(jnp.zeros(aval.shape, aval.dtype), varying_axes(aval))
+    return vary(jnp.zeros(aval.shape, aval.dtype), aval.manual_axis_type.varying)
 
 
 def typed_like(array: Any, aval: Any) -> jax.Array:
-    return vary(array if array.dtype == aval.dtype else array.astype(aval.dtype), varying_axes(aval))
+    return vary(array if array.dtype == aval.dtype else array.astype(aval.dtype), aval.manual_axis_type.varying)
 
 
 def accumulator_dtype(dtype: Any) -> Any:
