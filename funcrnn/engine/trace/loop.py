@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -122,10 +121,10 @@ class Loop:
         Long rows stay ahead of the steps if they are so in the xs, which spares transposing them. Short ones go after,
         since a task takes many at each step.
         """
-        pairs = zip(self.xs, self.x_axes, strict=True)
-        rows = max((x.shape[:axis] for x, axis in pairs), key=len, default=())
-        are_long = sum(part.aval.size for part in self.carry) >= _LONG_ROW * math.prod(rows)
-        return len(rows) if are_long and var.shape[: len(rows)] == rows else 0
+        rows = (self.rows,)
+        are_ahead = any(x.shape[:axis] == rows for x, axis in zip(self.xs, self.x_axes, strict=True))
+        are_long = sum(part.aval.size for part in self.carry) >= _LONG_ROW * self.rows
+        return int(are_ahead and are_long and var.shape[:1] == rows)
 
     def keeping_types(self) -> contextlib.AbstractContextManager[Any]:
         """For work on a step that was traced under a `jax.enable_x64` which has ended since."""
