@@ -80,13 +80,14 @@ class Placement:
     def _better_outside(self, threads: float) -> set[GraphNode]:
         free = [node for node in self._varying_nodes() if not self._is_recurrent(node)]
         nodes = {node for node in free if self._gains_from_all_steps(node)}
-        if self._states and self._loop.rows < threads:
+        # A task of one head keeps its state in the first cache, which a replay outgrows in any case.
+        if self._states and (self._loop.rows < threads or not (self._loop.snapshots or self._loop.replayed)):
             small = max(var.aval.size for var in self._states) / _TIMES_LARGER
             nodes |= {other for node in free for other in self._tied(node) if other.outputs[0].aval.size <= small}
         return {node for node in nodes if not self._drags_state(node)}
 
     def _tied(self, node: GraphNode) -> list[GraphNode]:
-        """The work before a slice, or after a join. It may run across heads, which could otherwise go to threads."""
+        """The work before a slice, or after a join. Either may run across heads, and each wants a task of its own."""
         graph, (result, *_) = self._loop.body, node.outputs
         if node.name in _CUTS and result not in self._loop.carried and not _only_adds_ones(node):
             maker = graph.producer.get(node.inputs[0])
