@@ -17,7 +17,7 @@ from funcrnn.engine.trace.sums import SumPlan, term_inputs
 _LARGE_MATRIX, _SHORTEST_SIDE = 1024, 8
 _LARGE_TERM, _LARGE_TABLE, _LARGEST_LITERAL = 4096, 64, 64
 _MANY_ROWS, _CACHED_MATRIX = 8, 1 << 16
-_TIMES_LARGER, _LARGE_ROW = 4, 256
+_TIMES_LARGER, _LARGE_ROW, _SHORT_ROW = 4, 256, 32
 _CUTS = frozenset({"slice", "split", "unstack", "reshape"})
 _JOINS = frozenset({"concatenate", "stack", "pad", "reshape"})
 
@@ -80,9 +80,11 @@ class Placement:
     def _better_outside(self, threads: float) -> set[GraphNode]:
         free = [node for node in self._varying_nodes() if not self._is_recurrent(node)]
         nodes = {node for node in free if self._gains_from_all_steps(node)}
-        # A task of one head keeps its state in the first cache, which a replay outgrows in any case.
-        if self._states and (self._loop.rows < threads or not (self._loop.snapshots or self._loop.replayed)):
-            small = max(var.aval.size for var in self._states) / _TIMES_LARGER
+        if self._states:
+            loop, small = self._loop, max(var.aval.size for var in self._states) / _TIMES_LARGER
+            # A replay gains little from a task for each head, unless that feeds more threads or costs next to nothing.
+            if (loop.snapshots or loop.replayed) and loop.rows >= threads:
+                small = min(small, _SHORT_ROW * loop.rows)
             nodes |= {other for node in free for other in self._tied(node) if other.outputs[0].aval.size <= small}
         return {node for node in nodes if not self._drags_state(node)}
 
