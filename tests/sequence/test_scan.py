@@ -349,6 +349,26 @@ def test_a_rule_that_leads_only_to_an_unused_output_is_not_called(members):
     assert_close(jax.jit(lambda: program(fr.scan))(), jax.jit(lambda: program(lax.scan))())
 
 
+@pytest.mark.parametrize("used", [False, True])
+@pytest.mark.parametrize("around", ["checkpoint", "cond", "scan", "own"])
+def test_an_idle_rule_is_found_in_a_body_that_has_other_results(around, used):
+    def plain(s, x):
+        h, total = s
+        return (jnp.tanh(h * W + x + (total > 0)), total / 2 + penalised(h * x)), (h, penalised(x))
+
+    def loss(scan, xs):
+        step = {
+            "checkpoint": jax.checkpoint(plain),
+            "cond": lambda s, x: lax.cond(x[0] > 0, plain, lambda s, x: plain(s, -x), s, x),
+            "scan": lambda s, x: lax.scan(plain, s, jnp.stack([x, x * x])),
+            "own": lambda s, x: scan(plain, s, jnp.stack([x, x * x])),
+        }[around]
+        (_, total), (ys, _) = scan(step, (H, W), xs)
+        return weighted_sum((ys, total) if used else ys)
+
+    assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(XS) for scan in (COMPILED, lax.scan)))
+
+
 def test_side_effects_happen_in_order():
     seen = []
     fr.scan(lambda n, _: (n + 1, jax.debug.callback(seen.append, n, ordered=True)), 0, length=T)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Iterator, Sequence
 
-from funcrnn.engine.trace.graph import StepGraph, Var
-from funcrnn.engine.trace.jaxprs import has_custom_vjp
+from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
+from funcrnn.engine.trace.jaxprs import graph_of, has_custom_vjp, scan_counts
 from funcrnn.engine.trace.loop import Loop, pick
-from funcrnn.engine.trace.operations import ELEMENTWISE
+from funcrnn.engine.trace.operations import ELEMENTWISE, REMAT_CALLS
 from funcrnn.engine.trace.reach import reachable
 from funcrnn.engine.trace.sums import linear_operands
 
@@ -23,20 +24,50 @@ def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:
 
 def idle_results(loop: Loop, given: Sequence[bool]) -> set[int]:
     """The results that no cotangent reaches from those `given`, if they are all that some `custom_vjp` leads to."""
-    body, following = loop.body, dict(zip(loop.carry, loop.next_carry, strict=True))
+    body, paths = loop.body, collections.defaultdict[Var, list[Var]](list)
+    paths.update((old, [new]) for old, new in zip(loop.carry, loop.next_carry, strict=True))
+    nodes = list(_following_gradients(body, paths))
 
     def sources(var: Var) -> list[Var]:
-        node = body.producer.get(var)
-        inputs = node.inputs if node and node.name != "stop_gradient" else [following[var]] if var in following else []
-        return [source for source in inputs if source.is_inexact]
+        return [source for source in paths[var] if source.is_inexact]
 
     # A hand-written pass may send a gradient where the step shows no way.
     starts = pick(body.outputs, given) + (loop.carry if loop.reverse_mode is not body else [])
     live = reachable(starts, sources)
     unused = {i for i, on in enumerate(given) if not on} - {i for i, var in enumerate(loop.carry) if var in live}
     idle = reachable((body.outputs[i] for i in unused if body.outputs[i].is_inexact), sources) - live
-    nodes = (node for node in body.nodes if not idle.isdisjoint(node.outputs) and live.isdisjoint(node.outputs))
+    nodes = [node for node in nodes if not idle.isdisjoint(node.outputs) and live.isdisjoint(node.outputs)]
     return unused if has_custom_vjp(nodes) else set()
+
+
+def _following_gradients(graph: StepGraph, paths: dict[Var, list[Var]]) -> Iterator[GraphNode]:
+    """Adds to `paths` where each value's cotangent goes. Yields the nodes, with bodies and branches taken apart."""
+    for node in graph.nodes:
+        bodies, constants, carries = _bodies_of(node)
+        if not bodies:
+            paths.update((var, [] if node.name == "stop_gradient" else list(node.inputs)) for var in node.outputs)
+            yield node
+        for body in bodies:
+            carry = body.inputs[constants:][:carries]
+            for var, source in (
+                *zip(node.outputs, body.outputs, strict=True),
+                *zip(body.inputs, node.inputs[node.name == "cond" :], strict=True),
+                *zip(node.outputs, carry, strict=False),
+                *zip(carry, body.outputs, strict=False),
+            ):
+                paths[var].append(source)
+            yield from _following_gradients(body, paths)
+
+
+def _bodies_of(node: GraphNode) -> tuple[list[StepGraph], int, int]:
+    """The graphs that a node is differentiated through, and for a loop its numbers of constants and of carries."""
+    if isinstance(inner := node.params.get("loop"), Loop) and inner.reverse_mode is inner.body:
+        return [inner.body], inner.constants, inner.carries
+    if node.name == "scan":
+        return [graph_of(node.params["jaxpr"])], *scan_counts(node)
+    if node.name in REMAT_CALLS:
+        return [graph_of(node.params["jaxpr"])], 0, 0
+    return list(map(graph_of, node.params["branches"] if node.name == "cond" else ())), 0, 0
 
 
 def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var]) -> list[Var]:
