@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -50,30 +51,45 @@ class _WithValidSteps(Layer):
         return (ys, jax.tree.map(valid, ys)), state
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Afresh(Layer):
-    """Starts from its initial state, whatever is carried."""
+    """Starts from its initial state in place of one that is `carried`. A state that another layer hands it stays."""
+
+    layer: Layer
+    carried: list[Array]
+
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return self.layer.initial_state(params, x)
+
+    def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        is_carried = any(leaf is own for leaf in jax.tree.leaves(state) for own in self.carried)
+        return timeline.member(None, self.layer, params, xs, None if is_carried else state, marks=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CarryingForwards(Layer):
+    """What runs backwards in time would need the state of the batch after, and not that of the batch before."""
 
     layer: Layer
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        return timeline.member(None, self.layer, params, xs, None, marks=True)[0], state
+        afresh = functools.partial(_Afresh, carried=jax.tree.leaves(state))
 
+        def changed(layer: Layer) -> Layer:
+            if isinstance(layer, Reverse):
+                return layer.map_members(afresh)
+            if isinstance(layer, Bidirectional):
+                return Bidirectional(changed(layer.forward_layer), afresh(layer.backward_layer), merge=layer.merge)
+            return layer if isinstance(layer, Cell) else layer.map_members(changed)
 
-def _carrying_forwards(layer: Layer) -> Layer:
-    """What runs backwards in time would need the state of the batch after, and not that of the batch before."""
-    if isinstance(layer, Reverse):
-        return layer.map_members(_Afresh)
-    if isinstance(layer, Bidirectional):
-        return Bidirectional(_carrying_forwards(layer.forward_layer), _Afresh(layer.backward_layer), merge=layer.merge)
-    return layer if isinstance(layer, Cell) else layer.map_members(_carrying_forwards)
+        return timeline.member(None, changed(self.layer), params, xs, state)
 
 
 def run_model(layer: Layer, params: Params, batch: Batch, state: State = None, key: Any = None) -> tuple[Any, State]:
     """`((ys, valid), state)`, for a batch whose data are the inputs. The rows that fill it up are not valid."""
     mask = batch.mask if batch.mask.ndim == 2 else None
     options: Any = {"mask": mask, "resets": batch.resets, "key": key, "batched": True}
-    layer = layer if state is None or batch.resets is None else _carrying_forwards(layer)
+    layer = layer if state is None or batch.resets is None else _CarryingForwards(layer)
     (ys, valid), state = unroll(_WithValidSteps(layer), params, batch.data, state, **options)
     rows = jnp.asarray(batch.row_mask)
     return (ys, jax.tree.map(lambda steps: steps & over_features(rows, steps), valid)), state

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import funcrnn as fr
+from funcrnn.interop.network.state_wires import StateWires
 from tests.support import assert_close, random_params
 
 RNG = np.random.default_rng(0)
@@ -117,6 +118,25 @@ def test_what_runs_backwards_starts_afresh_in_each_window():
     both = fr.unroll(cell, params["both"]["forward"], series)[0] + backwards(params["both"]["backward"], series)
     found = fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 3))["loss"]
     assert found == pytest.approx(((backwards(params["back"], both) - series) ** 2).mean(), 1e-5)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_state_on_a_wire_still_enters_and_leaves_what_runs_backwards(given):
+    series = XS.reshape(-1, 2)[:6]
+    nodes = {
+        "ahead": fr.elman(2),
+        "encoder": StateWires(fr.bidirectional(fr.elman(2))),
+        "decoder": StateWires(fr.bidirectional(fr.elman(2), merge="sum") if given else fr.elman(2)),
+    }
+    wires = ["x -> ahead -> encoder", f"x, {'encoder.1, ' * given}encoder.2 -> decoder"]
+    wires += ["encoder.0, decoder.1 -> _", "decoder.2 -> _" if given else "encoder.1 -> _"]
+    model = fr.graph(nodes, wires, outputs="decoder.0")
+    params = random_params(model, XS)
+    first, state = fr.unroll(model, params, series[:3], resets=jnp.arange(3) == 0)
+    del state["encoder"]["backward"]
+    ys = np.concatenate([first, fr.unroll(model, params, series[3:], state)[0]])
+    found = fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 3))["loss"]
+    assert found == pytest.approx(((ys - series) ** 2).mean(), 1e-5)
 
 
 def test_predict_takes_every_form_and_keeps_the_order():
