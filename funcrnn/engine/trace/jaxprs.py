@@ -139,11 +139,16 @@ def _inline(
         inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
         effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
         effects |= _UNDECLARED_EFFECTS & {eqn.primitive.name}
-        partitionable = eqn.ctx.threefry_partitionable if eqn.primitive.name.startswith("random_") else None
+        partitionable = _is_partitionable(eqn) if eqn.primitive.name.startswith("random_") else None
         # JAX caches the bodies of calls, so their own tracebacks lead to whoever called them first.
         node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info, partitionable)
         known.update(zip(eqn.outvars, _append(nodes, node, calls), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _is_partitionable(eqn: Any) -> bool:
+    with eqn.ctx.manager:  # How the context holds its settings differs among versions of JAX.
+        return jax.config.jax_threefry_partitionable  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> Sequence[Var]:
