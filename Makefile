@@ -35,10 +35,10 @@ test test-all: $(VENV)/.group-test
 # Every dependency and extra at its lower bound, with the peers that the tests of those need.
 oldest:
 	$(PYTHON) -m venv --clear build/oldest
-	build/oldest/bin/python -m pip install -q pytest pytest-xdist hypothesis pandas
+	build/oldest/bin/python -m pip install -q pytest pytest-xdist hypothesis
 	build/oldest/bin/python -m tests.test_dependencies >build/oldest/pins.txt
 	build/oldest/bin/python -m pip install -q --no-compile --requirement build/oldest/pins.txt --editable . \
-		torch==2.13.0 keras onnxruntime
+		torch==2.13.0 keras onnxruntime pandas
 	build/oldest/bin/python -m pytest -q -n auto $(OLDEST_TESTS)
 
 # `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.

@@ -14,12 +14,12 @@ from funcrnn.train.history import History, Table
 
 
 def progress_bar(shown: bool, start: int, total: int | None) -> Any:
-    """A widget in a notebook and a bar in a terminal. In a log it is redrawn rarely."""
+    """A widget in a notebook and a bar in a terminal. In a log it is a line of figures, never cut, and rare."""
     with warnings.catch_warnings(action="ignore"):  # without ipywidgets it warns, and then draws text, which is fine
         from tqdm.auto import tqdm
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     hidden = not shown or jax.process_index() > 0
-    pace = {"mininterval": 0.2} if watched else {"mininterval": 10, "maxinterval": 60}
+    pace = {"mininterval": 0.2} if watched else {"mininterval": 10, "maxinterval": 60, "ncols": 0}
     return tqdm(initial=start, total=total, unit="step", disable=hidden, dynamic_ncols=watched, **pace)  # type: ignore
 
 

@@ -7,12 +7,13 @@ import dataclasses
 import functools
 import itertools
 import json
+import warnings
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.errors import InconclusiveDimensionOperation as Inconclusive
 
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State, members
@@ -29,6 +30,10 @@ from funcrnn.retiming import Steps, steps_of, unmarked
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2**31 - 2**20  # of a protocol buffer
 _LEAST_LENGTHS = [8**power for power in range(7)]
+
+with warnings.catch_warnings(action="ignore"):  # JAX 0.10.0 has it only in `jax.core`, where it is deprecated.
+    _NAME = "InconclusiveDimensionOperation"
+    Inconclusive: type[Exception] = getattr(jax.errors, _NAME, None) or getattr(jax.core, _NAME)
 
 Trace = tuple[Any, tuple[PyTree, Any, State], tuple[PyTree, State]]
 """A jaxpr, with the shapes and types of its arguments and of its results."""
