@@ -58,8 +58,9 @@ def gradient_flow(
         colour = line.get_color()
     ax.set(xlabel="step", ylabel="norm of the gradient at the state", yscale="log")
     if named := [line for line in ax.lines if not str(line.get_label()).startswith("_child")]:
-        for entry in ax.legend(named, [str(line.get_label()) for line in named]).get_texts():
-            entry.set_usetex(False)
+        # Older versions of matplotlib leave out a label that starts with an underscore.
+        for entry, line in zip(ax.legend(named, [" "] * len(named)).get_texts(), named, strict=True):
+            entry.set(text=line.get_label(), usetex=False)
     return ax
 
 
