@@ -23,6 +23,7 @@ from tests.engine.fuzz.workers import in_workers
 WITH_A_RULE = analysis.OPERATIONS | coverage.OPERATIONS
 IN_THIS_JAX = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}  # before `gc.freeze`
 NEED_A_MESH = {"pvary", "reshard"}
+INTERNAL = {"empty2"}  # JAX 0.10.0 makes it only while it lowers a scan.
 SAMPLE = {"unroll": [*range(24), 1130], "scan": range(1, 25)}
 
 
@@ -55,7 +56,7 @@ def test_every_primitive_with_a_rule_is_generated():
 
     generated = primitives_in(jax.make_jaxpr(every_template)(1.0).jaxpr)
     assert {"tanh", "gather", "dot_general"} <= WITH_A_RULE & IN_THIS_JAX
-    assert (WITH_A_RULE & IN_THIS_JAX) - NEED_A_MESH - generated == set()
+    assert (WITH_A_RULE & IN_THIS_JAX) - NEED_A_MESH - INTERNAL - generated == set()
 
 
 def test_a_small_fault_in_a_gradient_is_found(monkeypatch):
