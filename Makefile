@@ -6,7 +6,7 @@ BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find funcrnn -name CMakeLis
 DEMO_STEPS ?= 400
 NOTEBOOKS ?= notebooks/*.ipynb
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
-OLDEST_TESTS ?= tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
+OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 GENERATED_TESTS := $(addprefix tests/engine/,backends/c/test_programs.py backends/c/test_arithmetic.py \
 	backends/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)

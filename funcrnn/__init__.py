@@ -35,6 +35,12 @@ from funcrnn.compose.residual import residual
 from funcrnn.compose.stack import stack
 from funcrnn.compose.weight_noise import drop_connect, recurrent_dropout
 from funcrnn.compose.zoneout import zoneout
+from funcrnn.data.batch import Batch, Batches
+from funcrnn.data.frames import frame_batches
+from funcrnn.data.packing import pack_batches
+from funcrnn.data.padding import bucket_batches, pad_sequences
+from funcrnn.data.streams import stream_batches
+from funcrnn.data.windows import window_batches
 from funcrnn.layers.activation import Activation as activation
 from funcrnn.layers.activation import sigmoid, softmax, tanh
 from funcrnn.layers.affine import Affine as affine
@@ -62,18 +68,12 @@ from funcrnn.sequence.generate import generate
 from funcrnn.sequence.scan import explain_scan, scan
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
-from funcrnn.train.batch import Batch, Batches
-from funcrnn.train.checkpoint import Checkpoint, load, save
+from funcrnn.storage.checkpoint import Checkpoint, load, save
+from funcrnn.storage.model_file import load_model, save_model
 from funcrnn.train.fit import fit
-from funcrnn.train.frames import frame_batches
 from funcrnn.train.history import History
 from funcrnn.train.inference import evaluate, predict
-from funcrnn.train.model_file import load_model, save_model
-from funcrnn.train.packing import pack_batches
-from funcrnn.train.padding import bucket_batches, pad_sequences
 from funcrnn.train.step import train_step
-from funcrnn.train.streams import stream_batches
-from funcrnn.train.windows import window_batches
 
 if TYPE_CHECKING:
     from funcrnn import interop, plot

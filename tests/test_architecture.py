@@ -27,7 +27,7 @@ MAY_IMPORT = {
     | {"decompositions"},
 }
 # Each of these may import any room above but the engine, and those before it here.
-ON_TOP = ["testing", "plot", "train", "__init__", "cli", "__main__"]
+ON_TOP = ["testing", "plot", "devices", "data", "storage", "train", "__init__", "cli", "__main__"]
 ROOMS = sorted({source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in PACKAGE.rglob("*.py")})
 
 

@@ -18,8 +18,8 @@ from funcrnn.cli.memory import check_fits, host_memory
 from funcrnn.cli.terminal import complain, escaped
 from funcrnn.cli.text import TokenizedText, read_text, text_of
 from funcrnn.display import printable
-from funcrnn.train import checkpoint
-from funcrnn.train.model_file import describe_model
+from funcrnn.storage import checkpoint
+from funcrnn.storage.model_file import describe_model
 from funcrnn.train.run_file import claimed
 
 INTERRUPTED = 130

@@ -17,7 +17,7 @@ from funcrnn.cell import Layer, Params
 from funcrnn.cli import language_model
 from funcrnn.cli.terminal import escaped
 from funcrnn.interop.network.example import signature_of
-from funcrnn.train import checkpoint
+from funcrnn.storage import checkpoint
 
 _SELF_TEST_STEPS = 32
 _OUR_ONNX = b"\x12\x07funcrnn"  # the producer's name, which follows the two bytes of the IR version

@@ -1,1 +1,1 @@
-"""Training: batches, one step, the loop that joins them, and the files that it writes."""
+"""Training: one step, the loop around it, its history, and running a trained model."""

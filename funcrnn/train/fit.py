@@ -10,11 +10,12 @@ from typing import Any, cast
 import jax
 from jax.sharding import Mesh
 
+from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State, check_key
-from funcrnn.train import architecture, devices
-from funcrnn.train.batch import check_count
-from funcrnn.train.checkpoint import Checkpoint, FilePath, plain_values
-from funcrnn.train.epochs import check_batches, total_steps, walk
+from funcrnn.data.batch import check_count
+from funcrnn.data.epochs import check_batches, total_steps, walk
+from funcrnn.storage import architecture
+from funcrnn.storage.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.history import History
 from funcrnn.train.loop import TrainingLoop
 from funcrnn.train.progress import progress_bar

@@ -12,7 +12,7 @@ from typing import Any
 
 from funcrnn import display
 from funcrnn.cell import Layer
-from funcrnn.train.checkpoint import Checkpoint
+from funcrnn.storage.checkpoint import Checkpoint
 
 Table = dict[str, list[Any]]
 _ROWS_SHOWN = 8

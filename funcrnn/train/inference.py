@@ -12,16 +12,16 @@ from jax.sharding import Mesh
 
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State
+from funcrnn.data.arrays import as_array, as_floats, is_pandas
+from funcrnn.data.batch import Batch, Batches, OrderedBatches, check_count
+from funcrnn.data.epochs import check_batches
+from funcrnn.data.examples import read_examples
+from funcrnn.data.padding import padder
+from funcrnn.data.pairs import array_batches, is_one_sequence, sequences
+from funcrnn.data.shuffle import ShuffledGroups
 from funcrnn.layers.function import as_layer
 from funcrnn.sequence.arguments import check_arguments, counted_steps
-from funcrnn.train.arrays import as_array, as_floats, is_pandas
-from funcrnn.train.batch import Batch, Batches, OrderedBatches, check_count
-from funcrnn.train.epochs import check_batches
-from funcrnn.train.examples import read_examples
-from funcrnn.train.padding import padder
-from funcrnn.train.pairs import array_batches, is_one_sequence, sequences
 from funcrnn.train.run import mean_metrics
-from funcrnn.train.shuffle import ShuffledGroups
 from funcrnn.train.step import validation_step
 from funcrnn.train.supervised import run_model
 from funcrnn.train.task import Task

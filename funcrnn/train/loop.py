@@ -9,10 +9,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from funcrnn import devices
 from funcrnn.cell import Params
-from funcrnn.train import devices
-from funcrnn.train.checkpoint import FilePath
-from funcrnn.train.epochs import END_OF_EPOCH
+from funcrnn.data.epochs import END_OF_EPOCH
+from funcrnn.storage.checkpoint import FilePath
 from funcrnn.train.history import History, validations_since_best
 from funcrnn.train.progress import show
 from funcrnn.train.run import TrainingRun

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from funcrnn import devices
 from funcrnn.cell import PyTree, check_key
-from funcrnn.train import checkpoint, devices, tree_codec
-from funcrnn.train.checkpoint import Checkpoint, FilePath
+from funcrnn.storage import checkpoint, tree_codec
+from funcrnn.storage.checkpoint import Checkpoint, FilePath
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.noise import warn_of_missing_key
 from funcrnn.train.objective import Metrics

@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from funcrnn import devices
 from funcrnn.atomic import check_writable
-from funcrnn.train import architecture, checkpoint, devices
-from funcrnn.train.checkpoint import FilePath
+from funcrnn.storage import architecture, checkpoint
+from funcrnn.storage.checkpoint import FilePath
 from funcrnn.train.history import History
 
 

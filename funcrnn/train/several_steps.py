@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import Params, PyTree, State
-from funcrnn.train.batch import Batch, OrderedBatches
+from funcrnn.data.batch import Batch, OrderedBatches
 from funcrnn.train.objective import Metrics
 
 _MOST_STEPS, _MOST_BYTES = 10, 1 << 21

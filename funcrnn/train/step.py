@@ -15,9 +15,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
+from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State
-from funcrnn.train import devices
-from funcrnn.train.batch import Batch
+from funcrnn.data.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
 from funcrnn.values import is_key
 

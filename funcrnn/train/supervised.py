@@ -17,13 +17,13 @@ from jax import Array
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
 from funcrnn.compose.direction import Bidirectional, Reverse
 from funcrnn.compose.stack import Stack
+from funcrnn.data.batch import Batch
 from funcrnn.display import describe
 from funcrnn.layers.activation import Activation
 from funcrnn.layers.losses import MSE, SoftmaxCE
 from funcrnn.layers.products import along_rows, widened
 from funcrnn.retiming import on_steps, steps_of
 from funcrnn.sequence.unroll import unroll
-from funcrnn.train.batch import Batch
 from funcrnn.train.objective import Metrics
 from funcrnn.values import over_features
 

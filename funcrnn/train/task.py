@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from funcrnn.cell import Layer, Params, State
+from funcrnn.data.batch import Batch
+from funcrnn.data.pairs import pair_batches, with_first
 from funcrnn.layers.losses import MSE, SoftmaxCE
-from funcrnn.train.batch import Batch
-from funcrnn.train.pairs import pair_batches, with_first
 from funcrnn.train.supervised import model_loss
 
 BATCH_SIZE = 32

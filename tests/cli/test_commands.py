@@ -15,7 +15,7 @@ from funcrnn import cli
 TEXT = "the café sat on the mat.\n" * 40
 TINY = ["--hidden", "24", "--embedding", "8", "--batch-size", "4", "--window", "16", "--learning-rate", "0.02"]
 LAYERS = ("embedding_0", "lstm_0", "affine_0")
-PINNED = pathlib.Path(__file__).parents[1] / "train" / "format_1.safetensors"
+PINNED = pathlib.Path(__file__).parents[1] / "storage" / "format_1.safetensors"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from funcrnn.train.arrays import as_array, is_pandas
+from funcrnn.data.arrays import as_array, is_pandas
 
 
 @dataclasses.dataclass(frozen=True)

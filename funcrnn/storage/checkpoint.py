@@ -14,10 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from funcrnn import devices
 from funcrnn.atomic import write_atomically
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.display import Table, shortened
-from funcrnn.train import devices, tree_codec
+from funcrnn.storage import tree_codec
 
 FORMAT = 2
 FilePath = str | os.PathLike[str]

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 import funcrnn as fr
-from funcrnn.train import checkpoint
+from funcrnn.storage import checkpoint
 from tests.support import normal
 
 PARAMS = {"lstm_0": {"w": normal(0, 2, 3), "b": normal(1, 3)}}

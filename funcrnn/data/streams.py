@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.train.batch import Batch, Batches, check_count
-from funcrnn.train.examples import Column, read_examples
+from funcrnn.data.batch import Batch, Batches, check_count
+from funcrnn.data.examples import Column, read_examples
 
 
 def stream_batches(sequence: Any, batch_size: int, steps: int) -> Batches:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 import funcrnn as fr
-from funcrnn.train.shuffle import ShuffledGroups
+from funcrnn.data.shuffle import ShuffledGroups
 
 FRAME = pd.DataFrame(
     {"load": np.arange(8.0), "count": pd.array([0, 10, None, 30, 40, 50, 60, 70], "Int64")},

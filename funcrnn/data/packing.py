@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.train.batch import Batch, Batches, check_count, in_groups, shuffled
-from funcrnn.train.examples import Column, read_examples
+from funcrnn.data.batch import Batch, Batches, check_count, in_groups, shuffled
+from funcrnn.data.examples import Column, read_examples
 
 Row = list[tuple[int, slice]]  # each example in the row, and the steps that it takes
 

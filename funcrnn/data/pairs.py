@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from funcrnn.cell import PyTree
+from funcrnn.data.arrays import as_array, filled_up, is_pandas
+from funcrnn.data.batch import Batch, Batches, OrderedBatches, check_count
+from funcrnn.data.epochs import check_batches
+from funcrnn.data.padding import bucket_batches
+from funcrnn.data.shuffle import ShuffledGroups
 from funcrnn.display import describe
-from funcrnn.train.arrays import as_array, filled_up, is_pandas
-from funcrnn.train.batch import Batch, Batches, OrderedBatches, check_count
-from funcrnn.train.epochs import check_batches
-from funcrnn.train.padding import bucket_batches
-from funcrnn.train.shuffle import ShuffledGroups
 
 
 def pair_batches(name: str, source: Any, batch_size: int, seed: int | None) -> Any:

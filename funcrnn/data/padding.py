@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.train.arrays import filled_up
-from funcrnn.train.batch import Batch, Batches, check_count, in_groups, shuffled
-from funcrnn.train.examples import Column, Examples, read_examples
+from funcrnn.data.arrays import filled_up
+from funcrnn.data.batch import Batch, Batches, check_count, in_groups, shuffled
+from funcrnn.data.examples import Column, Examples, read_examples
 
 
 def pad_sequences(

@@ -14,7 +14,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.cli import main
-from funcrnn.train import architecture, checkpoint
+from funcrnn.storage import architecture, checkpoint
 from tests.cells.catalog import FAMILY, VARIANTS
 from tests.support import assert_close, normal, random_params
 
@@ -81,7 +81,7 @@ def test_settings_come_back(path):
 def test_a_new_process_knows_every_layer_class_by_a_name_of_its_own():
     script = """
 import importlib, json, pkgutil, funcrnn
-from funcrnn.train.architecture import _subclasses, known
+from funcrnn.storage.architecture import _subclasses, known
 names = list(known())
 for module in pkgutil.walk_packages(funcrnn.__path__, "funcrnn."):
     if module.name.split(".")[1] in ("layers", "cells", "compose", "interop"):

@@ -10,8 +10,8 @@ from funcrnn.cell import Layer, Params
 from funcrnn.compose.members import NamedMembers, entries
 from funcrnn.display import describe, printable, shortened
 from funcrnn.layers.function import as_layer
-from funcrnn.train import architecture, checkpoint
-from funcrnn.train.checkpoint import Checkpoint, FilePath
+from funcrnn.storage import architecture, checkpoint
+from funcrnn.storage.checkpoint import Checkpoint, FilePath
 
 _FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 

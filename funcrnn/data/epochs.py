@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from funcrnn.train.batch import Batch, Batches
+from funcrnn.data.batch import Batch, Batches
 
 END_OF_EPOCH = object()
 

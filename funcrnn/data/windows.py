@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from funcrnn.train.arrays import as_array, as_floats, is_pandas
-from funcrnn.train.batch import Batch, Batches, OrderedBatches, check_count
-from funcrnn.train.shuffle import ShuffledGroups
+from funcrnn.data.arrays import as_array, as_floats, is_pandas
+from funcrnn.data.batch import Batch, Batches, OrderedBatches, check_count
+from funcrnn.data.shuffle import ShuffledGroups
 
 _CHUNK = 1 << 16
 

@@ -1,0 +1,1 @@
+"""Data as batches: padded, packed, or cut into windows and streams."""
