@@ -65,8 +65,12 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Compiling takes most of the suite's time, so XLA optimises only the engine's tests."""
-    jax.config.update("jax_disable_most_optimizations", not item.path.resolve().is_relative_to(ENGINE_TESTS))
+    """Compiling takes most of the suite's time, so XLA optimises only the engine's tests and those marked so."""
+    marked = item.get_closest_marker("optimised") is not None
+    if marked:
+        jax.clear_caches()  # JAX would reuse what an earlier test compiled without optimisations
+    optimised = marked or item.path.resolve().is_relative_to(ENGINE_TESTS)
+    jax.config.update("jax_disable_most_optimizations", not optimised)
 
 
 def pytest_sessionfinish(session):
