@@ -28,5 +28,5 @@ if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "Found no XLA headers. Install jaxlib for ${Python_EXECUTABLE}, or set Python_EXECUTABLE.")
 endif()
 
-add_subdirectory(funcrnn/engine/backends/cpu)
-add_subdirectory(funcrnn/engine/backends/cuda)
+add_subdirectory(funcrnn/engine/runtime)
+add_subdirectory(funcrnn/engine/targets/cuda)

@@ -8,11 +8,11 @@ NOTEBOOKS ?= notebooks/*.ipynb
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
-GENERATED_TESTS := $(addprefix tests/engine/,backends/c/test_programs.py backends/c/test_arithmetic.py \
-	backends/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
+GENERATED_TESTS := $(addprefix tests/engine/,targets/c/test_programs.py targets/c/test_arithmetic.py \
+	targets/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
 SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/backends/cpu/libfuncrnn_cpu.so $(BIN)/python
+	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/runtime/libfuncrnn_cpu.so $(BIN)/python
 # `make test JAX=0.10.0 VENV=.venv-oldest` tests on one version of JAX.
 INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
@@ -66,7 +66,7 @@ package-check:
 gpu-check: $(if $(GPU_PYTHON),in-place,$(VENV)/.group-gpu)
 	export PYTHONPATH=. XLA_PYTHON_CLIENT_PREALLOCATE=false JAX_PLATFORMS=cuda,cpu; \
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest -q -n auto --maxprocesses 12 --dist worksteal \
-		--ignore tests/engine/backends/c tests/sequence tests/engine tests/cells/test_contract.py && \
+		--ignore tests/engine/targets/c tests/sequence tests/engine tests/cells/test_contract.py && \
 	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_targets.py && \
 	$(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu.py
 
@@ -84,7 +84,7 @@ bench: $(VENV)/.group-bench
 sanitize: $(VENV)/.group-test
 	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
-	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/backends/cpu
+	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/targets/cpu
 	set -e; for compiler in 'gcc -O1' 'clang -O0'; do \
 		export CC="$$compiler -fsanitize=address,undefined -fno-sanitize-recover=all"; \
 		$(SANITIZED) -m pytest -q -s --fail-on-skip $(GENERATED_TESTS) -k 'not (avx2 or sse2 or clang)'; \
@@ -93,7 +93,7 @@ sanitize: $(VENV)/.group-test
 
 # Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user or their like.
 arm-check: $(VENV)/.group-test
-	$(BIN)/python -m pytest -q --fail-on-skip tests/engine/backends/cpu/arm_check.py
+	$(BIN)/python -m pytest -q --fail-on-skip tests/engine/targets/cpu/arm_check.py
 
 # Needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm or their like, and ../shared/data.
 cortex-m: $(VENV)/.group-test

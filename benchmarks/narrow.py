@@ -23,7 +23,7 @@ from peers import onnx_model, onnx_session
 from timing import SHAPES, Call, Shape, jitted, machine, normal, print_table, race, with_gradients
 
 import funcrnn as fr
-from funcrnn.engine.backends.cpu.cores import cores
+from funcrnn.engine.runtime.cores import cores
 
 TABLES = ("training", "inference", "quantized")
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from funcrnn.engine.backends.cpu import library, tuning
+from funcrnn.engine.targets.cpu import library, tuning
 
 Call = Callable[[], Any]
 

@@ -83,7 +83,7 @@ def pytest_sessionfinish(session):
 def _one_step_at_a_time(request, monkeypatch):
     """Each unrolled copy of a step is compiled again, so only the hoisted scan's own tests have them on a CPU."""
     if request.path.name != "test_hoisted.py" and jax.default_backend() == "cpu":
-        monkeypatch.setattr("funcrnn.engine.backends.hoisted.UNROLL", 1)
+        monkeypatch.setattr("funcrnn.engine.targets.xla.hoisted.UNROLL", 1)
 
 
 @pytest.fixture

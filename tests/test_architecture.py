@@ -51,19 +51,21 @@ def test_a_room_imports_only_what_it_may(room):
 
 
 ENGINE_FROM_THE_BOTTOM = [
-    "trace",
+    "graph",
     "program",
+    "runtime",
     "autodiff",
     "lower",
-    "backends",
+    "passes",
+    "targets",
     "stream",
     "worth",
-    "dispatch",
-    "primitives",
+    "choose",
+    "primitive",
     "run",
-    "user_scan",
+    "scan",
 ]
-ENGINE_KEPT_APART = {"autodiff": {"program"}, "lower": {"autodiff"}, "backends": {"autodiff", "lower"}}
+ENGINE_KEPT_APART = {"autodiff": {"program", "runtime"}, "lower": {"autodiff"}, "targets": {"autodiff"}}
 
 
 def engine_imports_of(part):
@@ -78,9 +80,9 @@ def test_imports_in_the_engine_go_one_way():
         assert {name.split(".")[0] for name in engine_imports_of(part)} <= allowed, part
 
 
-@pytest.mark.parametrize("part", ["program", "backends/cpu", "backends/cuda", "backends/c"])
+@pytest.mark.parametrize("part", ["program", "passes", "targets/c"])
 def test_programs_and_native_backends_know_no_jaxpr(part):
-    assert not [name for name in engine_imports_of(part) if name.startswith("trace") and ".reach." not in name]
+    assert not [name for name in engine_imports_of(part) if name.startswith("graph") and ".reach." not in name]
 
 
 def test_importing_loads_no_extra_and_changes_no_setting():
@@ -89,7 +91,7 @@ import sys, jax, optax
 settings, modules = dict(jax.config.values), set(sys.modules)
 import funcrnn
 assert dict(jax.config.values) == settings
-extras = {"matplotlib", "onnx", "h5py", "torch", "keras", "flax", "equinox", "haiku", "funcrnn.engine.backends.cuda"}
+extras = {"matplotlib", "onnx", "h5py", "torch", "keras", "flax", "equinox", "haiku", "funcrnn.engine.targets.cuda"}
 extras |= {"jax.extend"}  # no extra, but slow
 assert not extras & (set(sys.modules) - modules)
 jax.config.update("jax_num_cpu_devices", 3)  # refused if the import has started a backend

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine import dispatch
-from funcrnn.engine.trace.avals import reshaped
-from funcrnn.engine.trace.jaxprs import trace_open
-from funcrnn.engine.trace.loop import FlatFunction, Loop, split
+from funcrnn.engine import choose
+from funcrnn.engine.graph.avals import reshaped
+from funcrnn.engine.graph.jaxprs import trace_open
+from funcrnn.engine.graph.loop import FlatFunction, Loop, split
 from funcrnn.values import is_array, is_traced, partition, vary, varying_axes
 
 Step = Callable[[Any, Any, "Inputs"], tuple[Any, Any]]
@@ -57,20 +57,20 @@ class LoopCall:
 
     def __call__(self) -> tuple[Any, Any]:
         """The last carry, and the ys."""
-        from funcrnn.engine.primitives import loop_p  # on first use: `jax.extend` is slow to import
+        from funcrnn.engine.primitive.loop import loop_p  # on first use: `jax.extend` is slow to import
 
         run = self._on_one_mesh()
         traced = run._trace()
         if isinstance(traced, str):
-            if self.backend in dispatch.NATIVE and traced not in (EMPTY, NO_JIT):
-                raise dispatch.refusal(self.backend, traced)
+            if self.backend in choose.NATIVE and traced not in (EMPTY, NO_JIT):
+                raise choose.refusal(self.backend, traced)
             return run._bare_scan()
         loop, operands, results = traced
         return results.unflatten(loop_p.bind(*operands, loop=loop))
 
-    def describe(self, name: str, platform: str, devices: int) -> dispatch.LoopReport:
+    def describe(self, name: str, platform: str, devices: int) -> choose.LoopReport:
         traced = self._on_one_mesh()._trace()
-        return dispatch.describe(name, traced if isinstance(traced, str) else traced[0], platform, devices)
+        return choose.describe(name, traced if isinstance(traced, str) else traced[0], platform, devices)
 
     def _on_one_mesh(self) -> LoopCall:
         """Inside `shard_map`, makes every operand vary over the same axes; transposing that sums the gradients."""
@@ -107,7 +107,7 @@ class LoopCall:
         ]
         body, captured = trace_open(functools.partial(flat, self.step, 0), [*constants, *carry, *one_step])
         if body.effects:
-            return dispatch.side_effects(body)
+            return choose.side_effects(body)
         reverse_mode: FlatFunction = body
         # A hand-written pass knows nothing of a traced value that the step closes over, so it cannot give its gradient.
         if self.handwritten is not None and not any(map(is_traced, captured)):

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine.backends.c.stream.files import files
-from funcrnn.engine.backends.c.stream.frame import CompiledFrame
-from funcrnn.engine.backends.c.stream.self_test import Recording
-from funcrnn.engine.lower.tensors.stream import in_memory, lower_stream
+from funcrnn.engine.graph.jaxprs import opened, trace_open
+from funcrnn.engine.lower.stream import in_memory, lower_stream
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.jaxprs import opened, trace_open
+from funcrnn.engine.targets.export.files import files
+from funcrnn.engine.targets.export.frame import CompiledFrame
+from funcrnn.engine.targets.export.self_test import Recording
 
 _MOST_WEIGHTS_AS_TEXT = 1 << 25
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from funcrnn.engine.lower.tensors.placement import large_states
-from funcrnn.engine.trace.graph import GraphNode
-from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL, Loop
+from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop
+from funcrnn.engine.graph.nodes import GraphNode
+from funcrnn.engine.lower.placement import large_states
 
 _FEWEST_STEPS, _LEAST_WORK = 48, 200_000
 _LARGE_ARRAY = 12_000

@@ -14,7 +14,7 @@ import numpy as np
 
 from funcrnn.cell import FunctionCell, Layer, PyTree, State, check_key
 from funcrnn.display import describe
-from funcrnn.engine.dispatch import BACKENDS
+from funcrnn.engine.choose import BACKENDS
 from funcrnn.values import check_choice, is_integer
 
 GUESSED_UNBATCHED = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from funcrnn.engine.trace.jaxprs import opened
+from funcrnn.engine.graph.jaxprs import opened
 from funcrnn.sequence.traced import TracedFunction
 
 Check = Callable[[Any, Any], None]

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from funcrnn.cell import PyTree, State
 from funcrnn.engine.autodiff.sparsity import zero_values
-from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.jaxprs import opened
-from funcrnn.engine.trace.loop import pick
-from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
-from funcrnn.engine.trace.row_axes import RowAxes
+from funcrnn.engine.graph.jaxprs import opened
+from funcrnn.engine.graph.loop import pick
+from funcrnn.engine.graph.nodes import GraphNode, Var
+from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
+from funcrnn.engine.graph.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
-from funcrnn.engine.trace.graph import Var
+from funcrnn.engine.graph.nodes import Var
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
 from funcrnn.sequence.traced import TracedFunction

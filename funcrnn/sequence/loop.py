@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State
+from funcrnn.engine.graph.masking import first_active, first_valid_row
 from funcrnn.engine.run import Inputs, LoopCall, Step
-from funcrnn.engine.trace.masking import first_active, first_valid_row
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
 from funcrnn.sequence import padding, wrappers
 from funcrnn.sequence.deferred import DeferredCheck, marked

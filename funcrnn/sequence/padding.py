@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import PyTree, State
-from funcrnn.engine.trace.masking import or_another_row
-from funcrnn.engine.trace.row_axes import RowAxes
+from funcrnn.engine.graph.masking import or_another_row
+from funcrnn.engine.graph.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 from funcrnn.values import by_row
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from funcrnn.engine.dispatch import BACKENDS, LoopReport
+from funcrnn.engine.choose import BACKENDS, LoopReport
+from funcrnn.engine.graph.loop import Loop, split
 from funcrnn.engine.run import NO_JIT
-from funcrnn.engine.trace.loop import Loop, split
-from funcrnn.engine.user_scan import UserScan
+from funcrnn.engine.scan import UserScan
 from funcrnn.sequence.arguments import chunk_length
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.explain import Explanation, placement

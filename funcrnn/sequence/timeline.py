@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
-from funcrnn.engine.trace.masking import fill_inactive
+from funcrnn.engine.graph.masking import fill_inactive
 from funcrnn.retiming import Steps, on_common_steps, on_steps, without_final
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.deferred import DeferredChecks

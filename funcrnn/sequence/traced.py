@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from funcrnn.cell import PyTree
-from funcrnn.engine.trace.jaxprs import trace_open
+from funcrnn.engine.graph.jaxprs import trace_open
 
 
 class TracedFunction:

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine.trace import jaxprs
-from funcrnn.engine.trace.quantized import quantized_block
+from funcrnn.engine.graph import jaxprs
+from funcrnn.engine.graph.quantized import quantized_block
 from funcrnn.quantized import Quantized
 from tests.cells.catalog import FAMILY, each
 from tests.support import assert_close, normal, random_params

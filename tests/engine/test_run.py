@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.serialize_executable import serialize
 
 import funcrnn as fr
-from funcrnn.engine.trace.jaxprs import fingerprint, opened, trace
+from funcrnn.engine.graph.jaxprs import fingerprint, opened, trace
 from tests.support import normal, random_params
 
 

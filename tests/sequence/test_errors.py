@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import dispatch
-from funcrnn.engine.backends import cpu
+from funcrnn.engine import choose
+from funcrnn.engine.targets import cpu
 from tests.support import ORACLE, assert_close, random_params
 
 KEY = jax.random.key(0)
@@ -124,7 +124,7 @@ def test_traced_lengths_act_as_if_clipped():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU's library")
 def test_without_the_native_library_it_runs_on_scan_and_says_so_once(monkeypatch):
     monkeypatch.setattr(cpu, "unavailable", lambda: "no compiler was found")
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(choose, "_warned", set())
     cells = [fr.gru(11), fr.lstm(11)]
     with pytest.warns(UserWarning, match="runs on lax.scan.*no compiler was found") as caught:
         results = [fr.unroll(cell, random_params(cell, XS), XS) for cell in cells]

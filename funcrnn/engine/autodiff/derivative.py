@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from funcrnn.engine.autodiff.residuals import choose_residuals
 from funcrnn.engine.autodiff.sparsity import idle_results, zero_values
-from funcrnn.engine.trace.avals import reshaped, zeros
-from funcrnn.engine.trace.graph import StepGraph, Var
-from funcrnn.engine.trace.jaxprs import opened, trace
-from funcrnn.engine.trace.loop import FlatFunction, Loop, merge, pick, split
-from funcrnn.engine.trace.operations import PLAIN_CALLS, REMAT_CALLS
+from funcrnn.engine.graph.avals import reshaped, zeros
+from funcrnn.engine.graph.jaxprs import opened, trace
+from funcrnn.engine.graph.loop import FlatFunction, Loop, merge, pick, split
+from funcrnn.engine.graph.nodes import StepGraph, Var
+from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
 
 _CACHE_BYTES = 8 << 20
 RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]

@@ -7,9 +7,9 @@ import itertools
 import math
 from collections.abc import Collection, Container, Hashable, Sequence
 
-from funcrnn.engine.trace import operations
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var, dot_sizes
-from funcrnn.engine.trace.jaxprs import opened
+from funcrnn.engine.graph import operations
+from funcrnn.engine.graph.jaxprs import opened
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var, dot_sizes
 
 # In the time of one simple operation on one element. A stored byte is written, paged in and read back.
 _STORED_BYTE, _STORED_BYTE_PAST_CACHE = 3, 12

@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
-from funcrnn.engine.trace.jaxprs import graph_of, has_custom_vjp, scan_counts
-from funcrnn.engine.trace.loop import Loop, pick
-from funcrnn.engine.trace.operations import ELEMENTWISE, REMAT_CALLS
-from funcrnn.engine.trace.reach import reachable
-from funcrnn.engine.trace.sums import linear_operands
+from funcrnn.engine.graph.jaxprs import graph_of, has_custom_vjp, scan_counts
+from funcrnn.engine.graph.loop import Loop, pick
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.graph.operations import ELEMENTWISE, REMAT_CALLS
+from funcrnn.engine.graph.reach import reachable
+from funcrnn.engine.graph.sums import linear_operands
 
 
 def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:

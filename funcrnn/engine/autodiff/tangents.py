@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from funcrnn.engine.trace.avals import reshaped
-from funcrnn.engine.trace.jaxprs import trace
-from funcrnn.engine.trace.loop import Loop, merge, pick, split
+from funcrnn.engine.graph.avals import reshaped
+from funcrnn.engine.graph.jaxprs import trace
+from funcrnn.engine.graph.loop import Loop, merge, pick, split
 
 Item = TypeVar("Item")
 

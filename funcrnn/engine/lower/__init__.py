@@ -1,1 +1,1 @@
-"""From a graph to a program."""
+"""From a graph to a tensor program (`program/tensors.py`)."""

@@ -7,8 +7,8 @@ import pathlib
 
 import jax
 
+from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode
 
 _OURS = pathlib.Path(__file__).parents[2]
 _LIBRARIES = tuple(

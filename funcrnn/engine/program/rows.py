@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from funcrnn.engine.trace.reach import leading_to, reachable
+from funcrnn.engine.graph.reach import leading_to, reachable
 
 # Each operation has the meaning of the `jax.lax` function of its name, NaN and infinity included, except for these:
 # `select(which, if_zero, otherwise)`; `not`, `and` and `or`, on 0 and 1; `round_*`, to the nearest number of that type.

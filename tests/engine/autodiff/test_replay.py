@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import funcrnn as fr
-from funcrnn.engine.trace.loop import SNAPSHOT_INTERVAL
+from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL
 from tests.support import ORACLE, UNOPTIMISED, assert_close, normal, value_and_gradients, weighted_sum
 
 STEPS = 3 * SNAPSHOT_INTERVAL + 3

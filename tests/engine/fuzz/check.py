@@ -62,7 +62,7 @@ def with_options(case, **changes):
 
 
 def _compiled(case, run, data, flags):
-    with mock.patch("funcrnn.engine.backends.c.cores", return_value=case.options.cores):
+    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores):
         executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
     return lambda data: jax.tree.map(np.asarray, executable(data))
 

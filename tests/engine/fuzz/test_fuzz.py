@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from funcrnn.engine.lower import coverage
 from funcrnn.engine.lower.rows import analysis
-from funcrnn.engine.lower.tensors import coverage
 from tests.engine.fuzz import runs, templates
 from tests.engine.fuzz.blanks import fill
 from tests.engine.fuzz.builder import Builder

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
+from funcrnn.engine.graph import operations
 from funcrnn.engine.lower.rows.analysis import OPERATIONS
-from funcrnn.engine.trace import operations
 from tests.support import ORACLE, assert_close, normal
 
 U = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)

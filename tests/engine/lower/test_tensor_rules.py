@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.engine.backends.c.steps import assert_none_wrong, in_generated_code, in_xla, pairs_of, wrong_ones
+from tests.engine.targets.c.steps import assert_none_wrong, in_generated_code, in_xla, pairs_of, wrong_ones
 from tests.support import normal
 
 NAN, INF = np.nan, np.inf

@@ -14,16 +14,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.graph.loop import Loop, pick
+from funcrnn.engine.graph.nodes import GraphNode, Var
+from funcrnn.engine.graph.operations import DISCONTINUOUS, EXACT, IDENTITIES
+from funcrnn.engine.graph.quantized import quantized_block
+from funcrnn.engine.graph.row_axes import axis_after
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, one_row
 from funcrnn.engine.lower.rows.rules import elementwise, indexing, products, rearranging, reductions
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.loop import Loop, pick
-from funcrnn.engine.trace.operations import DISCONTINUOUS, EXACT, IDENTITIES
-from funcrnn.engine.trace.quantized import quantized_block
-from funcrnn.engine.trace.row_axes import axis_after
 
 STORABLE = frozenset(map(jnp.dtype, ("bool", "bfloat16", "float16", "float32", "float64")))
 OPERATIONS = {*elementwise.RULES, *rearranging.RULES, *reductions.OPERATIONS, *indexing.DATA_OPERANDS, "dot_general"}

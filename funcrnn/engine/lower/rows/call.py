@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funcrnn.engine.graph.all_steps import AllSteps
+from funcrnn.engine.graph.avals import typed_like
+from funcrnn.engine.graph.loop import Loop, Mapped, pick, split
+from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.lower.rows.analysis import RowSource
 from funcrnn.engine.lower.rows.lowering import RowLowering
 from funcrnn.engine.lower.rows.rules.products import Matrix
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.trace.all_steps import AllSteps
-from funcrnn.engine.trace.avals import typed_like
-from funcrnn.engine.trace.graph import Var
-from funcrnn.engine.trace.loop import Loop, Mapped, pick, split
 
 Backend = Callable[[ir.Program, ir.Operands], ir.Results]
 _Arrays = list[list[jax.Array]]

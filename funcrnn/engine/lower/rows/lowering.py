@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.graph.loop import Loop
+from funcrnn.engine.graph.nodes import GraphNode, Var
+from funcrnn.engine.graph.split import LoopSplit, movable_products
+from funcrnn.engine.graph.sums import SumPlan, term_inputs
 from funcrnn.engine.lower.rows.analysis import RowAnalysis, RowSource
 from funcrnn.engine.lower.rows.columns import one_row
 from funcrnn.engine.lower.rows.totals import program_totals, reduces_rows
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode, Var
-from funcrnn.engine.trace.loop import Loop
-from funcrnn.engine.trace.split import LoopSplit, movable_products
-from funcrnn.engine.trace.sums import SumPlan, term_inputs
 
 _MOST_VALUES = 4096
 

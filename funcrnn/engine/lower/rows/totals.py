@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
 from funcrnn.engine.lower.reasons import check_algorithm
 from funcrnn.engine.lower.rows.analysis import RowAnalysis
 from funcrnn.engine.lower.rows.columns import limit
 from funcrnn.engine.lower.rows.rules.products import grouped
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode, Var, dot_axes
 
 
 class ProgramTotal(NamedTuple):

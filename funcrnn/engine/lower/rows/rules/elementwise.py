@@ -9,11 +9,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.graph.nodes import GraphNode
+from funcrnn.engine.graph.operations import IDENTITIES
 from funcrnn.engine.lower.rows.columns import Columns
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode
-from funcrnn.engine.trace.operations import IDENTITIES
 
 Rule = Callable[..., np.ndarray]
 """`(columns, node, *operands) -> result`, on arrays of column numbers."""

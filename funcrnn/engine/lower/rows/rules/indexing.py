@@ -9,9 +9,9 @@ import jax
 import jax.core
 import numpy as np
 
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode, StepGraph, Var
 
 DATA_OPERANDS = {
     "gather": (0,),

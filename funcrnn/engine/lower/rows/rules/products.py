@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.graph.nodes import DotAxes, GraphNode, StepGraph, Var, dot_axes, dot_sizes
+from funcrnn.engine.graph.quantized import QuantizedBlock
 from funcrnn.engine.lower.reasons import FULL_PRECISION, check_algorithm
 from funcrnn.engine.lower.rows.columns import MIXES_ROWS, Columns, Row, limit, one_row
 from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import DotAxes, GraphNode, StepGraph, Var, dot_axes, dot_sizes
-from funcrnn.engine.trace.quantized import QuantizedBlock
 
 
 class Matrix(NamedTuple):

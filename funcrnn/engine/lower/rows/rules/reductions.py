@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
+from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.rows.columns import Columns
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.trace.graph import GraphNode
 
 OPERATIONS = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min", "reduce_or": "max", "reduce_and": "min"}
 

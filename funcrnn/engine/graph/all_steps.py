@@ -1,0 +1,183 @@
+"""Evaluates parts of a step outside the loop, for all steps at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from funcrnn.engine.graph.avals import accumulator_dtype, typed_like, zeros
+from funcrnn.engine.graph.jaxprs import with_inner_nodes
+from funcrnn.engine.graph.loop import Loop
+from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
+from funcrnn.engine.graph.operations import FACTORISATIONS
+from funcrnn.engine.graph.sums import SumPlan, widened
+
+Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
+"""A backend's own `dot_general(a, b, dimension_numbers)`, at the operands' full precision. It gives None to decline."""
+
+
+class AllSteps:
+    """The values of a step at every step, computed on demand from the loop's operands and from what the loop gave."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        operands: Sequence[Any],
+        multiply: Multiply | None = None,
+        axis_for: Callable[[Var], int] | None = None,
+    ) -> None:
+        self._graph, self._loop, self._multiply = loop.body, loop, multiply
+        # Without a loop to feed, values stay in the caller's layout and nothing is transposed.
+        usual = 0 if loop.carries else max((*loop.x_axes, 0))
+        self._axis_for = axis_for or (lambda var: min(usual, len(var.shape)))
+        constants, _, xs = loop.split_operands(list(zip(loop.body.inputs, operands, strict=True)))
+        self._values: dict[Var, tuple[Any, int | None]] = {var: (array, None) for var, array in constants}
+        self._values.update((var, (array, axis)) for (var, array), axis in zip(xs, loop.x_axes, strict=True))
+
+    def provide(self, var: Var, stacked: jax.Array, time_axis: int) -> None:
+        self._values.setdefault(var, (typed_like(stacked, var.aval), time_axis))
+
+    def get(self, var: Var) -> tuple[Any, int | None]:
+        """The value, and its time axis: None if it is the same at every step."""
+        if var.constant is not None:
+            return var.constant, None
+        if var not in self._values:
+            for node in self._graph.upstream([var], self._values):
+                self._evaluate(node)
+        return self._values[var]
+
+    def once(self, var: Var) -> Any:
+        """A value that depends on the constants alone."""
+        return self.get(var)[0]
+
+    def stacked(self, var: Var, time_axis: int) -> jax.Array:
+        array, axis = self.get(var)
+        if axis is None:
+            array, axis = jax.lax.broadcast(array, (self._loop.steps,)), 0
+        return jnp.moveaxis(array, axis, time_axis)
+
+    def _evaluate(self, node: GraphNode) -> None:
+        arrays, axes = self._operands(node)
+        if all(axis is None for axis in axes):
+            results, out_axes = node.apply(*arrays), [None] * len(node.outputs)
+        elif node.name == "dot_general" and None in axes and (own := self._with_fixed(node, arrays, axes)):
+            results, out_axes = [typed_like(own[0], node.outputs[0].aval)], [own[1]]
+        else:
+            out_axes = [self._axis_for(var) for var in node.outputs]
+            results = _at_every_step(node, arrays, axes, out_axes)
+        for var, result, axis in zip(node.outputs, results, out_axes, strict=True):
+            self._values.setdefault(var, (result, axis))
+
+    def _with_fixed(self, node: GraphNode, arrays: list[Any], times: list[int | None]) -> tuple[jax.Array, int] | None:
+        """The backend's product with an operand that is the same at every step, and its time axis."""
+        (summed, batch), side = _with_time(node, times), int(times[0] is None)
+        order = slice(None, None, -1 if side else 1)  # The steps go on the left, whose rows a backend reads in place.
+        if (result := self._own_product(node, arrays[order], (summed[order], batch[order]))) is None:
+            return None
+        first, free = len(batch[0]), len(dot_axes(node, 0).free)
+        if side:
+            result, first = jnp.moveaxis(result, range(-free, 0), range(first, first + free)), first + free
+        return result, first + sum(i not in (*summed[side], *batch[side]) for i in range(times[side] or 0))
+
+    def _own_product(self, node: GraphNode, arrays: list[Any], numbers: Any) -> jax.Array | None:
+        plain = all(isinstance(part, jax.lax.Precision) for part in jax.tree.leaves(node.params["precision"]))
+        if self._multiply is None or not plain or any(var.dtype != node.outputs[0].dtype for var in node.inputs):
+            return None
+        return self._multiply(jnp.asarray(arrays[0]), jnp.asarray(arrays[1]), numbers)
+
+    def _operands(self, node: GraphNode) -> tuple[list[Any], list[int | None]]:
+        axes = [None if self.get(var)[1] is None else self._axis_for(var) for var in node.inputs]
+        return [self.once(v) if a is None else self.stacked(v, a) for v, a in zip(node.inputs, axes, strict=True)], axes
+
+    def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array]) -> list[Any]:
+        """The loop's sums. Terms that are not among `totals` are totalled here."""
+        values = [*map(self.once, plan.fixed), *(totals[t] if t in totals else self._total(t) for t in plan.terms)]
+        typed = zip(values, plan.finish.inputs, strict=True)
+        sums = plan.finish(*(typed_like(jnp.asarray(a), v.aval.update(dtype=widened(v.dtype))) for a, v in typed))
+        return [typed_like(total, var.aval) for total, var in zip(sums, self._loop.sums, strict=True)]
+
+    def _total(self, term: Var) -> jax.Array:
+        node, dtype = self._graph.producer.get(term), accumulator_dtype(term.dtype)
+        if node is not None and term not in self._values:
+            changing = [self.get(var)[1] is not None for var in node.inputs]
+            if node.name == "dot_general" and all(changing):
+                return self._total_product(node)
+            if node.name == "scatter-add" and changing == [False, True, True]:
+                return self._total_scatter(node)
+            if any(changing) and term.aval.size > sum(
+                var.aval.size for var in node.inputs if self.get(var)[1] is not None
+            ):
+                return self._total_step_by_step(node, term)
+        array, axis = self.get(term)
+        return jnp.asarray(array, dtype) * self._loop.steps if axis is None else array.sum(axis, dtype=dtype)
+
+    def _total_product(self, node: GraphNode) -> jax.Array:
+        """One product that contracts time too."""
+        arrays, times = self._operands(node)
+        summed, batch = _with_time(node, times)
+        pairs = sorted([tuple(times), *zip(*summed, strict=True)])
+        numbers, dtype = (tuple(zip(*pairs, strict=True)), tuple(batch)), widened(node.outputs[0].dtype)
+        if (own := self._own_product(node, arrays, numbers)) is not None:
+            return own
+        return node.apply(*arrays, dimension_numbers=numbers, preferred_element_type=dtype)[0]
+
+    def _total_scatter(self, node: GraphNode) -> jax.Array:
+        """One scatter of every step's updates: an embedding's gradient."""
+        target, indices, updates = node.inputs
+        numbers = node.params["dimension_numbers"]
+        numbers = numbers._replace(
+            update_window_dims=tuple(i + 1 for i in numbers.update_window_dims),
+            scatter_indices_batching_dims=tuple(i + 1 for i in numbers.scatter_indices_batching_dims),
+        )
+        dtype = accumulator_dtype(target.dtype)
+        start = self.once(target).astype(dtype) * self._loop.steps
+        added = self.stacked(updates, 0).astype(dtype)
+        return jax.lax.scatter_add(start, self.stacked(indices, 0), added, numbers, mode=node.params["mode"])
+
+    def _total_step_by_step(self, node: GraphNode, term: Var) -> jax.Array:
+        """For a term too large to stack."""
+        changing = {i: self.stacked(v, 0) for i, v in enumerate(node.inputs) if self.get(v)[1] is not None}
+
+        def add(total: jax.Array, current: dict[int, Any]) -> tuple[jax.Array, None]:
+            results = node.apply(*(current[i] if i in current else self.once(v) for i, v in enumerate(node.inputs)))
+            return total + results[node.outputs.index(term)].astype(total.dtype), None
+
+        return jax.lax.scan(add, zeros(term.aval).astype(accumulator_dtype(term.dtype)), changing)[0]
+
+
+def _with_time(product: GraphNode, times: Sequence[int | None]) -> list[list[tuple[int, ...]]]:
+    """The product's dimension numbers, for operands that have gained these axes."""
+    return [
+        [tuple(i + (time is not None and i >= time) for i in axes) for axes, time in zip(pair, times, strict=True)]
+        for pair in product.params["dimension_numbers"]
+    ]
+
+
+def _at_every_step(
+    node: GraphNode, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]
+) -> list[Any]:
+    """By `vmap`, unless that changes the result or has no rule (a callback)."""
+    nodes, mapped = with_inner_nodes([node]), jax.vmap(node.apply, axes, out_axes)
+
+    def in_turn(*arrays: Any) -> list[Any]:
+        changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+        results = jax.lax.map(lambda now: node.apply(*(now.get(i, a) for i, a in enumerate(arrays))), changing)
+        return [jnp.moveaxis(result, 0, axis) for result, axis in zip(results, out_axes, strict=True)]
+
+    if not any(map(_draws_otherwise_when_mapped, nodes)):
+        with contextlib.suppress(NotImplementedError):
+            # On a CPU a large batch of these waits for XLA's other threads, so several at once can wait for ever.
+            if any(inner.primitive.name in FACTORISATIONS for inner in nodes):
+                return jax.lax.platform_dependent(*arrays, cpu=in_turn, default=mapped)
+            return mapped(*arrays)
+    return in_turn(*arrays)
+
+
+def _draws_otherwise_when_mapped(node: GraphNode) -> bool:
+    """Only Threefry is known to give each key of a batch its own draws; `rbg` uses the first key for all."""
+    keys = [var.dtype for var in node.inputs if jnp.issubdtype(var.dtype, jax.dtypes.prng_key)]
+    return node.name == "rng_bit_generator" or any(str(dtype) != "key<fry>" for dtype in keys)

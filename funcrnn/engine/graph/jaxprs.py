@@ -1,0 +1,205 @@
+"""From functions and jaxprs to graphs: tracing, inlining, and telling whether two graphs are the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.engine.graph.avals import shaped_like
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.graph.operations import ALL_CALLS, PLAIN_CALLS
+
+# Their only effect is to name an axis of `shard_map`.
+_MESH_CASTS = frozenset({"pvary", "psum_invariant"})
+_UNDECLARED_EFFECTS = frozenset({"rng_uniform"})  # It draws anew at each call, with no key.
+_LARGEST_EMBEDDED_INDEX = 1 << 14
+
+
+class ClosesOverTracer(Exception):
+    """A function that was traced on its own reads a traced value from outside."""
+
+
+def trace(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> StepGraph:
+    """The graph of a flat function that closes over no tracer, at arguments shaped like `like` (avals or arrays)."""
+    closed = jax.make_jaxpr(function)(*map(shaped_like, like))
+    if any(isinstance(value, jax.core.Tracer) for value in closed.consts):
+        raise ClosesOverTracer("a derivative rule in the step closes over a traced value")
+    return _from_jaxpr(closed.jaxpr, [_constant(value) for value in closed.consts], ())
+
+
+def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> tuple[StepGraph, list[Any]]:
+    """The graph of any flat function, and the arrays that it closes over, which become the graph's first inputs."""
+    closed = jax.make_jaxpr(function)(*map(shaped_like, like))
+    # A copy: as long as JAX's own conversion of a NumPy array lives, JAX uses it again, even if the array has changed.
+    variables = [Var(jax.typeof(value), np.array(value) if _is_index(value) else None) for value in closed.consts]
+    captured = {var: value for var, value in zip(variables, closed.consts, strict=True) if var.constant is None}
+    return _from_jaxpr(closed.jaxpr, variables, tuple(captured)), list(captured.values())
+
+
+def trace_program(function: Callable[[], Sequence[Any]]) -> tuple[StepGraph, list[Any]]:
+    """The graph of a flat function of no arguments, and all that it closes over."""
+    closed = jax.make_jaxpr(function)()
+    variables = tuple(Var(var.aval) for var in closed.jaxpr.constvars)
+    return _from_jaxpr(closed.jaxpr, variables, variables), list(closed.consts)
+
+
+def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
+    """The same function with these calls inlined (so without their derivative rules) and nothing done twice."""
+    nodes: list[GraphNode] = []
+    renamed: dict[Var, Var] = {}
+    for node in graph.nodes:
+        outputs = _append(nodes, _reading(node, renamed), calls)
+        renamed.update(zip(node.outputs, outputs, strict=True))
+    nodes, outputs = _without_repeats(nodes, [renamed.get(var, var) for var in graph.outputs])
+    return StepGraph(graph.inputs, tuple(nodes), ()).between(graph.inputs, outputs, effects=True)
+
+
+def fingerprint(graph: StepGraph) -> Hashable:
+    """Equal for two graphs only if they compute the same values. It ignores custom derivative rules."""
+    graph = opened(graph)
+    number = {var: i for i, var in enumerate((*graph.inputs, *graph.producer))}
+
+    def names(variables: Iterable[Var]) -> Hashable:
+        return tuple(number[v] if v in number else (v.aval, frozen(v.constant)) for v in variables)
+
+    nodes = tuple((operation_of(node), names(node.inputs)) for node in graph.nodes)
+    return tuple(var.aval for var in graph.inputs), nodes, names(graph.outputs)
+
+
+def graph_of(jaxpr: Any) -> StepGraph:
+    """The graph of a jaxpr, closed or not, that is a parameter of a node."""
+    return _from_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), _constants_of(jaxpr), ())
+
+
+def inner_nodes(node: GraphNode) -> list[GraphNode]:
+    """All the nodes in a node's bodies and branches."""
+    jaxprs = [leaf for leaf in jax.tree.leaves(list(node.params.values())) if hasattr(leaf, "eqns")]
+    return with_inner_nodes(inner for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes)
+
+
+def with_inner_nodes(nodes: Iterable[GraphNode]) -> list[GraphNode]:
+    return [deep for node in nodes for deep in (node, *inner_nodes(node))]
+
+
+def has_custom_vjp(nodes: Iterable[GraphNode]) -> bool:
+    return any(node.name == "custom_vjp_call" for node in with_inner_nodes(nodes))
+
+
+def scan_counts(node: GraphNode) -> tuple[int, int]:
+    """The constants and the carries of a `scan`. The ranks tell, since JAX's parameters for them change."""
+    body = node.params["jaxpr"]
+
+    def unstacked(outer: Sequence[Var], inner: Sequence[Any]) -> int:
+        return sum(len(a.shape) == len(b.aval.shape) for a, b in zip(outer, inner, strict=True))
+
+    body = getattr(body, "jaxpr", body)
+    carries = unstacked(node.outputs, body.outvars)
+    return unstacked(node.inputs, body.invars) - carries, carries
+
+
+def _is_index(value: Any) -> bool:
+    """Small discrete constants stay in the graph, where the lowering can see which columns they pick."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    aval = jax.typeof(value)
+    return (aval.dtype == jnp.bool_ or jnp.issubdtype(aval.dtype, jnp.integer)) and aval.size <= _LARGEST_EMBEDDED_INDEX
+
+
+def _constant(value: Any) -> Var:
+    return Var(jax.typeof(value), value)
+
+
+def _constants_of(jaxpr: Any) -> list[Var]:
+    return [_constant(value) for value in getattr(jaxpr, "consts", ())]
+
+
+def _from_jaxpr(jaxpr: Any, constants: Sequence[Var], captured: tuple[Var, ...]) -> StepGraph:
+    inputs = tuple(Var(var.aval) for var in jaxpr.invars)
+    nodes: list[GraphNode] = []
+    outputs = _inline(nodes, jaxpr, [*constants, *inputs], PLAIN_CALLS)
+    return StepGraph((), tuple(nodes), ()).between((*captured, *inputs), outputs, effects=True)
+
+
+def _inline(
+    nodes: list[GraphNode], jaxpr: Any, arguments: Sequence[Var], calls: Container[str], call: GraphNode | None = None
+) -> Sequence[Var]:
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), arguments, strict=True))
+
+    def read(atom: Any) -> Var:
+        return Var(atom.aval, atom.val) if hasattr(atom, "val") else known[atom]
+
+    for eqn in jaxpr.eqns:
+        inputs, outputs = tuple(map(read, eqn.invars)), tuple(Var(var.aval) for var in eqn.outvars)
+        effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
+        effects |= _UNDECLARED_EFFECTS & {eqn.primitive.name}
+        partitionable = _is_partitionable(eqn) if eqn.primitive.name.startswith("random_") else None
+        # JAX caches the bodies of calls, so their own tracebacks lead to whoever called them first.
+        node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info, partitionable)
+        known.update(zip(eqn.outvars, _append(nodes, node, calls), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _is_partitionable(eqn: Any) -> bool:
+    with eqn.ctx.manager:  # How the context holds its settings differs among versions of JAX.
+        return jax.config.jax_threefry_partitionable  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> Sequence[Var]:
+    if node.name == "device_put" and all(device is None for device in node.params["devices"]):
+        return node.inputs  # Solvers such as `cg` pass their arguments through it, to nowhere.
+    body = _body_of(node) if node.primitive.name in calls else None
+    if body is None:
+        nodes.append(node)
+        return node.outputs
+    return _inline(nodes, getattr(body, "jaxpr", body), [*_constants_of(body), *node.inputs], calls, node)
+
+
+def _body_of(call: GraphNode) -> Any:
+    if call.name != "call_hi_primitive":
+        return call.params.get("jaxpr", call.params.get("call_jaxpr"))
+    # Later versions of JAX write `searchsorted` and others as such primitives, which expand into ordinary ones.
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*call.inputs, *call.outputs)):
+        return None
+    expand = functools.partial(call.primitive.to_lojax, **call.params)
+    return jax.make_jaxpr(expand)(*(shaped_like(var.aval) for var in call.inputs))
+
+
+def _reading(node: GraphNode, renamed: dict[Var, Var]) -> GraphNode:
+    return dataclasses.replace(node, inputs=tuple(renamed.get(var, var) for var in node.inputs))
+
+
+def _without_repeats(nodes: Sequence[GraphNode], outputs: Sequence[Var]) -> tuple[list[GraphNode], list[Var]]:
+    first: dict[Hashable, GraphNode] = {}
+    same: dict[Var, Var] = {}
+    for node in (_reading(node, same) for node in nodes):
+        names = tuple(var if var.constant is None else (var.aval, frozen(var.constant)) for var in node.inputs)
+        key = node if node.effects else (operation_of(node), names)
+        same.update(zip(node.outputs, first.setdefault(key, node).outputs, strict=True))
+    return list(first.values()), [same.get(var, var) for var in outputs]
+
+
+def operation_of(node: GraphNode) -> Hashable:
+    """What a node does to its operands, in a form that compares by value."""
+    return node.primitive, frozen(dict(node.params)), node.partitionable
+
+
+def frozen(value: Any) -> Hashable:
+    """A parameter or a constant, in a form that compares by value."""
+    if hasattr(value, "eqns"):
+        return fingerprint(graph_of(value))
+    if isinstance(value, dict):
+        return tuple((name, frozen(item)) for name, item in sorted(value.items()))
+    if isinstance(value, tuple | list):
+        return tuple(map(frozen, value))
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return frozen(jax.random.key_data(value))
+    if isinstance(value, float) or (hasattr(value, "shape") and hasattr(value, "__array__") and not callable(value)):
+        return np.shape(value), np.asarray(value).tobytes()
+    return object() if type(value).__hash__ is None else value

@@ -1,0 +1,177 @@
+"""Lowers a whole loop to a tensor program, and runs that between what XLA computes before it and after it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from funcrnn.engine.graph.all_steps import AllSteps, Multiply
+from funcrnn.engine.graph.avals import typed_like, zeros
+from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop, split
+from funcrnn.engine.graph.nodes import Var
+from funcrnn.engine.graph.sums import widened
+from funcrnn.engine.lower.lowering import GraphLowering
+from funcrnn.engine.lower.placement import Placement
+from funcrnn.engine.lower.rules.elementwise import accumulate
+from funcrnn.engine.lower.tensor import Tensor, Value, filled, flat, mapped, whole
+from funcrnn.engine.lower.types import parts_of, put_together, taken_apart
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.unfit import Unfit
+
+Backend = Callable[[Sequence[jax.Array], int, Sequence[int]], Sequence[jax.Array]]
+"""From a program's operands, the steps, and the size that each result leaves open, to the results."""
+
+
+class TensorLowering:
+    """A loop with no maps as a tensor program for so many `threads`. Raises `Unfit` if its recurrence cannot be one.
+
+    Attributes:
+        private: the operands and results that are residuals, and so can be laid out in any order.
+    """
+
+    def __init__(self, loop: Loop, threads: float = math.inf) -> None:
+        self.loop = loop = loop.opened()
+        self._placement = placement = Placement(loop, threads)
+        self.split = placement.split
+        self._b = GraphLowering()
+        self._carry, self._replayed = split(loop.carry, loop.carries - loop.replayed)
+        self._ys, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
+        self._y_axes, self._snapshot_axes = split(loop.y_axes, len(self._ys))
+        axes = dict(zip((*loop.xs, *self._ys), (*loop.x_axes, *self._y_axes), strict=True))
+        self._axes = {v: axes.get(v, loop.time_axis_for(v)) for v in (*self.split.streamed, *self.split.stacked)}
+        self._operands: list[ir.Buffer] = []
+        self._results: list[ir.Buffer] = []
+        self._buffers: dict[Var, list[ir.Buffer]] = {}
+        self._assemble()
+        self.program = ir.TensorProgram(
+            (*self._operands, *self._b.constants), tuple(self._results), tuple(self._b.body)
+        )
+        shown, residuals = split(loop.ys, len(loop.ys) - loop.residuals)
+        # Snapshots are seldom touched, and XLA would have to transpose them wherever the two loops disagreed.
+        private = {*residuals, *(loop.xs[i] for i in loop.stored)} - {*shown, *self._snapshots}
+        self.private = {buffer for var in private for buffer in self._buffers.get(var, ())}
+
+    def _array(self, group: list[ir.Buffer], var: Var, name: str, time_axis: int | None = None) -> Value:
+        if not parts_of(var.dtype):
+            raise Unfit(f"generated code cannot hold {var.dtype.name}")
+        shape = var.shape if time_axis is None else (*var.shape[:time_axis], None, *var.shape[time_axis:])
+        buffers = [ir.Buffer(shape, dtype, name) for dtype in parts_of(var.dtype)]
+        self._buffers.setdefault(var, []).extend(buffers if time_axis is not None else ())
+        group += buffers
+        return list(map(whole, buffers))
+
+    def _assemble(self) -> None:
+        b, loop, cut, totalled = self._b, self.loop, self.split, self._placement.totalled
+        fixed = [self._array(self._operands, var, "fixed") for var in cut.fixed]
+        state = [list(map(b.copy, self._array(self._operands, var, "first"))) for var in self._carry]
+        starts = [self._array(self._operands, var, "snapshots", 0) for var in self._replayed]
+        streams = [self._array(self._operands, var, "xs", self._axes[var]) for var in cut.streamed]
+        outputs = [self._array(self._results, var, "ys", self._axes[var]) for var in cut.stacked]
+        snapshots = [self._array(self._results, var, "snapshots", 0) for var in self._snapshots]
+        totals = [[b.copy(filled(var.shape, 0, dtype)) for dtype in parts_of(var.dtype)] for var in totalled]
+        following, following_replayed = split(loop.next_carry, len(state))
+
+        def now(values: Sequence[Value], variables: Sequence[Var], time: ir.Index) -> list[Value]:
+            return [[t.row(time, self._axes[var]) for t in value] for value, var in zip(values, variables, strict=True)]
+
+        def step(time: ir.Index, given: Sequence[Var] = (), known: Sequence[Value] = ()) -> None:
+            graph = loop.body.between(
+                [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled]
+            )
+            results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known])
+            new, ys, terms = split(results, len(state), len(outputs))
+            b.write_all(ys, now(outputs, cut.stacked, time))
+            for total, term in zip(flat(totals), flat(terms), strict=True):
+                self._add(total, term)
+            b.assign(flat(state), flat(new))
+
+        if starts:
+            history = [
+                [whole(ir.Buffer((SNAPSHOT_INTERVAL + 1, *t.shape[1:]), t.dtype)) for t in value] for value in starts
+            ]
+            advance = loop.body.between([*cut.fixed, *self._replayed, *cut.streamed], following_replayed)
+            with self._chunks(reverse=True) as chunk:
+                b.write_all(_rows(starts, chunk), _rows(history, ir.Index()))
+                with self._steps_of(chunk, reverse=False) as (i, number):
+                    inputs = now(streams, cut.streamed, _time(number, not loop.reverse))
+                    b.write_all(b.run(advance, [*fixed, *_rows(history, i), *inputs]), _rows(history, i.plus(1)))
+                with self._steps_of(chunk, reverse=True) as (i, number):
+                    known = [*_rows(history, i), *_rows(history, i.plus(1))]
+                    step(_time(number, not loop.reverse), [*self._replayed, *following_replayed], known)
+        elif snapshots:
+            with self._chunks(reverse=False) as chunk:
+                # Under `vmap` a snapshot has a copy for each member, even of a state that they share.
+                b.write_all(b.run(loop.body.between(self._carry, self._snapshots), state), _rows(snapshots, chunk))
+                with self._steps_of(chunk, reverse=False) as (_, number):
+                    step(_time(number, loop.reverse))
+        else:
+            time = ir.Axis()
+            with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body, loop.reverse)):
+                step(ir.Index.of(time))
+        b.write_all(state, [self._array(self._results, var, "last") for var in self._carry])
+        b.write_all(totals, [self._array(self._results, var, "total") for var in totalled])
+
+    def _add(self, total: Tensor, term: Tensor) -> None:
+        for piece in term.pieces:
+            self._add(total.view(piece.tensor.shape, piece.place), piece.tensor)
+        if not term.pieces and term.number != 0:
+            self._b.write(mapped(accumulate, total.dtype, total, term), total)
+
+    @contextlib.contextmanager
+    def _chunks(self, reverse: bool) -> Iterator[ir.Index]:
+        chunk = ir.Axis()
+        with self._b.block(lambda body: ir.Repeat(chunk, ir.Index.of(ir.STEPS), body, reverse, per=SNAPSHOT_INTERVAL)):
+            yield ir.Index.of(chunk)
+
+    @contextlib.contextmanager
+    def _steps_of(self, chunk: ir.Index, reverse: bool) -> Iterator[tuple[ir.Index, ir.Index]]:
+        """Yields a step's number in its chunk, and among all steps, in the order in which the forward loop ran."""
+        i, start = ir.Axis(), chunk.times(SNAPSHOT_INTERVAL)
+        left = ir.Index.of(ir.STEPS).plus(start.times(-1))
+        with self._b.block(lambda body: ir.Repeat(i, left, body, reverse, most=SNAPSHOT_INTERVAL)):
+            yield ir.Index.of(i), start.plus(ir.Index.of(i))
+
+    def run(self, backend: Backend, multiply: Multiply | None, loop: Loop, *operands: Any) -> list[Any]:
+        """Runs `self.loop`, or the same with fewer steps."""
+        values = AllSteps(loop, operands, multiply, loop.time_axis_for)
+        cut, totalled = self.split, self._placement.totalled
+        arrays = [
+            *map(values.once, cut.fixed),
+            *loop.split_operands(operands)[1],
+            *(values.stacked(var, self._axes[var]) for var in cut.streamed),
+        ]
+        parts = [
+            *(part for array in arrays for part in taken_apart(jax.numpy.asarray(array))),
+            *self._b.constants.values(),
+        ]
+        chunks = -(-loop.steps // SNAPSHOT_INTERVAL)
+        lengths = [chunks if buffer.name == "snapshots" else loop.steps for buffer in self.program.results]
+        results = iter(backend(parts, loop.steps, lengths))
+
+        def take(var: Var, widen: bool = False) -> jax.Array:
+            dtype = widened(var.dtype) if widen else var.dtype
+            return put_together([next(results) for _ in parts_of(var.dtype)], dtype)
+
+        for var in cut.stacked:
+            values.provide(var, take(var), self._axes[var])
+        pairs = zip(self._snapshots, self._snapshot_axes, strict=True)
+        snapshots = [jax.numpy.moveaxis(typed_like(take(var), var.aval), 0, axis) for var, axis in pairs]
+        carry = [
+            *(typed_like(take(var), var.aval) for var in self._carry),
+            *(zeros(var.aval) for var in self._replayed),
+        ]
+        totals = {term: take(term, widen=True) for term in totalled}
+        ys = list(map(values.stacked, self._ys, self._y_axes))
+        return [*carry, *ys, *snapshots, *values.sums(self._placement.sums, totals)]
+
+
+def _rows(values: Sequence[Value], index: ir.Index) -> list[Value]:
+    return [[tensor.row(index) for tensor in value] for value in values]
+
+
+def _time(number: ir.Index, reverse: bool) -> ir.Index:
+    return ir.Index.of(ir.STEPS).plus(number.times(-1)).plus(-1) if reverse else number

@@ -1,0 +1,53 @@
+"""Applies an operation to tensors that are in pieces, without first putting them together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.tensor import Tensor, joined
+
+_MOST_PIECES = 25
+
+
+def piece_by_piece(b: Builder, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """`function` of each element of tensors of one shape. The result is cut wherever one of them is."""
+    distinct = {tensor: _only_joined(b, tensor) for tensor in dict.fromkeys(tensors)}
+
+    def of(parts: Sequence[Tensor]) -> Tensor:
+        axis = next((part.joined_on for part in parts if part.joined_on is not None), None)
+        if axis is None:
+            own = dict(zip(distinct, parts, strict=True))
+            return function(*(own[tensor] for tensor in tensors))
+        edges = sorted({edge for part in parts if part.joined_on == axis for edge in _edges(part)})
+        return joined([of([_cut(part, axis, *span) for part in parts]) for span in itertools.pairwise(edges)], axis)
+
+    parts = list(distinct.values())
+    return of(parts if sum(map(_count, parts)) <= _MOST_PIECES else [b.readable(part) for part in parts])
+
+
+def _only_joined(b: Builder, tensor: Tensor) -> Tensor:
+    if tensor.joined_on is None:
+        return b.readable(tensor)
+    return joined([_only_joined(b, piece.tensor) for piece in tensor.pieces], tensor.joined_on)
+
+
+def _count(tensor: Tensor) -> int:
+    return sum(_count(piece.tensor) for piece in tensor.pieces) or 1
+
+
+def _edges(tensor: Tensor) -> list[int]:
+    return list(itertools.accumulate((piece.tensor.shape[tensor.joined_on or 0] for piece in tensor.pieces), initial=0))
+
+
+def _cut(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    if stop - start == tensor.shape[axis]:
+        return tensor
+    if tensor.joined_on is None:
+        return tensor.part(axis, start, stop - start)
+    if tensor.joined_on != axis:
+        return joined([_cut(piece.tensor, axis, start, stop) for piece in tensor.pieces], tensor.joined_on)
+    spans = zip(tensor.pieces, itertools.pairwise(_edges(tensor)), strict=True)
+    met = [(piece.tensor, low, high) for piece, (low, high) in spans if low < stop and start < high]
+    return joined([_cut(part, axis, max(start, low) - low, min(stop, high) - low) for part, low, high in met], axis)

@@ -1,0 +1,86 @@
+"""Reductions, products and windows: all of them combine terms over some axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from funcrnn.engine.graph.nodes import GraphNode, dot_axes
+from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.rules.rearranging import padded, reshaped, transposed
+from funcrnn.engine.lower.tensor import Indices, Tensor, apply, converted, filled
+from funcrnn.engine.lower.types import held_as
+from funcrnn.engine.program import tensors as ir
+
+_COMBINES = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
+
+
+def _reduce(combine: str, b: Builder, node: GraphNode, a: Tensor) -> Tensor:
+    axes, shape = node.params["axes"], node.outputs[0].shape
+    a = transposed(a, sorted(range(len(a.shape)), key=lambda axis: axis in axes))
+    if math.prod(a.shape[len(shape) :]) == 1:
+        return reshaped(b, a, shape)
+    return b.reduce(combine, a.dtype, shape, a.shape[len(shape) :], lambda at, other: a.at([*at, *other]))
+
+
+def _dot(b: Builder, node: GraphNode, *operands: Tensor) -> Tensor:
+    (result,), (left, right) = node.outputs, (dot_axes(node, 0), dot_axes(node, 1))
+    dtype, shared = held_as(result.dtype), len(left.batch)
+    over = [operands[0].shape[axis] for axis in left.summed]
+    shape, sides = [*result.shape, *over], []
+    for a, own, start in zip(operands, (left, right), (shared, shared + len(left.free)), strict=True):
+        axes = [*range(shared), *range(start, start + len(own.free)), *range(len(result.shape), len(shape))]
+        sides.append(b.spread(transposed(converted(a, dtype), sum(own, ())), shape, axes))
+
+    def term(at: Indices, other: Indices) -> ir.Expression:
+        return apply("mul", *(side.at([*at, *other]) for side in sides))
+
+    return b.reduce("add", dtype, result.shape, over, term, max(side.depth for side in sides))
+
+
+def _sliding(at: Indices, offsets: Indices, strides: Sequence[int], dilations: Sequence[int]) -> list[ir.Index]:
+    return [i.times(int(s)).plus(k.times(int(d))) for i, k, s, d in zip(at, offsets, strides, dilations, strict=True)]
+
+
+def _margins(padding: Sequence[Sequence[int]], dilations: Sequence[int]) -> list[tuple[int, int, int]]:
+    return [(int(low), int(high), int(d) - 1) for (low, high), d in zip(padding, dilations, strict=True)]
+
+
+def _reduce_window(combine: str, b: Builder, node: GraphNode, a: Tensor) -> Tensor:
+    p, fill = node.params, filled((), ir.identity_of(combine, a.dtype), a.dtype)
+    a = b.stored(padded(b, a, fill, _margins(p["padding"], p["base_dilation"])))
+
+    def term(at: Indices, offsets: Indices) -> ir.Expression:
+        return a.at(_sliding(at, offsets, p["window_strides"], p["window_dilation"]))
+
+    return b.reduce(combine, a.dtype, node.outputs[0].shape, p["window_dimensions"], term)
+
+
+def _convolution(b: Builder, node: GraphNode, image: Tensor, kernel: Tensor) -> Tensor:
+    p, dtype = node.params, held_as(node.outputs[0].dtype)
+    image_order, kernel_order, result_order = p["dimension_numbers"]
+    margins = [(0, 0, 0), (0, 0, 0), *_margins(p["padding"], p["lhs_dilation"])]
+    image = b.stored(padded(b, transposed(converted(image, dtype), image_order), filled((), 0, dtype), margins))
+    kernel = b.stored(transposed(converted(kernel, dtype), kernel_order))
+    shape = rows, features, *space = [node.outputs[0].shape[axis] for axis in result_order]
+    groups = p["feature_group_count"] * p["batch_group_count"]
+
+    def term(at: Indices, other: Indices) -> ir.Expression:
+        (row, group, feature, *place), (channel, *offsets) = at, other
+        row = row.plus(group.times(rows * (p["batch_group_count"] > 1)))
+        source = channel.plus(group.times(kernel.shape[1] * (p["feature_group_count"] > 1)))
+        seen = image.at([row, source, *_sliding(place, offsets, p["window_strides"], p["rhs_dilation"])])
+        return apply("mul", seen, kernel.at([feature.plus(group.times(features // groups)), channel, *offsets]))
+
+    result = b.reduce("add", dtype, [rows, groups, features // groups, *space], kernel.shape[1:], term)
+    return transposed(b.readable(reshaped(b, result, shape)), [result_order.index(i) for i in range(len(shape))])
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{f"reduce_{name}": functools.partial(_reduce, combine) for name, combine in _COMBINES.items()},
+    **{f"reduce_window_{name}": functools.partial(_reduce_window, _COMBINES[name]) for name in ("sum", "max", "min")},
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+}

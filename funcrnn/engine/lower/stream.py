@@ -1,0 +1,140 @@
+"""Lowers a step whose weights are known to a `StreamProgram`. What depends on the weights alone is computed once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from funcrnn.engine.graph.loop import split
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.lower import coverage
+from funcrnn.engine.lower.lowering import GraphLowering
+from funcrnn.engine.lower.reasons import at_line
+from funcrnn.engine.lower.rules.rearranging import is_view
+from funcrnn.engine.lower.tensor import Tensor, Value, flat, whole
+from funcrnn.engine.lower.types import is_key, parts_of, taken_apart
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.stream import StreamProgram
+from funcrnn.engine.program.unfit import Unfit
+from funcrnn.quantized import MARK
+
+
+def lower_stream(
+    graph: StepGraph, weights: Sequence[Any], states: int, names: Sequence[str], output_names: Sequence[str]
+) -> StreamProgram:
+    """The opened graph maps (weights, state, x), which have `names`, to (state, y). Raises `Unfit`."""
+    fixed, carry, xs = split(graph.inputs, len(weights), states)
+    name_of = dict(zip(graph.inputs, names, strict=True))
+    nodes = _at_each_step(graph, [*carry, *xs])
+    for node in nodes:
+        _check(node)
+    made = {*carry, *xs, *(var for node in nodes for var in node.outputs)}
+    read = dict.fromkeys([*(var for node in nodes for var in node.inputs), *graph.outputs])
+    known = [var for var in read if var not in made and var.constant is None]
+
+    b = _Lowering()
+    constants = [
+        [b.known(np.asarray(part), _name(graph, var, name_of)) for part in taken_apart(_checked(array))]
+        for var, array in zip(known, _folded(graph, dict(zip(fixed, weights, strict=True)), known), strict=True)
+    ]
+    kept = [_buffer(var, name_of[var]) for var in carry]
+    inputs = [_buffer(var, name_of[var], None) for var in xs]
+    outputs = [_buffer(var, name, None) for var, name in zip(graph.outputs[states:], output_names, strict=True)]
+    held = [_parts(whole(buffer), var) for buffer, var in zip(kept, carry, strict=True)]
+    state = [
+        [whole(ir.Buffer(var.shape, part.dtype, name_of[var])) for part in parts]
+        for parts, var in zip(held, carry, strict=True)
+    ]
+    time = ir.Axis()
+
+    def now(buffers: Sequence[ir.Buffer], variables: Sequence[Var]) -> list[Value]:
+        return [_parts(whole(own).row(ir.Index.of(time)), var) for own, var in zip(buffers, variables, strict=True)]
+
+    b.write_all(held, state)
+    with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body)):
+        x = [list(map(b.copy, value)) for value in now(inputs, xs)]  # so that an output may overwrite it
+        step = StepGraph((*known, *carry, *xs), tuple(nodes), graph.outputs)
+        new, ys = split(b.run(step, [*constants, *state, *x]), states)
+        b.write_all(ys, now(outputs, graph.outputs[states:]))
+        b.assign(flat(state), flat(new))
+    b.write_all(state, held)
+    return StreamProgram(tuple(kept), tuple(inputs), tuple(outputs), b.constants, tuple(b.body))
+
+
+def in_memory(array: Any) -> np.ndarray:
+    """An array as a stream's buffer holds it."""
+    parts = [np.asarray(part) for part in taken_apart(array if is_key(array.dtype) else np.asarray(array))]
+    return np.stack(parts, -1) if len(parts) > 1 else parts[0]
+
+
+class _Lowering(GraphLowering):
+    def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:
+        if _is_quantized(node):  # counts as stored, so that each reader takes the 8-bit values
+            return [[dataclasses.replace(operands[0][0], depth=0)]]
+        return super()._lower(node, operands)
+
+
+def _is_quantized(node: GraphNode) -> bool:
+    return node.name == "name" and node.params["name"] == MARK
+
+
+def _at_each_step(graph: StepGraph, changing: Sequence[Var]) -> list[GraphNode]:
+    """The nodes that depend on what changes, and those on the way from the weights that would only take up room."""
+    nodes = graph.upstream(graph.outputs)
+    varying = graph.downstream([*changing, *(var for node in nodes if node.effects for var in node.outputs)])
+    small: set[GraphNode] = set()
+    for node in nodes:
+        if _is_quantized(node):
+            small.update(
+                [node, product := graph.producer[node.inputs[0]], *map(graph.producer.__getitem__, product.inputs)]
+            )
+        elif (is_view(node) or node.name == "convert_element_type") and graph.producer.get(node.inputs[0]) in small:
+            small.add(node)
+    wanted, kept = set(graph.outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs) and (node.outputs[0] in varying or node in small or is_view(node)):
+            wanted.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _check(node: GraphNode) -> None:
+    if found := coverage.obstacle(node):
+        problem = found.problem if found.node.name in coverage.OPERATIONS else "has no form in C"
+        advice = "write it with simpler operations, or apply it outside the model"
+        raise Unfit(at_line(found.node, f"`{found.node.name}` {problem}", node, advice=advice))
+
+
+def _folded(graph: StepGraph, weights: Mapping[Var, Any], known: Sequence[Var]) -> list[Any]:
+    values = dict(weights)
+    if computed := [var for var in known if var not in weights]:
+        sources = graph.frontier(computed, weights)
+        folding = graph.between(sources, computed)
+        values.update(zip(computed, jax.jit(lambda a: folding(*a))([weights[var] for var in sources]), strict=True))
+    return [values[var] if is_key(var.dtype) else np.asarray(values[var], var.dtype) for var in known]
+
+
+def _name(graph: StepGraph, var: Var, name_of: Mapping[Var, str]) -> str:
+    sources = [name_of[source] for source in graph.frontier([var], name_of)]
+    return name_of.get(var) or (f"{sources[0]} derived" if sources else "constant")
+
+
+def _checked(array: Any) -> Any:
+    if not parts_of(array.dtype):
+        raise Unfit(f"C has no type for {jnp.dtype(array.dtype).name}; use a wider one")
+    return array
+
+
+def _buffer(var: Var, name: str, *leading: None) -> ir.Buffer:
+    parts = parts_of(_checked(var).dtype)
+    return ir.Buffer((*leading, *var.shape, *[2] * (len(parts) > 1)), parts[0], name)
+
+
+def _parts(tensor: Tensor, var: Var) -> Value:
+    rank = len(var.shape)
+    return [tensor] if len(tensor.shape) == rank else [tensor.row(ir.Index(i), rank) for i in range(2)]

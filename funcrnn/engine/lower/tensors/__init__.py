@@ -1,1 +1,0 @@
-"""From a graph to a tensor program (`program/tensors.py`), which the C generator takes."""

@@ -1,0 +1,1 @@
+"""The loop as a JAX primitive, with one file for each transformation's rule."""

@@ -1,0 +1,7 @@
+"""What generated code needs of the machine: a compiler, a cache, the cores, and the native library that runs it."""
+
+from funcrnn.engine.runtime import installed
+
+# At import, because a compiled program can come from a file or a cache, and run in a process that traces nothing.
+for _room in installed.TARGETS:
+    installed.register(_room)

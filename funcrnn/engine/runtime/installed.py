@@ -1,0 +1,46 @@
+"""Loads the native libraries that were built when funcrnn was installed, and tells XLA about them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import pathlib
+import sys
+
+import jax
+
+TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
+GENERATED = "funcrnn_generated_loop"
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+_FOLDERS = {"cpu": ("runtime",), "cuda": ("targets", "cuda")}
+_SYMBOLS = {
+    "cpu": {TARGETS["cpu"]: {"execute": "funcrnn_run"}, GENERATED: {"execute": GENERATED}},
+    "cuda": {TARGETS["cuda"]: {"initialize": "funcrnn_cuda_initialize", "execute": TARGETS["cuda"]}},
+}
+
+
+@functools.cache
+def register(room: str) -> ctypes.CDLL | str:
+    """The library of "cpu" or "cuda", with its FFI target registered; or the reason why there is none."""
+    path = os.environ.get(f"FUNCRNN_{room.upper()}_LIBRARY") or _library_path(room)
+    if path is None:
+        return "the native library was not built: install a C++ compiler, then install funcrnn again"
+    try:
+        library = ctypes.CDLL(path)
+        for target, stages in _SYMBOLS[room].items():
+            handlers = {stage: jax.ffi.pycapsule(getattr(library, symbol)) for stage, symbol in stages.items()}
+            jax.ffi.register_ffi_target(target, handlers, platform=_PLATFORMS[room])
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
+        return f"the native library does not load: {error}"
+    return library
+
+
+def _library_path(room: str) -> str | None:
+    # An editable install keeps the library apart from the sources, in another folder of one of the packages above it.
+    parts = ["funcrnn", "engine", *_FOLDERS[room]]
+    for depth in (2, 1):
+        for folder in sys.modules[".".join(parts[:depth])].__path__:
+            if (path := pathlib.Path(folder, *parts[depth:], f"libfuncrnn_{room}.so")).is_file():
+                return str(path)
+    return None

@@ -1,0 +1,1 @@
+"""The ways to run a loop. None of them knows how a step was traced."""

@@ -1,0 +1,195 @@
+"""Prints `Code` as C. A small buffer that is only ever reached at constant places becomes a few variables."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.targets.c.code import Code, Place, Scope, Value, Write, live_statements
+from funcrnn.engine.targets.c.memory import MOST_SHUFFLED
+from funcrnn.engine.targets.c.vectors import VectorTypes
+
+_MOST_VARIABLES, _LINE = 32, 64
+Slot = tuple[str, int, int]
+"""Where an element is: the variable, the lane, and how many lanes the variable holds."""
+
+
+class Renderer:
+    """Attributes:
+    in_memory: the temporaries that are used, and are not variables.
+    """
+
+    def __init__(
+        self,
+        types: VectorTypes,
+        code: Code,
+        results: Sequence[Value],
+        names: Mapping[Any, str],
+        outputs: Sequence[ir.Buffer],
+        never_variables: Container[ir.Buffer] = (),
+        ahead: Mapping[Any, int] | None = None,
+    ) -> None:
+        """`names` has the axes that the function is given, and the operands and results.
+
+        `ahead` has the counters of steps, each with how far ahead of it those arrays are fetched into the cache.
+        """
+        self._ahead, self._runs_once = ahead or {}, bool(ahead)
+        self._types, self._root, self._names = types, code.root, dict(names)
+        self._live = live_statements(code.root, results, outputs)
+        self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
+        self._declarations: list[str] = []
+        self._counts: collections.Counter[str] = collections.Counter()
+        reads: dict[ir.Buffer, list[Place]] = collections.defaultdict(list)
+        writes: dict[ir.Buffer, list[tuple[int, Place]]] = collections.defaultdict(list)
+        for scope in sorted(code.root.nested(), key=lambda scope: scope.depth):
+            for statement in self._statements(scope):
+                if isinstance(statement, Write):
+                    writes[statement.place.buffer].append((scope.depth, statement.place))
+                elif statement.arguments and isinstance(place := statement.arguments[0], Place):
+                    reads[place.buffer].append(place)
+        temporaries = [buffer for buffer in {**writes, **reads} if buffer not in names]
+        self.in_memory = [b for b in temporaries if b in never_variables or not self._promote(b, reads[b], writes[b])]
+
+    def _statements(self, scope: Scope) -> list[Any]:
+        return [statement for statement in scope.statements if statement in self._live]
+
+    def name(self, thing: Any, stem: str) -> str:
+        if thing not in self._names:
+            self._counts[stem] += 1
+            self._names[thing] = f"{stem}{self._counts[stem]}"
+        return self._names[thing]
+
+    def _promote(self, buffer: ir.Buffer, reads: list[Place], writes: list[tuple[int, Place]]) -> bool:
+        """The writes in the deepest loop say which elements share a variable."""
+        places = [*reads, *(place for _, place in writes)]
+        if any(place.address.terms or place.stride.terms for place in places):
+            return False
+        groups: dict[int, tuple[int, ...]] = {}
+        for _, place in sorted(writes, key=lambda pair: -pair[0]):
+            if groups.keys().isdisjoint(elements := _elements(place)):
+                groups.update(dict.fromkeys(elements, elements))
+        shuffled = {place for place in places if groups.get(place.address.offset) != _elements(place)}
+        variables = list(dict.fromkeys(groups.values()))
+        covered = all(element in groups for place in shuffled for element in _elements(place))
+        if not covered or len(variables) > _MOST_VARIABLES or sum(p.lanes for p in shuffled) > 2 * MOST_SHUFFLED:
+            return False
+        self._slots[buffer] = {}
+        for i, elements in enumerate(variables):
+            name = self.name((buffer, i), "s")
+            self._declarations.append(f"  {self._types.vector(buffer.dtype)} {name} = {{0}};")
+            self._slots[buffer].update((element, (name, lane, len(elements))) for lane, element in enumerate(elements))
+        return True
+
+    def lines(self) -> list[str]:
+        return [*self._declarations, *self._scope(self._root)]
+
+    def _scope(self, scope: Scope) -> list[str]:
+        lines, margin, fetched = [], "  " * (scope.depth + 1), set[Any]()
+        for statement in self._statements(scope):
+            place = next(iter(statement.arguments), None)
+            lines += [margin + line for line in self._prefetch(place, fetched)] if isinstance(place, Place) else []
+            if isinstance(statement, Scope):
+                header = statement.header.format(*map(self.text, statement.arguments))
+                once = self._runs_once
+                self._runs_once &= not any(getattr(a, "axis", None) in self._ahead for a in statement.arguments)
+                lines += [f"{margin}{header} {{", *self._scope(statement), f"{margin}}}"]
+                self._runs_once = once
+            elif isinstance(statement, Write):
+                lines.append(margin + self._write(statement.place, statement.value))
+            else:
+                if isinstance(place, Place):
+                    text = self._read(place, statement)
+                else:
+                    text = statement.template.format(*map(self.text, statement.arguments))
+                lines.append(f"{margin}{self._types.vector(statement.dtype)} {self.name(statement, 'v')} = {text};")
+        return lines
+
+    def _prefetch(self, place: Place, fetched: set[Any]) -> list[str]:
+        """A task's part of an array jumps at each step, which the processor does not foresee."""
+        size, step = place.buffer.dtype.itemsize, [pair for pair in place.address.terms if pair[0] in self._ahead]
+        if None not in place.buffer.shape or not step or abs(step[0][1]) * size <= 2 * _LINE or place.is_gathered:
+            return []
+        lines = []
+        for lane in range(place.lanes) if abs(place.stride.offset) * size < _LINE and not place.stride.terms else ():
+            offset = (place.address.offset + lane * place.stride.offset) * size
+            line = place.buffer, place.address.terms, offset // _LINE
+            if line not in fetched:
+                fetched.add(line)
+                distance = step[0][1] * self._ahead[step[0][0]] * size
+                lines.append(f"__builtin_prefetch((void *)((uintptr_t)&{self._element(place, lane)} + {distance}));")
+        return lines
+
+    def text(self, argument: Any, lane: int = 0) -> str:
+        if isinstance(argument, Value):
+            return self._names.get(argument, argument.template)
+        return self._index(argument, lambda value: self._types.lane(self.text(value), 0 if value.uniform else lane))
+
+    def _index(self, index: ir.Index, scalar: Callable[[Value], str]) -> str:
+        def term(one: Any) -> str:
+            if isinstance(one, tuple):
+                return " * ".join(map(term, one))
+            return f"(ptrdiff_t){scalar(one)}" if isinstance(one, Value) else self.name(one, "i")
+
+        parts = [term(one) if factor == 1 else f"{factor} * {term(one)}" for one, factor in index.terms]
+        return " + ".join([*parts, str(index.offset)] if index.offset or not parts else parts).replace("+ -", "- ")
+
+    def _element(self, place: Place, lane: int) -> str:
+        if place.buffer in self._slots:
+            name, own, _ = self._slots[place.buffer][_elements(place)[lane]]
+            return self._types.lane(name, own)
+        return f"{self.name(place.buffer, 't')}[{self.text(place.address.plus(place.stride.times(lane)), lane)}]"
+
+    def _variable(self, place: Place) -> str | None:
+        """The variable that is just this place."""
+        own = self._slots.get(place.buffer)
+        slots = [own[element] for element in _elements(place)] if own else []
+        same = slots and all(slot == (slots[0][0], lane, place.lanes) for lane, slot in enumerate(slots))
+        return slots[0][0] if same else None
+
+    def _is_one_vector(self, place: Place) -> bool:
+        in_memory = place.buffer not in self._slots
+        return in_memory and place.is_contiguous and (place.whole or place.lanes == self._types.lanes)
+
+    def _strided(self, place: Place) -> str | None:
+        """The arguments of a call that moves the lanes one by one. Outside the steps, short code matters more."""
+        if not self._runs_once or place.lanes <= 4 or place.is_gathered or place.buffer in self._slots:
+            return None
+        return f"&{self._element(place, 0)}, {self.text(place.stride)}, {place.lanes}"
+
+    def _read(self, place: Place, value: Value) -> str:
+        vector = self._types.vector(value.dtype)
+        if variable := self._variable(place):
+            return variable
+        if place.lanes == 1:
+            return f"{self._types.splat(value.dtype)}({self._element(place, 0)})"
+        if self._is_one_vector(place):
+            return f"*(const {vector}_in_memory *)&{self._element(place, 0)}"
+        if arguments := self._strided(place):
+            return f"{self._types.strided(value.dtype, 'load')}({arguments})"
+        return f"({vector}){{{', '.join(self._element(place, lane) for lane in range(place.lanes))}}}"
+
+    def _write(self, place: Place, value: Value) -> str:
+        text, vector = self.text(value), self._types.vector(value.dtype)
+        if variable := self._variable(place):
+            return f"{variable} = {text};"
+        if place.lanes > 1 and self._is_one_vector(place):
+            return f"*({vector}_in_memory *)&{self._element(place, 0)} = {text};"
+        if place.lanes > 3 and place.is_contiguous and place.buffer not in self._slots:
+            size = place.lanes * self._types.held_as(value.dtype).itemsize
+            return f"{{ {vector} part = {text}; __builtin_memcpy(&{self._element(place, 0)}, &part, {size}); }}"
+        if arguments := self._strided(place):
+            return f"{self._types.strided(value.dtype, 'store')}({arguments}, {text});"
+        statements = []
+        for lane in range(place.lanes):
+            slot = self._slots[place.buffer][_elements(place)[lane]] if place.buffer in self._slots else None
+            if slot is not None and slot[2] == 1:
+                statements.append(f"{slot[0]} = {self._types.splat(value.dtype)}({text}[{lane}]);")
+            else:
+                statements.append(f"{self._element(place, lane)} = {self._types.lane(text, lane)};")
+        return " ".join(statements)
+
+
+def _elements(place: Place) -> tuple[int, ...]:
+    return tuple(place.address.offset + lane * place.stride.offset for lane in range(place.lanes))
