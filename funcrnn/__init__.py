@@ -27,6 +27,7 @@ from funcrnn.cells.slstm import SLSTMState
 from funcrnn.cells.sru import SRU as sru
 from funcrnn.compose.direction import Reverse as reverse
 from funcrnn.compose.direction import bidirectional
+from funcrnn.compose.freezing import freeze, trainable
 from funcrnn.compose.graph import graph
 from funcrnn.compose.learned_state import learned_state
 from funcrnn.compose.paths import find_params, replace_params, summary
@@ -114,6 +115,7 @@ __all__ = [
     "find_params",
     "fit",
     "frame_batches",
+    "freeze",
     "gate",
     "gated_delta_net",
     "generate",
@@ -166,6 +168,7 @@ __all__ = [
     "tanh",
     "testing",
     "train_step",
+    "trainable",
     "unroll",
     "window",
     "window_batches",

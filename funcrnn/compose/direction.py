@@ -100,7 +100,8 @@ class Bidirectional(Composite):
             layer.check_values(xs, mask)
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
-        return type(self)(change(self.forward_layer), change(self.backward_layer), merge=self.merge)
+        forward, backward = change(self.forward_layer), change(self.backward_layer)
+        return dataclasses.replace(self, forward_layer=forward, backward_layer=backward)
 
     def _merged(self, forward: PyTree, backward: PyTree) -> PyTree:
         if not isinstance(self.merge, str):

@@ -20,7 +20,8 @@ def find_params(params: Params, pattern: str = "*") -> dict[str, Array]:
     """The arrays whose path matches, as `{path: array}`. It is an error if none does.
 
     A path is the names from the root, joined by "/". A pattern matches whole names anywhere in it, and may use `*`:
-    "lstm_0/u" is one matrix, "u" is every recurrent matrix, and "lstm_*" is all that the LSTMs have.
+    "lstm_0/u" is one matrix, "u" is every recurrent matrix, and "lstm_*" is all that the LSTMs have. One that
+    starts with "/" matches only from the root.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> params = fr.stack(fr.gru(8), fr.affine(2)).init(jax.random.key(0), jnp.ones((1, 3)))
@@ -30,7 +31,7 @@ def find_params(params: Params, pattern: str = "*") -> dict[str, Array]:
     arrays = by_path(params)
     found = {path: array for path, array in arrays.items() if matches(path, pattern)}
     if not found:
-        raise _unknown(pattern, arrays)
+        raise unknown_path(pattern, arrays)
     return found
 
 
@@ -44,7 +45,7 @@ def replace_params(params: Params, changes: Mapping[str, Any]) -> Params:
     arrays = by_path(params)
     for path, value in changes.items():
         if path not in arrays:
-            raise _unknown(path, arrays)
+            raise unknown_path(path, arrays)
         old, new = arrays[path], jnp.asarray(value, jnp.result_type(arrays[path]))
         if new.shape != jnp.shape(old):
             raise ValueError(f"The parameter {path!r} has shape {jnp.shape(old)}; its replacement has {new.shape}.")
@@ -79,9 +80,10 @@ def by_path(params: Params) -> dict[str, Any]:
 
 
 def matches(path: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern.replace('[', '[[]')}/*")
+    start = "" if pattern.startswith("/") else "*/"
+    return fnmatch.fnmatchcase(f"/{path}/", f"{start}{pattern.replace('[', '[[]')}/*")
 
 
-def _unknown(path: str, arrays: Mapping[str, Any]) -> ValueError:
+def unknown_path(path: str, arrays: Mapping[str, Any]) -> ValueError:
     nearest = difflib.get_close_matches(path, arrays, cutoff=0)
     return ValueError(f"No parameter has the path {path!r}. The nearest are {nearest}; `fr.summary` lists them all.")

@@ -50,6 +50,10 @@ def settings(cls: type[T]) -> type[T]:
 class Builtin(Layer):
     """A layer that prints as the call that makes it, leaving out the defaults."""
 
+    # Set by `fr.freeze`: patterns of the parameters that do not train, or with "!" first of those that do after all.
+    frozen: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, repr=False)
+
+    never_trained: ClassVar[Any] = ()  # the names of parameters, such as statistics, that no `freeze` sets free
     advice_on_arguments: ClassVar[str] = "Other settings go by keyword, and `init` reads the input's width by itself."
     arity: ClassVar[Any] = 1, 1  # the fewest and the most inputs that a graph may wire to it; None is no limit
     input_names: ClassVar[Any] = ()  # by which a wire may name them
@@ -58,6 +62,8 @@ class Builtin(Layer):
 
     def __post_init__(self) -> None:
         check_sizes(self, **{name: getattr(self, name) for name in self.sizes})
+        if not isinstance(self.frozen, tuple) or not all(isinstance(rule, str) for rule in self.frozen):
+            raise TypeError(f"{self.constructor}: `frozen` is a tuple of patterns. Set it with `fr.freeze(layer)`.")
         if (dtype := vars(self).get("dtype")) is not None:
             if not jnp.issubdtype(dtype, jnp.floating):
                 raise TypeError(f"{self.constructor}: `dtype` must be a floating-point type; received {dtype!r}.")
