@@ -42,6 +42,7 @@ class Mamba(Mixer):
 
     Args:
         state_size: N.
+        inner_size: E, where it is not expand · size.
         rank: The width of δ. None is size / 16, rounded up.
         kernel: The taps of the causal convolution, in which channels do not mix. None leaves it out.
         bias: Whether the first and the last projection have biases, `b` and `b_out`.
@@ -58,6 +59,7 @@ class Mamba(Mixer):
     _: dataclasses.KW_ONLY
     state_size: int = 16
     expand: int = 2
+    inner_size: int | None = None
     rank: int | None = None
     conv_bias: bool = True
 
@@ -100,7 +102,7 @@ class Mamba(Mixer):
 
     @property
     def channels(self) -> int:
-        return self.expand * self.size
+        return self.inner_size or self.expand * self.size
 
     @property
     def _rank(self) -> int:
