@@ -10,7 +10,7 @@ from funcrnn.engine.graph.loop import Loop, pick
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import ELEMENTWISE, REMAT_CALLS
 from funcrnn.engine.graph.reach import reachable
-from funcrnn.engine.graph.sums import linear_operands
+from funcrnn.engine.graph.sums import is_blank, linear_operands
 
 
 def moving_operands(loop: Loop, has_tangent: Sequence[bool]) -> list[bool]:
@@ -78,16 +78,10 @@ def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Va
             continue
         linear = linear_operands(node, zero)
         if linear is not None:
-            vanishes = all(node.inputs[i] in zero or _is_blank(graph, node.inputs[i]) for i in linear)
+            vanishes = all(node.inputs[i] in zero or is_blank(graph, node.inputs[i]) for i in linear)
         else:
             # A custom rule can bend a cotangent, as clipping does. Any other operation here is a transposed one.
             bends = node.name in ELEMENTWISE or not all(var.is_inexact for var in node.outputs)
             vanishes = not bends and all(var in zero for var in node.inputs if var in backward)
         zero.update(node.outputs if vanishes else ())
     return [var for var in graph.producer if var in zero]
-
-
-def _is_blank(graph: StepGraph, var: Var) -> bool:
-    while (node := graph.producer.get(var)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
-        var = node.inputs[0]
-    return var.constant is not None and not var.shape and bool(var.constant == 0)

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from funcrnn.engine.graph.avals import accumulator_dtype, typed_like, zeros
+from funcrnn.engine.graph.avals import accumulator_dtype, allowing_wide_types, typed_like, zeros
 from funcrnn.engine.graph.jaxprs import with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
@@ -95,13 +96,18 @@ class AllSteps:
 
     def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array]) -> list[Any]:
         """The loop's sums. Terms that are not among `totals` are totalled here."""
-        values = [*map(self.once, plan.fixed), *(totals[t] if t in totals else self._total(t) for t in plan.terms)]
-        typed = zip(values, plan.finish.inputs, strict=True)
-        sums = plan.finish(*(typed_like(jnp.asarray(a), v.aval.update(dtype=widened(v.dtype))) for a, v in typed))
-        return [typed_like(total, var.aval) for total, var in zip(sums, self._loop.sums, strict=True)]
+        is_wide = any(jnp.finfo(total.dtype).bits == 64 for total in totals.values())
+        own = [totals[term] if term in totals else self._total(term, is_wide) for term in plan.terms]
+        sums = plan.finish([self.once(var) for var in plan.fixed], own)
+        with allowing_wide_types(is_wide):
+            return [typed_like(jnp.asarray(total), var.aval) for total, var in zip(sums, self._loop.sums, strict=True)]
 
-    def _total(self, term: Var) -> jax.Array:
+    def _total(self, term: Var, is_wide: bool) -> jax.Array:
         node, dtype = self._graph.producer.get(term), accumulator_dtype(term.dtype)
+        if term not in self._loop.varying:
+            value = self.once(term)
+            with allowing_wide_types(is_wide):
+                return jnp.asarray(value, np.promote_types(dtype, np.float64) if is_wide else dtype) * self._loop.steps
         if node is not None and term not in self._values:
             changing = [self.get(var)[1] is not None for var in node.inputs]
             if node.name == "dot_general" and all(changing):
@@ -113,7 +119,7 @@ class AllSteps:
             ):
                 return self._total_step_by_step(node, term)
         array, axis = self.get(term)
-        return jnp.asarray(array, dtype) * self._loop.steps if axis is None else array.sum(axis, dtype=dtype)
+        return array.sum(axis, dtype=dtype)
 
     def _total_product(self, node: GraphNode) -> jax.Array:
         """One product that contracts time too."""

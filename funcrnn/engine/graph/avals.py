@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,3 +41,7 @@ def typed_like(array: Any, aval: Any) -> jax.Array:
 
 def accumulator_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float32) if jnp.dtype(dtype).itemsize < 4 else dtype
+
+
+def allowing_wide_types(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    return jax.enable_x64(True) if wanted else contextlib.nullcontext()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from funcrnn.engine.graph import jaxprs
-from funcrnn.engine.graph.avals import reshaped
+from funcrnn.engine.graph.avals import allowing_wide_types, reshaped
 from funcrnn.engine.graph.nodes import StepGraph, Var
 from funcrnn.engine.graph.reach import reachable
 
@@ -128,7 +128,7 @@ class Loop:
 
     def keeping_types(self) -> contextlib.AbstractContextManager[Any]:
         """For work on a step that was traced under a `jax.enable_x64` which has ended since."""
-        return jax.enable_x64(True) if self._has_wide_types else contextlib.nullcontext()
+        return allowing_wide_types(self._has_wide_types)
 
     @functools.cached_property
     def _has_wide_types(self) -> bool:

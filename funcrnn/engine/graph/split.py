@@ -14,6 +14,7 @@ MEMORY_BUDGET = 128 << 20
 """The bytes that work outside the loop may take; or `_TIMES_OWN` times the loop's xs and ys, if that is more."""
 _TIMES_OWN = 8
 _WIDEST_STACKED_VALUE = 64
+_MOST_STEPS_APART = 256  # What totals lose grows with their steps. Fewer would be felt in the cost of each call.
 
 
 class LoopSplit:
@@ -26,6 +27,7 @@ class LoopSplit:
         able: the values that the backend can compute in the loop.
         inner: those that it must: the next carry, and whatever else it writes or totals.
         outer: the values that are wanted for every step: the ys, and what the other sums are made from.
+        apart: whether terms that may cancel are totalled apart, in plain floating point. See `SumPlan.meeting`.
 
     Attributes:
         ceded: those of `able` that are computed before the loop in any case, so the loop must read them instead.
@@ -34,8 +36,10 @@ class LoopSplit:
         outside: the values that are computed for all steps at once.
     """
 
-    def __init__(self, loop: Loop, able: Collection[Var], inner: Sequence[Var], outer: Sequence[Var]) -> None:
-        self._loop, graph = loop, loop.body
+    def __init__(
+        self, loop: Loop, able: Collection[Var], inner: Sequence[Var], outer: Sequence[Var], *, apart: bool
+    ) -> None:
+        self._loop, self._apart, graph = loop, apart, loop.body
         made = _outputs(graph.upstream([*inner, *outer]))
         early = graph.upstream(var for var in made if var not in able and var not in loop.carried)
         self.ceded = {var for var in _outputs(early, rounded=True) if var in able}
@@ -64,7 +68,7 @@ class LoopSplit:
 
     @property
     def steps_at_once(self) -> int:
-        """The most steps for which the work outside the loop stays within the memory budget."""
+        """The most steps for which the work outside the loop stays within the memory budget, and keeps its digits."""
         loop = self._loop
         own = {*loop.xs, *loop.ys}
         # XLA fuses the rest, but may hold all the results of products, sorts and the like at the same time.
@@ -77,7 +81,7 @@ class LoopSplit:
         extra = sum(var.nbytes for var in kept) + passing
         allowed = MEMORY_BUDGET // math.prod(level.size for level in loop.maps)
         allowed = max(allowed, _TIMES_OWN * loop.steps * sum(var.nbytes for var in own))
-        return min(max(allowed // max(extra, 1), 1), loop.steps)
+        return min(max(allowed // max(extra, 1), 1), loop.steps, _MOST_STEPS_APART if self._apart else loop.steps)
 
 
 def movable_products(loop: Loop) -> set[GraphNode]:

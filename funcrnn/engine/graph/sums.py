@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine.graph.loop import Loop
+from funcrnn.engine.graph.avals import allowing_wide_types
+from funcrnn.engine.graph.loop import Loop, pick
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import REARRANGING
 from funcrnn.engine.graph.reach import reachable
+from funcrnn.values import vary
 
 _LINEAR = REARRANGING | {"add", "add_any", "sub", "neg", "copy", "pvary", "psum_invariant"}
 _LINEAR_OPERANDS = {"div": (0,), "gather": (0,), "dynamic_slice": (0,), "scatter-add": (0, 2), "select_n": (1, 2)}
+
+Box = list[range]
 
 
 class SumPlan:
     """Writes a loop's sums as a linear function, applied once after the loop, of the totals of simpler terms.
 
+    The total of `(a - b) * scale` becomes `(total(a) - total(b)) * scale`. That is only as exact as the two totals are:
+    near an optimum `a` and `b` cancel at every step, while each total grows with the steps. So whoever totals a term
+    that is `meeting` must keep extra digits, or take only a few steps at once.
+
     Attributes:
         terms: the values to total over time.
-        finish: the graph from `fixed` and the totals to the sums. It takes and gives `widened` types.
-        fixed: the values that `finish` reads which are the same at every step.
+        fixed: the values that the linear function reads which are the same at every step.
+        meeting: the terms whose totals are added to others, or whose elements are added to each other.
     """
 
     def __init__(self, loop: Loop, is_term: Callable[[Var], bool]) -> None:
         graph = loop.body
         linear = {node: linear_operands(node, loop.varying) for node in graph.upstream(loop.sums)}
-        # A scatter's own addition is typed, so it cannot be widened.
-        linear.update({n: None for n in linear if n.name == "scatter-add" and n.outputs[0].dtype == np.float16})
 
         def parts(var: Var) -> list[Var]:
             """The values from whose totals that of `var` follows."""
@@ -45,17 +54,75 @@ class SumPlan:
         self.terms = [var for var in dict.fromkeys((*loop.sums, *(v for v, on in operands if on))) if not parts(var)]
         self.fixed = list(dict.fromkeys(var for var, on in operands if not on))
 
+        mixed = reachable((node.outputs[0] for node in _adding_nodes(graph, nodes)), parts)
+        # An element of a scattered table gets few terms, and each call would make the whole table again.
+        scattered = {var for node in graph.nodes if node.name == "scatter-add" for var in node.outputs}
+        self.meeting = (mixed.intersection(self.terms) & loop.varying) - scattered
+
         def on_totals(node: GraphNode) -> GraphNode:
             inputs = tuple(totals[v] if i in (linear[node] or ()) else v for i, v in enumerate(node.inputs))
-            params = {
-                name: widened(value) if isinstance(value, np.dtype) else value for name, value in node.params.items()
-            }
-            return dataclasses.replace(
-                node, params=params, inputs=inputs, outputs=tuple(totals.get(v, Var(v.aval)) for v in node.outputs)
-            )
+            outputs = tuple(totals.get(var, Var(var.aval)) for var in node.outputs)
+            return dataclasses.replace(node, inputs=inputs, outputs=outputs)
 
         inputs = (*self.fixed, *(totals[term] for term in self.terms))
-        self.finish = StepGraph(inputs, tuple(map(on_totals, nodes)), tuple(totals[var] for var in loop.sums))
+        self._finish = StepGraph(inputs, tuple(map(on_totals, nodes)), tuple(totals[var] for var in loop.sums))
+
+    def finish(self, fixed: Sequence[Any], totals: Sequence[Any]) -> list[Any]:
+        """The sums. A total may be wider than its term, and nothing that follows from it is then rounded."""
+        pairs = zip((*fixed, *totals), self._finish.inputs, strict=True)
+        values = [vary(value, var.aval.manual_axis_type.varying) for value, var in pairs]
+        with allowing_wide_types(any(jnp.finfo(total.dtype).bits == 64 for total in totals)):
+            return self._finish(*values, apply=_without_narrowing)
+
+
+def _without_narrowing(node: GraphNode, *operands: Any) -> list[Any]:
+    """A linear node, in float64 if any of its operands is, and otherwise in float32."""
+    real = [var.is_inexact for var in node.inputs]
+    widths = [jnp.finfo(jax.typeof(a).dtype).dtype for a in pick(operands, real)]
+    precision = np.dtype("float64" if any(width == np.float64 for width in widths) else "float32")
+
+    def wide(dtype: Any) -> Any:
+        is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+        return np.promote_types(precision, np.complex64) if is_complex else precision
+
+    pairs = zip(operands, node.inputs, strict=True)
+    values = [jax.lax.convert_element_type(a, wide(var.dtype)) if var.is_inexact else a for a, var in pairs]
+    params = node.params
+    if node.name == "scatter-add":  # Its own addition has a type.
+        return [jax.lax.scatter_add(values[0], values[1], values[2], params["dimension_numbers"], mode=params["mode"])]
+    types = {name: wide(value) for name, value in params.items() if isinstance(value, np.dtype)}
+    if node.name == "dot_general":  # An algorithm that was asked for may name a narrower type.
+        return node.apply(*values, **types, precision=(jax.lax.Precision.HIGHEST,) * 2)
+    return node.apply(*values, **types)
+
+
+def _adding_nodes(graph: StepGraph, nodes: Sequence[GraphNode]) -> Iterator[GraphNode]:
+    """Those that add one element to another. The gradients of different slices, padded with zeros, never meet."""
+    boxes: dict[Var, list[Box]] = {}  # Outside these, a value is zero.
+    for node in nodes:
+        result = node.outputs[0]
+        if node.name == "pad" and is_blank(graph, node.inputs[1]):
+            margins = zip(node.params["padding_config"], result.shape, strict=True)
+            boxes[result] = [[range(low, size - high) for (low, high, _), size in margins]]
+        elif node.name in ("add", "add_any", "sub"):
+            left, right = (boxes.get(var) for var in node.inputs)
+            if left and right and not any(itertools.starmap(_overlap, itertools.product(left, right))):
+                boxes[result] = left + right
+            else:
+                yield node
+        elif node.name in ("reduce_sum", "dot_general", "scatter-add", "psum_invariant"):
+            yield node
+
+
+def _overlap(one: Box, other: Box) -> bool:
+    return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one, other, strict=True))
+
+
+def is_blank(graph: StepGraph, var: Var) -> bool:
+    """Whether it is written as zeros."""
+    while (node := graph.producer.get(var)) and node.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+        var = node.inputs[0]
+    return var.constant is not None and not var.shape and bool(var.constant == 0)
 
 
 def widened(dtype: Any) -> Any:

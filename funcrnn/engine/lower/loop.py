@@ -13,11 +13,10 @@ from funcrnn.engine.graph.all_steps import AllSteps, Multiply
 from funcrnn.engine.graph.avals import typed_like, zeros
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop, split
 from funcrnn.engine.graph.nodes import Var
-from funcrnn.engine.graph.sums import widened
 from funcrnn.engine.lower.lowering import GraphLowering
 from funcrnn.engine.lower.placement import Placement
-from funcrnn.engine.lower.rules.elementwise import accumulate
-from funcrnn.engine.lower.tensor import Tensor, Value, filled, flat, mapped, whole
+from funcrnn.engine.lower.tensor import Value, flat, whole
+from funcrnn.engine.lower.totals import RunningTotal, joined_total
 from funcrnn.engine.lower.types import parts_of, put_together, taken_apart
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.unfit import Unfit
@@ -72,7 +71,8 @@ class TensorLowering:
         streams = [self._array(self._operands, var, "xs", self._axes[var]) for var in cut.streamed]
         outputs = [self._array(self._results, var, "ys", self._axes[var]) for var in cut.stacked]
         snapshots = [self._array(self._results, var, "snapshots", 0) for var in self._snapshots]
-        totals = [[b.copy(filled(var.shape, 0, dtype)) for dtype in parts_of(var.dtype)] for var in totalled]
+        totals = [RunningTotal(b, var.shape, dtype, loop.steps) for var in totalled for dtype in parts_of(var.dtype)]
+        self._totals = totals
         following, following_replayed = split(loop.next_carry, len(state))
 
         def now(values: Sequence[Value], variables: Sequence[Var], time: ir.Index) -> list[Value]:
@@ -85,8 +85,8 @@ class TensorLowering:
             results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known])
             new, ys, terms = split(results, len(state), len(outputs))
             b.write_all(ys, now(outputs, cut.stacked, time))
-            for total, term in zip(flat(totals), flat(terms), strict=True):
-                self._add(total, term)
+            for total, term in zip(totals, flat(terms), strict=True):
+                total.add(term)
             b.assign(flat(state), flat(new))
 
         if starts:
@@ -108,24 +108,26 @@ class TensorLowering:
                 b.write_all(b.run(loop.body.between(self._carry, self._snapshots), state), _rows(snapshots, chunk))
                 with self._steps_of(chunk, reverse=False) as (_, number):
                     step(_time(number, loop.reverse))
+        elif any(total.settles for total in totals):
+            with self._chunks(reverse=False) as chunk, self._steps_of(chunk, reverse=False) as (_, number):
+                step(_time(number, loop.reverse))
         else:
             time = ir.Axis()
             with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body, loop.reverse)):
                 step(ir.Index.of(time))
         b.write_all(state, [self._array(self._results, var, "last") for var in self._carry])
-        b.write_all(totals, [self._array(self._results, var, "total") for var in totalled])
-
-    def _add(self, total: Tensor, term: Tensor) -> None:
-        for piece in term.pieces:
-            self._add(total.view(piece.tensor.shape, piece.place), piece.tensor)
-        if not term.pieces and term.number != 0:
-            self._b.write(mapped(accumulate, total.dtype, total, term), total)
+        for total in totals:
+            for part in total.parts:
+                self._results.append(ir.Buffer(part.shape, part.dtype, ir.SETTLED if total.settles else "total"))
+                b.write(part, whole(self._results[-1]))
 
     @contextlib.contextmanager
     def _chunks(self, reverse: bool) -> Iterator[ir.Index]:
         chunk = ir.Axis()
         with self._b.block(lambda body: ir.Repeat(chunk, ir.Index.of(ir.STEPS), body, reverse, per=SNAPSHOT_INTERVAL)):
             yield ir.Index.of(chunk)
+            for total in self._totals:
+                total.settle()
 
     @contextlib.contextmanager
     def _steps_of(self, chunk: ir.Index, reverse: bool) -> Iterator[tuple[ir.Index, ir.Index]]:
@@ -152,9 +154,8 @@ class TensorLowering:
         lengths = [chunks if buffer.name == "snapshots" else loop.steps for buffer in self.program.results]
         results = iter(backend(parts, loop.steps, lengths))
 
-        def take(var: Var, widen: bool = False) -> jax.Array:
-            dtype = widened(var.dtype) if widen else var.dtype
-            return put_together([next(results) for _ in parts_of(var.dtype)], dtype)
+        def take(var: Var) -> jax.Array:
+            return put_together([next(results) for _ in parts_of(var.dtype)], var.dtype)
 
         for var in cut.stacked:
             values.provide(var, take(var), self._axes[var])
@@ -164,7 +165,11 @@ class TensorLowering:
             *(typed_like(take(var), var.aval) for var in self._carry),
             *(zeros(var.aval) for var in self._replayed),
         ]
-        totals = {term: take(term, widen=True) for term in totalled}
+        parts = iter([joined_total([next(results) for _ in total.parts]) for total in self._totals])
+        with jax.enable_x64(True):
+            totals = {
+                t: jax.lax.complex(next(parts), next(parts)) if t.dtype.kind == "c" else next(parts) for t in totalled
+            }
         ys = list(map(values.stacked, self._ys, self._y_axes))
         return [*carry, *ys, *snapshots, *values.sums(self._placement.sums, totals)]
 

@@ -44,10 +44,11 @@ class Placement:
         able |= {var for node in graph.nodes if node not in outside for var in node.outputs} & loop.varying - late
 
         self.totalled = [term for term in self.sums.terms if term in able and term in loop.varying]
-        left = (term for term in self.sums.terms if term not in self.totalled)
+        left = [term for term in self.sums.terms if term not in self.totalled]
         ys = loop.ys[: len(loop.ys) - loop.snapshots]
         inner = [*loop.next_carry, *self.totalled, *(y for y in ys if y in able and y in loop.varying)]
-        self.split = LoopSplit(loop, able, inner, [*ys, *(var for term in left for var in term_inputs(graph, term))])
+        outer = [*ys, *(var for term in left for var in term_inputs(graph, term))]
+        self.split = LoopSplit(loop, able, inner, outer, apart=not self.sums.meeting.isdisjoint(left))
 
     def _is_term(self, var: Var) -> bool:
         node = self._loop.body.producer.get(var)

@@ -98,7 +98,7 @@ def _only_added(
 
     def is_share(value: ir.Expression) -> bool:
         if isinstance(value, ir.Apply):
-            return value.operation in ("add", "accumulate") and all(map(is_share, value.arguments))
+            return value.operation in ("add", "sub", "accumulate") and all(map(is_share, value.arguments))
         if isinstance(value, ir.Load):
             return value.buffer in summed and not any(index.computed for index in value.indices)
         return isinstance(value, ir.Number) and value.value == 0

@@ -23,7 +23,7 @@ from funcrnn.engine import choose
 from funcrnn.engine.autodiff.derivative import Derivative, NoGradient
 from funcrnn.engine.autodiff.sparsity import moving_operands
 from funcrnn.engine.autodiff.tangents import tangent_loop, with_tangents
-from funcrnn.engine.graph.avals import zeros
+from funcrnn.engine.graph.avals import shaped_like, zeros
 from funcrnn.engine.graph.jaxprs import ClosesOverTracer
 from funcrnn.engine.graph.loop import FlatFunction, Loop, Mapped, merge, pick, split, under_maps
 from funcrnn.engine.graph.masking import with_unwritten_filled
@@ -81,7 +81,12 @@ def _lower(platform: str, ctx: Any, *operands: Any, loop: Loop) -> Any:
     path = choose.choose(loop, platform, _obstacle(ctx.module_context))
     if loop.backend in choose.NATIVE and path.name not in ("fused", "batched"):
         raise choose.refusal(loop.backend, path.reason)
-    return mlir.lower_fun(path.run)(ctx, *operands)
+    if not loop.sums:
+        return mlir.lower_fun(path.run)(ctx, *operands)
+    # Totals may be finished in float64. Only the last stage needs to allow that, so no default type changes.
+    traced = jax.make_jaxpr(path.run)(*map(shaped_like, ctx.avals_in))
+    with jax.enable_x64(True):
+        return mlir.lower_fun(jex.jaxpr_as_fun(traced))(ctx, *operands)
 
 
 def _obstacle(module: Any) -> str | None:

@@ -40,6 +40,8 @@ class Axis:
 
 
 STEPS = Axis()
+SETTLED = "settled"
+"""The name of a result that is part of a long total. Shares of it may cancel, so they are added in float64."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,3 +24,70 @@ def test_a_float32_gradient_may_be_larger_than_the_float16_that_it_comes_from(ba
     np.testing.assert_array_equal(gradients["w"], 160_000)
     np.testing.assert_array_equal(gradients["b"], [80_000, 720_000, 80_000, 80_000])
     np.testing.assert_array_equal(gradients["table"], [[0] * 4, [160_000] * 4])
+
+
+def local_level(noises, belief, reading):
+    mean, variance = belief[0], belief[1] + noises[0]
+    spread, surprise = variance + noises[1], reading - mean
+    gain = variance / spread
+    return jnp.stack([mean + gain * surprise, (1 - gain) * variance]), jnp.log(spread) + surprise**2 / spread
+
+
+def two_sides(gain, level, pair):
+    level = 0.5 * level + gain * pair[0] - gain * pair[1]
+    return level, level
+
+
+def shared_mean(mean, levels, readings):
+    levels = 0.5 * levels + (readings - mean)
+    return levels, levels**2
+
+
+def matrix_used_twice(w, h, pair):
+    h = 0.5 * h + pair[0] @ w - pair[1] @ w
+    return h, h
+
+
+def cancelling(name, steps):
+    """A step whose gradient is what is left of far larger terms; its parameters, first carry and inputs."""
+    rng = np.random.default_rng(0)
+    if name == "likelihood":
+        return local_level, [0.01, 1], [0, 1], np.cumsum(0.1 * rng.normal(size=steps)) + rng.normal(size=steps)
+    if name == "subtraction":
+        return two_sides, 0.7, 0, 30 + rng.normal(size=(steps, 2))
+    if name == "rows":
+        return shared_mean, 0, np.zeros(32), np.tile([30, -30], 16) + rng.normal(size=(steps, 32))
+    return matrix_used_twice, rng.normal(size=(40, 40)) / 6, np.zeros(40), 3 + rng.normal(size=(steps, 2, 40))
+
+
+@pytest.mark.parametrize(
+    "name, steps, backend",
+    [
+        ("likelihood", 300_000, "auto"),
+        ("likelihood", 300_000, "hoisted"),
+        ("subtraction", 100_001, "auto"),
+        ("subtraction", 200, "auto"),
+        ("rows", 50_000, "auto"),
+        ("products", 30_000, "auto"),
+    ],
+)
+def test_terms_that_cancel_at_each_step_leave_the_digits_that_lax_scan_leaves(name, steps, backend):
+    step, *arguments = cancelling(name, steps)
+
+    def gradient(scan, dtype):
+        def loss(params, first, xs):
+            return scan(functools.partial(step, params), first, xs)[1].sum()
+
+        return np.asarray(jax.jit(jax.grad(loss))(*(np.float32(a).astype(dtype) for a in arguments)))
+
+    with jax.enable_x64():
+        exact = gradient(jax.lax.scan, "float64")
+    scans = functools.partial(fr.scan, backend=backend), jax.lax.scan
+    ours, theirs = (np.abs(gradient(scan, "float32") - exact).max() for scan in scans)
+    assert ours <= 10 * theirs + 1e-5 * np.abs(exact).max()
+
+
+def test_an_infinite_gradient_stays_infinite():
+    xs = np.ones(100, "float32")
+    xs[40] = np.inf
+    assert jax.grad(lambda gain: fr.scan(lambda level, x: (level + gain * x, None), 0.0, xs)[0])(1.0) == np.inf

@@ -77,7 +77,7 @@ class RowLowering:
             return [var for term in terms for var in term_inputs(loop.body, term)]
 
         inner = [*loop.next_carry, *(y for y in loop.ys if y in rows.of), *self.accumulated, *inputs(self.totals)]
-        self.split = LoopSplit(loop, rows.of, inner, [*loop.ys, *inputs(self._left)])
+        self.split = LoopSplit(loop, rows.of, inner, [*loop.ys, *inputs(self._left)], apart=bool(self.sums.meeting))
         return self.split
 
     def _next_state(self, var: Var) -> ir.Span:

@@ -82,16 +82,17 @@ class CompiledLoop:
         arrays = (
             array.transpose(np.argsort(layouts[b].order)) for array, b in zip(results, program.results, strict=True)
         )
-        return [_added(array, tiling.shares.get(b, ())) for array, b in zip(arrays, program.results, strict=True)]
+        return [_added(array, b, tiling.shares.get(b, ())) for array, b in zip(arrays, program.results, strict=True)]
 
 
-def _added(shares: jax.Array, axes: Sequence[int]) -> jax.Array:
+def _added(shares: jax.Array, buffer: ir.Buffer, axes: Sequence[int]) -> jax.Array:
     """XLA adds a few slices far faster than it reduces a short axis."""
-    for axis in reversed(axes):
-        few = shares.shape[axis] <= _FEW_SHARES
-        shares = (
-            functools.reduce(operator.add, jax.numpy.unstack(shares, axis=axis))
-            if few
-            else shares.sum(axis, shares.dtype)
-        )
+    with jax.enable_x64(True):
+        if buffer.name == ir.SETTLED:
+            shares = shares.astype(np.float64)
+        for axis in reversed(axes):
+            if shares.shape[axis] <= _FEW_SHARES:
+                shares = functools.reduce(operator.add, jax.numpy.unstack(shares, axis=axis))
+            else:
+                shares = shares.sum(axis, shares.dtype)
     return shares

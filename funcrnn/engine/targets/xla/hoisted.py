@@ -30,7 +30,7 @@ class HoistedScan:
         fusible = {var for node in graph.nodes if node.name in FUSIBLE for var in node.outputs} & loop.varying
         wanted = [*loop.ys, *(var for term in self._sums.terms for var in term_inputs(graph, term))]
         able = (loop.carried | fusible) - late if loop.carries else set()
-        self.split = split = LoopSplit(loop, able, loop.next_carry, wanted)
+        self.split = split = LoopSplit(loop, able, loop.next_carry, wanted, apart=bool(self._sums.meeting))
         self._step = graph.between((*split.fixed, *loop.carry, *split.streamed), (*loop.next_carry, *split.stacked))
 
     def __call__(self, loop: Loop, *operands: Any) -> list[Any]:

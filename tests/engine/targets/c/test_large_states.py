@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import funcrnn as fr
+from funcrnn.engine import choose
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets import c
 from funcrnn.engine.targets.c import source
