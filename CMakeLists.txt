@@ -1,15 +1,18 @@
-# Builds the native libraries. Without a C++ compiler it builds nothing, and funcrnn runs on lax.scan.
-cmake_minimum_required(VERSION 3.18...3.30)
+# Builds the native libraries. An install goes through cmake/install.cmake, which tries this file with each compiler.
+cmake_minimum_required(VERSION 3.20...3.30)
 project(funcrnn LANGUAGES NONE)
 
-include(CheckLanguage)
-check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER OR WIN32)
-  message(WARNING "Found no GCC or Clang for a POSIX system: funcrnn will run on lax.scan, which is slower.")
+if(NOT Python_EXECUTABLE)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+endif()
+include(cmake/packages.cmake)
+
+if(SKBUILD)
+  include(cmake/install.cmake)
   return()
 endif()
-enable_language(CXX)
 
+enable_language(CXX)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -17,12 +20,22 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 9)
+  add_compile_options("SHELL:-include \"${PROJECT_SOURCE_DIR}/cmake/gcc8.h\"")
+endif()
+if(NOT FUNCRNN_ARMV8_2)
+  set(FUNCRNN_ARMV8_2 -march=armv8.2-a)
+endif()
+# Before glibc 2.34, threads are a library apart.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_link_options(-pthread)
+endif()
 
 if(NOT XLA_INCLUDE_DIR)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='/include')"
-    OUTPUT_VARIABLE XLA_INCLUDE_DIR)
+  find_python_package(jaxlib jaxlib)
+  set(XLA_INCLUDE_DIR "${jaxlib}/include")
 endif()
 if(NOT EXISTS "${XLA_INCLUDE_DIR}/xla/ffi/api/ffi.h")
   message(FATAL_ERROR "Found no XLA headers. Install jaxlib for ${Python_EXECUTABLE}, or set Python_EXECUTABLE.")

@@ -1,6 +1,7 @@
 import collections
 import functools
 import gc
+import importlib
 import os
 import pathlib
 import random
@@ -93,7 +94,16 @@ def float64():
 
 
 @pytest.fixture
-def no_compiler(monkeypatch):
+def only_cc(monkeypatch):
+    """The machine has no compiler but the one that `CC` names."""
+    compiler = importlib.import_module("funcrnn.engine.runtime.compiler")
+    candidates = compiler._candidates
+    monkeypatch.setattr(compiler, "_candidates", lambda *settings: [next(candidates(*settings))])
+    monkeypatch.setattr(compiler, "_first_that_works", functools.cache(compiler._first_that_works.__wrapped__))
+
+
+@pytest.fixture
+def no_compiler(only_cc, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
 
 

@@ -8,6 +8,7 @@ if(FUNCRNN_SANITIZE)
 endif()
 
 set(sources
+  library loader
   ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})
@@ -47,8 +48,8 @@ if(FUNCRNN_X86_64)
 endif()
 if(FUNCRNN_ARM64)
   add_kernels(kernels neon 16 24)
-  add_unit(pairs neon_pairs 16 -march=armv8.2-a+bf16)
-  add_unit(quads neon_quads 16 -march=armv8.2-a+dotprod)
+  add_unit(pairs neon_pairs 16 ${FUNCRNN_ARMV8_2}+bf16)
+  add_unit(quads neon_quads 16 ${FUNCRNN_ARMV8_2}+dotprod)
 else()
   add_kernels(kernels portable 16 8)
 endif()

@@ -1,32 +1,54 @@
-"""Turns C source into a shared library, with the machine's own compiler."""
+"""Turns C source into a shared library, with the first compiler that works: `$CC`, `cc`, or the `ziglang` package's."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
 import os
 import pathlib
+import platform
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
+from collections.abc import Callable, Iterator
 
-from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.runtime.cache import cached
+from funcrnn.engine.runtime import cache
+from funcrnn.engine.runtime.loader import CompilerError, Library
+
+__all__ = ["Compiler", "CompilerError", "find"]
 
 # The generator has done most of an optimiser's work. It also says where a product and a sum may round once.
 # GCC clears the wide registers on return only with the second flag.
 _FLAGS = ("-O1", "-fexpensive-optimizations", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno", "-w")
+# Zig would turn -O1 into -O2, keep a frame pointer, and add debugging information.
+_ZIG_FLAGS = ("-Xclang", "-O1", "-fomit-frame-pointer", "-g0", "-s")
 _NATIVE = (("-march=native",), ("-mcpu=native",), ())
 _INEXACT = ("FAST_MATH", "FINITE_MATH_ONLY", "ASSOCIATIVE_MATH", "RECIPROCAL_MATH", "NO_SIGNED_ZEROS")
-_PATIENCE = 120
+# In seconds. Zig's first library on Windows includes building a C runtime, which took 45 s on one core of a Zen 5.
+_PATIENCE, _PATIENCE_AT_FIRST = 120, 600
 _LONGEST_MESSAGE = 400
 
-
-class CompilerError(Unfit):
-    """There is no C compiler, or it failed."""
+# It needs what generated code needs: the headers, vectors, the maths library, an assembler and a linker.
+_TRIAL = """\
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#if !defined(__clang__) && __GNUC__ < 9
+#error "GCC 9 or later is needed"
+#elif !defined(__clang__) && defined(_WIN32)
+#error "GCC cannot align vectors on the stack of Windows"
+#endif
+typedef float reals __attribute__((vector_size(16)));
+typedef int32_t integers __attribute__((vector_size(16)));
+void funcrnn_trial(reals *a, const integers *b) {
+  *a = __builtin_convertvector(*b, reals) * cbrtf((*a)[0]);
+}
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,64 +70,153 @@ class Compiler:
         return 32 if self.defines("__AVX512VL__") or self.defines("__aarch64__") else 16
 
     def library(self, source: str) -> bytes:
-        return cached("c", (source, self.command, self.macros), functools.partial(self._build, source))
-
-    def _build(self, source: str) -> bytes:
-        try:
-            with tempfile.TemporaryDirectory(prefix="funcrnn-") as folder:
-                code, library = pathlib.Path(folder, "loop.c"), pathlib.Path(folder, "loop.so")
-                code.write_text(source, "ascii")
-                _run((*self.command, "-shared", "-fPIC", str(code), "-o", str(library), "-lm"))
-                if not library.is_file():
-                    raise CompilerError(f"the C compiler {self.command[0]!r} wrote no library")
-                return library.read_bytes()
-        except OSError as error:
-            raise CompilerError(f"the C compiler has nowhere to work: {error}") from None
+        return cache.cached("c", (source, self.command, self.macros), lambda: _build(self.command, source, _PATIENCE))
 
 
 def find() -> Compiler:
-    """`CC`, else `cc`, else the one in the `ziglang` package."""
-    found = _probe(os.environ.get("CC", ""), os.environ.get("PATH", ""))
+    """Raises `CompilerError`, which says what is wrong with each compiler, if none works."""
+    found = _first_that_works(os.environ.get("CC", ""), os.environ.get("PATH", ""))
     if isinstance(found, str):
         raise CompilerError(found)
     return found
 
 
+def zig_command(target: str | None = None) -> list[str]:
+    """The compiler of the `ziglang` package. With a target named, it uses its own headers and no tool of the system."""
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise CompilerError("the ziglang package is not installed; `pip install ziglang` brings a C compiler")
+    # `python -m ziglang` only starts this program, so Python's own start is saved where it is in its usual place.
+    program = pathlib.Path(package.origin).with_name("zig.exe" if sys.platform == "win32" else "zig")
+    if not program.is_file():
+        return [sys.executable, "-m", "ziglang", "cc"]
+    target = target or _zig_target()
+    # Zig would spend 3 s on its support library, which only Windows needs.
+    support = [] if "windows" in target else ["-rtlib=none"]
+    return [str(program), "cc", f"--target={target}", *_ZIG_FLAGS, *support]
+
+
+def _zig_target() -> str:
+    library, version = platform.libc_ver() if sys.platform == "linux" else ("", "")
+    if library == "glibc":  # 2.27 brought faster maths, and nothing later is of use
+        return f"native-linux-gnu.2.{min(int(version.split('.')[1]), 27)}"
+    return {"darwin": "native-macos", "win32": "native-windows-gnu"}.get(sys.platform, "native")
+
+
 @functools.cache
-def _probe(named: str, path: str) -> Compiler | str:
-    try:
-        words = shlex.split(named) or ["cc"]
-    except ValueError as error:
-        return f"CC={named!r} is not a command: {error}"
-    if not named and not shutil.which("cc", path=path):
-        if not importlib.util.find_spec("ziglang"):
-            return 'there is no C compiler; install one, or `pip install "funcrnn[compiler]"`'
-        words = [sys.executable, "-m", "ziglang", "cc"]
-    # The user's flags come last, so that they win.
-    first = next((i for i, word in enumerate(words) if word.startswith("-") and named), len(words))
-    reason = ""
-    for native in _NATIVE:
-        command = (*words[:first], *_FLAGS, *native, *words[first:])
+def _first_that_works(named: str, path: str) -> Compiler | str:
+    reasons: list[str] = []
+    for candidate in _candidates(named, path):
         try:
-            macros = "\n".join(sorted(_run((*command, "-dM", "-E", "-x", "c", os.devnull)).splitlines()))
+            compiler = candidate()
+            _try_out(compiler, path)
         except CompilerError as error:
-            reason = str(error)
+            reasons.append(str(error))
+            continue
+        if named and reasons:
+            warnings.warn(f"funcrnn uses {compiler.command[0]} in place of CC: {reasons[0]}", stacklevel=1)
+        return compiler
+    return "; and ".join(reasons)
+
+
+def _candidates(named: str, path: str) -> Iterator[Callable[[], Compiler]]:
+    if named:
+        yield lambda: _named(named)
+    if _has_cc(path):
+        yield lambda: _described(["cc"], [])
+    yield lambda: _described(zig_command(), [])
+
+
+def _has_cc(path: str) -> bool:
+    found = shutil.which("cc", path=path)
+    if sys.platform == "darwin" and found == "/usr/bin/cc":
+        # Without the developer tools, this one opens a window that offers to install them.
+        return subprocess.run(["/usr/bin/xcode-select", "--print-path"], capture_output=True).returncode == 0
+    return found is not None
+
+
+def _named(command: str) -> Compiler:
+    try:
+        # A backslash is part of a path on Windows, and no escape.
+        words = shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command) or ["cc"]
+    except ValueError as error:
+        raise CompilerError(f"CC={command!r} is not a command: {error}") from None
+    first_flag = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
+    return _described(words[:first_flag], words[first_flag:])
+
+
+def _described(program: list[str], flags: list[str]) -> Compiler:
+    """Finds the flag that asks for this processor's instructions. The user's flags come last, so that they win."""
+    failures = []
+    for native in _NATIVE:
+        command = (*program, *_FLAGS, *native, *flags)
+        try:
+            macros = _macros(command)
+        except CompilerError as error:
+            failures.append(error)
             continue
         if any(f"#define __{name}__ 1" in macros for name in _INEXACT):
-            return "CC turns on -ffast-math or a part of it, which changes results; leave that flag out"
-        return Compiler(command, macros) if "#define __GNUC__ " in macros else f"{words[0]!r} is neither GCC nor Clang"
-    return reason
+            raise CompilerError("CC turns on -ffast-math or a part of it, which changes results; leave that flag out")
+        if "#define __GNUC__ " not in macros:
+            raise CompilerError(f"{program[0]!r} is neither GCC nor Clang")
+        return Compiler(command, macros)
+    raise failures[-1]
 
 
-def _run(command: tuple[str, ...]) -> str:
+def _macros(command: tuple[str, ...]) -> str:
+    with _workplace() as folder:
+        (empty := pathlib.Path(folder, "empty.c")).touch()
+        printed = _run((*command, "-dM", "-E", str(empty)), folder, _PATIENCE)
+    return "\n".join(sorted(printed.splitlines()))
+
+
+def _try_out(compiler: Compiler, path: str) -> None:
+    """Raises `CompilerError` unless it builds a library that loads. `path` is where it finds its linker."""
+    key = _TRIAL, compiler.command, compiler.macros, path, shutil.which(compiler.command[0], path=path)
+    content = cache.cached("trials", key, lambda: _build(compiler.command, _TRIAL, _PATIENCE_AT_FIRST))
+    Library(content).function("funcrnn_trial")
+
+
+def _build(command: tuple[str, ...], source: str, patience: int) -> bytes:
+    with _workplace() as folder:
+        code, library = pathlib.Path(folder, "loop.c"), pathlib.Path(folder, "loop.so")
+        code.write_text(source, "ascii")
+        _run((*command, "-shared", "-fPIC", str(code), "-o", str(library), "-lm"), folder, patience)
+        if not library.is_file():
+            raise CompilerError(f"the C compiler {command[0]!r} wrote no library")
+        return library.read_bytes()
+
+
+@contextlib.contextmanager
+def _workplace() -> Iterator[str]:
+    try:
+        # On Windows, a virus scanner may still have the library open.
+        with tempfile.TemporaryDirectory(prefix="funcrnn-", ignore_cleanup_errors=True) as folder:
+            yield folder
+    except OSError as error:
+        raise CompilerError(f"the C compiler has nowhere to work: {error}") from None
+
+
+def _run(command: tuple[str, ...], folder: str, patience: int) -> str:
+    # Zig keeps every object that it compiles in its local cache, without limit, and its C runtime in the global one.
+    environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": folder}
+    if "ziglang" in " ".join(command):
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(cache.private_folder("zig")))
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=patience,
+            env=environment,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
     except subprocess.TimeoutExpired:
-        raise CompilerError(f"the C compiler {command[0]!r} took over {_PATIENCE} s") from None
+        raise CompilerError(f"the C compiler {command[0]!r} took over {patience} s") from None
     except OSError as error:
-        raise CompilerError(f"the C compiler {command[0]!r} does not start: {error.strerror}; set CC to one") from None
+        raise CompilerError(f"the C compiler {command[0]!r} does not start: {error.strerror}") from None
     if done.returncode:
         lines = done.stderr.splitlines()
         message = next((line for line in lines if "error" in line), " ".join(lines))[:_LONGEST_MESSAGE]

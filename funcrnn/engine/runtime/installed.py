@@ -23,11 +23,11 @@ _SYMBOLS = {
 @functools.cache
 def register(room: str) -> ctypes.CDLL | str:
     """The library of "cpu" or "cuda", with its FFI target registered; or the reason why there is none."""
-    path = os.environ.get(f"FUNCRNN_{room.upper()}_LIBRARY") or _library_path(room)
+    path = os.environ.get(f"FUNCRNN_{room.upper()}_LIBRARY") or _installed_file(room, f"libfuncrnn_{room}.so")
     if path is None:
-        return "the native library was not built: install a C++ compiler, then install funcrnn again"
+        return _why_not_built()
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(os.fspath(path))
         for target, stages in _SYMBOLS[room].items():
             handlers = {stage: jax.ffi.pycapsule(getattr(library, symbol)) for stage, symbol in stages.items()}
             jax.ffi.register_ffi_target(target, handlers, platform=_PLATFORMS[room])
@@ -36,11 +36,20 @@ def register(room: str) -> ctypes.CDLL | str:
     return library
 
 
-def _library_path(room: str) -> str | None:
+def _why_not_built() -> str:
+    """cmake/install.cmake leaves a record of each build that failed."""
+    record = _installed_file("cpu", "build_failure.txt")
+    if record is None:
+        return "the native library was not built; install funcrnn with pip, which builds it"
+    causes = "; ".join(record.read_text("utf-8", errors="replace").splitlines())
+    return f"the native library was not built when funcrnn was installed: {causes!r}. Mend that, and install it again"
+
+
+def _installed_file(room: str, name: str) -> pathlib.Path | None:
     # An editable install keeps the library apart from the sources, in another folder of one of the packages above it.
     parts = ["funcrnn", "engine", *_FOLDERS[room]]
     for depth in (2, 1):
         for folder in sys.modules[".".join(parts[:depth])].__path__:
-            if (path := pathlib.Path(folder, *parts[depth:], f"libfuncrnn_{room}.so")).is_file():
-                return str(path)
+            if (path := pathlib.Path(folder, *parts[depth:], name)).is_file():
+                return path
     return None

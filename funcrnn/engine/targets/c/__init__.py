@@ -7,9 +7,7 @@ them.
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import hashlib
 import operator
 from collections.abc import Collection, Sequence
 
@@ -17,7 +15,7 @@ import jax
 import numpy as np
 
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.runtime import compiler, installed
+from funcrnn.engine.runtime import compiler, installed, loader
 from funcrnn.engine.runtime.compiler import CompilerError
 from funcrnn.engine.runtime.cores import cores
 from funcrnn.engine.targets.c import source
@@ -55,14 +53,7 @@ class CompiledLoop:
     def build(self) -> None:
         """Raises `CompilerError` if the code does not compile, or does not load."""
         self.source = source.generate(self.tiling, self._machine)
-        library = self._compiler.library(self.source.text)
-        self._words = np.frombuffer(
-            hashlib.sha256(library).digest()[:16] + library + bytes(-len(library) % 8), np.int64
-        )
-        load = installed.register("cpu").funcrnn_load_generated  # pyright: ignore[reportAttributeAccessIssue]
-        load.restype, load.argtypes = ctypes.c_char_p, (ctypes.c_void_p, ctypes.c_size_t)
-        if error := load(self._words.ctypes.data, len(self._words)):
-            raise CompilerError(f"what the C compiler built does not load: {error.decode(errors='replace')!r}")
+        self._words = loader.Library(self._compiler.library(self.source.text)).words
 
     def __call__(self, operands: Sequence[jax.Array], steps: int, lengths: Sequence[int]) -> list[jax.Array]:
         """`lengths` has, for each result, the size that its buffer leaves open."""

@@ -3,6 +3,7 @@
 import errno
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,7 @@ from jax import lax
 
 import funcrnn as fr
 from funcrnn.engine import choose
-from funcrnn.engine.runtime import cache
+from funcrnn.engine.runtime import cache, compiler
 from tests.support import assert_close
 
 XS = np.linspace(0, 1, 100, dtype="float32")
@@ -73,7 +74,7 @@ def compiler_that(does, tmp_path):
         ("cc -ffast-math", "-ffast-math"),
     ],
 )
-def test_a_compiler_that_is_of_no_use(command, message, monkeypatch, warnings_of_a_right_run):
+def test_a_compiler_that_is_of_no_use(command, message, only_cc, monkeypatch, warnings_of_a_right_run):
     monkeypatch.setenv("CC", command)
     (warning,) = warnings_of_a_right_run()
     assert message in warning
@@ -91,10 +92,55 @@ def test_a_compiler_that_is_of_no_use(command, message, monkeypatch, warnings_of
         ("true", "wrote no library"),
     ],
 )
-def test_a_compiler_that_fails(does, message, tmp_path, folder, monkeypatch, warnings_of_a_right_run):
+def test_a_compiler_that_fails(does, message, only_cc, tmp_path, folder, monkeypatch, warnings_of_a_right_run):
     monkeypatch.setenv("CC", compiler_that(does, tmp_path))
     (warning,) = warnings_of_a_right_run()
     assert message in warning
+
+
+@pytest.fixture
+def machine_with_cc(tmp_path, monkeypatch):
+    """Puts a `cc` that runs this shell command ahead of the real one, which it knows as `$real`."""
+
+    def install(does):
+        (tmp_path / "cc").write_text(f"#!/bin/sh\nreal={shutil.which('cc')}\n{does}\n")
+        (tmp_path / "cc").chmod(0o700)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.delenv("CC", raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    "does",
+    [
+        "exit 1",
+        'case "$*" in *-shared*) exit 1;; esac; exec $real "$@"',
+        'exec $real "$@" -nostdinc',
+        'exec $real "$@" -Dcbrtf=a_function_that_no_library_has',
+        'exec $real "$@" -U__clang__ -U__GNUC__ -D__GNUC__=8',
+    ],
+    ids=["a stub", "no linker", "no headers", "its libraries do not load", "GCC 8"],
+)
+def test_ziglang_stands_in_for_a_cc_that_does_not_work(does, machine_with_cc):
+    machine_with_cc(does)
+    assert "ziglang" in compiler.find().command[0]
+
+
+def test_ziglang_s_code_is_right_and_fills_no_cache_of_its_own(machine_with_cc, folder, warnings_of_a_right_run):
+    machine_with_cc("exit 1")
+    compiler.find()
+    before = set(folder.glob("zig/o/*"))
+    assert not warnings_of_a_right_run()
+    assert len(list(folder.glob("c/*"))) == 2
+    assert set(folder.glob("zig/o/*")) == before
+
+
+def test_a_named_compiler_that_does_not_work_is_replaced_with_a_warning(monkeypatch, warnings_of_a_right_run):
+    monkeypatch.setenv("CC", "a-compiler-that-was-removed")
+    (warning,) = warnings_of_a_right_run()
+    assert "in place of CC" in warning and "a-compiler-that-was-removed" in warning
+    fr.scan(lambda h, x: (h + x, h), 0.0, XS, backend="compiled")
 
 
 def test_a_damaged_entry_is_built_again(folder, warnings_of_a_right_run):
@@ -129,6 +175,12 @@ def test_another_user_s_entry_is_not_run(folder, monkeypatch):
     assert cache.cached("c", "key", lambda: b"ours") == b"ours"
 
 
+def test_a_system_without_user_ids_has_a_cache(folder, monkeypatch):
+    monkeypatch.delattr(os, "getuid", raising=False)
+    cache.cached("c", "key", lambda: b"kept")
+    assert cache.cached("c", "key", lambda: b"built again") == b"kept"
+
+
 PROGRAM = """
 import os, pickle, sys
 import jax, jax.numpy as jnp, numpy as np
@@ -142,7 +194,7 @@ function = jax.jit(lambda w: fr.scan(lambda h, x: (jnp.arctan(h * w + x), h), 0.
 
 def numbers_printed_by(program, *arguments):
     command = sys.executable, "-W", "error", "-c", PROGRAM + program, *map(str, arguments)
-    done = subprocess.run(command, capture_output=True, text=True, cwd=pathlib.Path(__file__).parents[4], timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=pathlib.Path(__file__).parents[3], timeout=600)
     assert done.returncode == 0, done.stderr
     return [float(word) for word in done.stdout.split()]
 
