@@ -98,5 +98,5 @@ def weighted_nests(body: Iterable[ir.Instruction], weight: float = 1 / 64) -> It
         elif isinstance(part, ir.Repeat):
             count = 64 if part.count.terms else part.count.offset
             yield from weighted_nests(part.body, weight * min(count / part.per, part.most or count))
-        else:
+        elif isinstance(part, ir.Block):
             yield from weighted_nests(part.body, weight * (4 if isinstance(part, ir.While) else 1))

@@ -21,7 +21,8 @@ def fused(body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | Non
     barrier = 0
     for part in _largest_last(body):
         if not isinstance(part, ir.Nest):
-            done.append(dataclasses.replace(part, body=fused(part.body, vector_of)))
+            is_block = isinstance(part, ir.Block)
+            done.append(dataclasses.replace(part, body=fused(part.body, vector_of)) if is_block else part)
             barrier = len(done)
             continue
         (store,) = part.stores

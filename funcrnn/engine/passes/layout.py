@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -56,6 +55,7 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
     def __init__(self, tiling: Tiling, schedules: dict[ir.Nest, NestSchedule], lanes: int) -> None:
         super().__init__()
         self._innermost, outside = tiling.innermost, {*tiling.program.operands, *tiling.program.results}
+        outside.update(buffer for call in ir.calls_of(tiling.program.body) for buffer in call.buffers)
         for nest, schedule in schedules.items():
             for target in (store.target for store in nest.stores if store.target.buffer not in outside):
                 order = self[target.buffer].order
@@ -87,10 +87,7 @@ class Packing:
         self.own: list[ir.Nest] = []
 
     def applied_to(self, body: Sequence[ir.Instruction]) -> tuple[ir.Instruction, ...]:
-        return tuple(
-            part if isinstance(part, ir.Nest) else dataclasses.replace(part, body=ir.map_nests(part.body, self._nest))
-            for part in body
-        )
+        return tuple(ir.map_nests([part], self._nest)[0] if isinstance(part, ir.Block) else part for part in body)
 
     def _nest(self, nest: ir.Nest) -> ir.Nest:
         schedule = self._schedules[nest]

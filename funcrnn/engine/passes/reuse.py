@@ -13,7 +13,8 @@ def without_copies(program: ir.TensorProgram) -> ir.TensorProgram:
     """Where a temporary is made and then copied to another, makes it in that other one, if nothing is lost."""
     uses = collections.Counter(access.buffer for nest in ir.nests_of(program.body) for access in nest.accesses)
     flags = {part.flag for part in ir.walk(program.body) if isinstance(part, ir.While | ir.Branch)}
-    merger = _Merger({*program.operands, *program.results, *flags}, uses)
+    passed = {buffer for call in ir.calls_of(program.body) for buffer in call.buffers}
+    merger = _Merger({*program.operands, *program.results, *flags, *passed}, uses)
     body = merger.visit(program.body)
     return dataclasses.replace(program, body=ir.renamed(body, {old: merger.find(old) for old in merger.merged}))
 
@@ -29,7 +30,7 @@ class _Merger:
         return buffer
 
     def visit(self, body: Sequence[ir.Instruction]) -> tuple[ir.Instruction, ...]:
-        visited = [p if isinstance(p, ir.Nest) else dataclasses.replace(p, body=self.visit(p.body)) for p in body]
+        visited = [dataclasses.replace(p, body=self.visit(p.body)) if isinstance(p, ir.Block) else p for p in body]
         reads: dict[ir.Buffer, list[int]] = collections.defaultdict(list)
         writes: dict[ir.Buffer, list[int]] = collections.defaultdict(list)
         for place, part in enumerate(visited):

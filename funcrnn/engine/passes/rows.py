@@ -34,6 +34,10 @@ def directions_of(program: ir.TensorProgram) -> list[Direction]:
     """Every direction, with those that hold the most data first."""
     nests, outside = ir.nests_of(program.body), {*program.operands, *program.results}
     groups, mixed = _groups(nests, outside)
+    calls = ir.calls_of(program.body)
+    passed = {buffer for call in calls for buffer in call.buffers}
+    mixed.update((buffer, i) for buffer in passed for i in range(len(buffer.shape)))  # a routine takes them whole
+    has_effect = any(call.has_effect for call in calls)  # each task would repeat it
     nest_of = {axis: nest for nest in nests for axis in nest.axes}
     readers: dict[ir.Buffer, list[ir.Store]] = collections.defaultdict(list)
     writers: dict[ir.Buffer, list[tuple[ir.Nest, ir.Store]]] = collections.defaultdict(list)
@@ -51,11 +55,11 @@ def directions_of(program: ir.TensorProgram) -> list[Direction]:
         if axes:
             direction = Direction(axes[0].extent or 0, set(axes), dict(sorted(dimensions, key=lambda d: d[1])))
             once = len({nest_of[axis] for axis in axes}) == len(axes) and len(direction.dimensions) == len(dimensions)
-            direction.apart = once and mixed.isdisjoint(group)
+            direction.apart = once and mixed.isdisjoint(group) and not has_effect
             if direction.apart:
                 reducing = [s for a in axes for s in nest_of[a].stores if not _moves_along(s.target, a)]
                 summed = _only_added(direction, reducing, readers, writers)
-                direction.apart = summed is not None and flags.isdisjoint(summed)
+                direction.apart = summed is not None and flags.isdisjoint(summed) and passed.isdisjoint(summed)
                 direction.summed = summed or set()
             directions.append(direction)
     directions.sort(key=lambda direction: -sum(buffer.size for buffer in direction.dimensions))

@@ -88,6 +88,8 @@ class _TileCosts:
         outside, fixed = {*program.operands, *program.results}, fixed_operands(program)
         nests = list(cost.weighted_nests(program.body))
         self.innermost = self._layouts([nest for nest, _ in nests], outside, private)
+        for buffer in (buffer for call in ir.calls_of(program.body) for buffer in call.buffers):
+            self.innermost.pop(buffer, None)  # a routine takes it in row-major order
         self.lanes_are_rows = favoured is not None and favoured.apart and self.streams.isdisjoint(favoured.summed)
         number = {axis: i for i, direction in enumerate(directions) for axis in direction.axes}
         self._nests: collections.Counter[tuple[cost.NestShape, tuple[tuple[int, int], ...]]] = collections.Counter()

@@ -4,7 +4,7 @@ A program is a list of values in the order of their computation; each value is a
 names neither the number of rows B nor the number of steps T. Rows never see each other, except in the sums.
 
 All arithmetic is in `Program.dtype`. Arrays may be stored in narrower types, and are converted when read and rounded
-when written. A boolean is 0 or 1. `rows_oracle.py` states the meaning in NumPy.
+when written. A boolean is 0 or 1. `tests/engine/rows_oracle.py` states the meaning in NumPy.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.unfit import Unfit
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class StreamProgram:
     outputs: tuple[ir.Buffer, ...]
     constants: Mapping[ir.Buffer, np.ndarray]
     body: tuple[ir.Instruction, ...]
+
+    def __post_init__(self) -> None:
+        if calls := ir.calls_of(self.body):
+            raise Unfit(f"the step needs the routine `{calls[0].routine}`, which only funcrnn's own library has")
 
     @property
     def program(self) -> ir.TensorProgram:

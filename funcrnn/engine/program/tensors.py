@@ -1,8 +1,10 @@
 """The tensor program: a whole loop, as nests of loops over arrays of static shapes. The C generator sees nothing else.
 
 A `Nest` runs its stores at every point of its axes, as in `y[b, j] = add over k of h[b, k] * u[k, j]`. That one form
-gives maps, reductions, products, gathers and scatters. `Repeat`, `While` and `Branch` put nests in order.
-The number of steps, `STEPS`, is known only when the program runs. `tensors_oracle.py` states the meaning in NumPy.
+gives maps, reductions, products, gathers and scatters. A `Call` runs a native routine. `Repeat`, `While` and
+`Branch` put them in order. The number of steps, `STEPS`, is known only when the program runs.
+
+`tests/engine/tensors_oracle.py` states the meaning in NumPy.
 """
 
 from __future__ import annotations
@@ -162,6 +164,29 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
+class Call:
+    """Runs the native routine of this name (`runtime/native/routines.h`). If that fails, the loop ends with its error.
+
+    Attributes:
+        arguments, results: whole buffers in row-major order, of static shapes and not boolean. The routine only reads
+            an argument, and may read a result before it writes it.
+        settings: integers for the routine, such as sizes.
+        has_effect: whether it does more than write its results. It then runs exactly once, in its turn. Any other call
+            may be dropped, or repeated by several threads at once.
+    """
+
+    routine: str
+    arguments: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    settings: tuple[int | Index, ...] = ()
+    has_effect: bool = False
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (*self.arguments, *self.results)
+
+
+@dataclass(frozen=True, eq=False)
 class Repeat:
     """Runs the body once for each `per` of `count`, rounded up, but at most `most` times; last first if `reverse`."""
 
@@ -189,7 +214,8 @@ class Branch:
     body: tuple[Instruction, ...]
 
 
-Instruction = Nest | Repeat | While | Branch
+Block = Repeat | While | Branch
+Instruction = Nest | Call | Block
 
 
 @dataclass(frozen=True)
@@ -230,7 +256,7 @@ def walk(body: Iterable[Instruction]) -> Iterator[Instruction]:
     """Every instruction, with those inside others."""
     for instruction in body:
         yield instruction
-        if not isinstance(instruction, Nest):
+        if isinstance(instruction, Block):
             yield from walk(instruction.body)
 
 
@@ -238,15 +264,27 @@ def nests_of(body: Iterable[Instruction]) -> list[Nest]:
     return [instruction for instruction in walk(body) if isinstance(instruction, Nest)]
 
 
+def calls_of(body: Iterable[Instruction]) -> list[Call]:
+    return [instruction for instruction in walk(body) if isinstance(instruction, Call)]
+
+
 def written_by(body: Iterable[Instruction]) -> set[Buffer]:
-    return {store.target.buffer for nest in nests_of(body) for store in nest.stores}
+    written: set[Buffer] = set()
+    for part in walk(body):
+        if isinstance(part, Nest):
+            written.update(store.target.buffer for store in part.stores)
+        elif isinstance(part, Call):
+            written.update(part.results)
+    return written
 
 
 def map_nests(body: Sequence[Instruction], change: Callable[[Nest], Nest]) -> tuple[Instruction, ...]:
-    return tuple(
-        change(part) if isinstance(part, Nest) else dataclasses.replace(part, body=map_nests(part.body, change))
-        for part in body
-    )
+    def changed(part: Instruction) -> Instruction:
+        if isinstance(part, Block):
+            return dataclasses.replace(part, body=map_nests(part.body, change))
+        return change(part) if isinstance(part, Nest) else part
+
+    return tuple(map(changed, body))
 
 
 def rewritten(store: Store, axes: dict[Axis, Index], relocate: Callable[[Load, Load], Load] | None = None) -> Store:

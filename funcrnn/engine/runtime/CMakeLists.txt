@@ -8,7 +8,7 @@ if(FUNCRNN_SANITIZE)
 endif()
 
 set(sources
-  library loader
+  library loader routines task
   ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})

@@ -7,6 +7,7 @@
 
 #include "loader.h"
 #include "memory.h"
+#include "task.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,13 +16,28 @@ namespace ffi = xla::ffi;
 namespace funcrnn {
 namespace {
 
-using Task = void (*)(void* const* buffers, char* scratch, ptrdiff_t steps, ptrdiff_t task, int is_first);
+using TaskFunction = void (*)(void* const* buffers, char* scratch, ptrdiff_t steps, ptrdiff_t task, int is_first,
+                              Services* services);
+
+// Each name is followed by a space.
+std::vector<Routine> routines_in(ffi::Span<const uint8_t> text) {
+  std::vector<Routine> routines;
+  std::string name;
+  for (const uint8_t letter : text) {
+    if (letter != ' ') {
+      name += letter;
+    } else if (!name.empty()) {
+      routines.push_back(routine_named(std::exchange(name, "")));
+    }
+  }
+  return routines;
+}
 
 ffi::Error handle(ffi::ThreadPool threads, ffi::Span<const int64_t> library, int64_t steps, int64_t tasks,
-                  int64_t workers, int64_t scratch_bytes, ffi::RemainingArgs arguments,
-                  ffi::RemainingRets results) try {
+                  int64_t workers, int64_t scratch_bytes, ffi::Span<const uint8_t> routines,
+                  ffi::RemainingArgs arguments, ffi::RemainingRets results) try {
   const std::shared_ptr<const Library> loaded = load_library(library.begin(), library.size());
-  const Task run = reinterpret_cast<Task>(loaded->function("funcrnn_task"));
+  const auto run = reinterpret_cast<TaskFunction>(loaded->function("funcrnn_task"));
   std::vector<void*> buffers;
   for (size_t i = 0; i < arguments.size(); ++i) buffers.push_back(arguments.get<ffi::AnyBuffer>(i)->untyped_data());
   for (size_t i = 0; i < results.size(); ++i) {
@@ -37,14 +53,19 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::Span<const int64_t> library, int
   std::vector<Worker> team;
   for (int64_t i = 0; i < workers; ++i, arena.fence()) team.push_back({arena.take(scratch_bytes), true});
   Pool pool = {threads.num_threads(), [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-  parallel_for(pool, workers, tasks, [&](Size task, Size worker) {
-    run(buffers.data(), team[worker].scratch, steps, task, std::exchange(team[worker].is_first, false));
+  Run shared;
+  shared.routines = routines_in(routines);
+  parallel_for(pool, workers, tasks, [&](Size number, Size worker) {
+    if (shared.has_failed) return;
+    Task task(shared);
+    run(buffers.data(), team[worker].scratch, steps, number, std::exchange(team[worker].is_first, false), &task);
   });
+  if (shared.has_failed) std::rethrow_exception(shared.failure);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "funcrnn's compiled loop has run out of memory");
-} catch (const std::runtime_error& error) {
-  return ffi::Error::Internal(std::string("funcrnn's compiled loop does not load: ") + error.what());
+} catch (const std::exception& error) {
+  return ffi::Error::Internal(std::string("funcrnn's compiled loop failed: ") + error.what());
 }
 
 }  // namespace
@@ -59,5 +80,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_generated_loop, funcrnn::handle,
                                   .Attr<int64_t>("tasks")
                                   .Attr<int64_t>("workers")
                                   .Attr<int64_t>("scratch_bytes")
+                                  .Attr<ffi::Span<const uint8_t>>("routines")
                                   .RemainingArgs()
                                   .RemainingRets());

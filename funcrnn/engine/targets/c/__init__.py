@@ -65,9 +65,11 @@ class CompiledLoop:
         ]
         workers = min(self._machine.threads, tiling.tasks, 1 + int(tiling.cycles * steps / _CYCLES_PER_THREAD))
         sizes = {"steps": steps, "tasks": tiling.tasks, "workers": workers, "scratch_bytes": self.source.scratch_bytes}
-        results = jax.ffi.ffi_call(installed.GENERATED, types, vmap_method="sequential")(
+        has_effect = any(call.has_effect for call in ir.calls_of(program.body))
+        results = jax.ffi.ffi_call(installed.GENERATED, types, vmap_method="sequential", has_side_effect=has_effect)(
             *(array.transpose(layouts[b].order) for array, b in zip(operands, program.operands, strict=True)),
             library=self._words,
+            routines=np.frombuffer("".join(f"{name} " for name in self.source.routines).encode() or b" ", np.uint8),
             **{name: np.int64(size) for name, size in sizes.items()},
         )
         arrays = (

@@ -24,7 +24,7 @@ class Scope:
     depth: int
     header: str = ""
     arguments: tuple[Any, ...] = ()
-    statements: list[Value | Write | Scope] = dataclasses.field(default_factory=list)
+    statements: list[Value | Write | Action | Scope] = dataclasses.field(default_factory=list)
     is_open: bool = True
 
     def nested(self) -> list[Scope]:
@@ -78,6 +78,14 @@ class Write:
     @property
     def arguments(self) -> tuple[Place, Value]:
         return self.place, self.value
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Action:
+    """A C statement that is always kept. Its arguments may also be buffers, which it reads or writes whole."""
+
+    template: str
+    arguments: tuple[Any, ...]
 
 
 def terms_in(index: ir.Index) -> list[Any]:
@@ -137,6 +145,9 @@ class Code:
     def write(self, place: Place, value: Value) -> None:
         self.scope.statements.append(Write(place, value))
 
+    def act(self, template: str, *arguments: Any) -> None:
+        self.scope.statements.append(Action(template, arguments))
+
     @contextlib.contextmanager
     def block(self, header: str, *arguments: Any, counter: ir.Axis | None = None) -> Iterator[None]:
         outer = self.scope
@@ -160,6 +171,8 @@ def live_statements(root: Scope, results: Sequence[Value], outputs: Sequence[ir.
         yield parent.get(statement, root)
         for argument in statement.arguments:
             yield from values_in(argument)
-            yield from writes.pop(argument.buffer, ()) if isinstance(argument, Place) else ()
+            if isinstance(argument, Place | ir.Buffer):
+                yield from writes.pop(argument.buffer if isinstance(argument, Place) else argument, ())
 
-    return reachable([*results, *(write for buffer in outputs for write in writes.pop(buffer, ()))], needs)
+    actions = [statement for statement in parent if isinstance(statement, Action)]
+    return reachable([*results, *actions, *(write for buffer in outputs for write in writes.pop(buffer, ()))], needs)

@@ -57,6 +57,11 @@ class NestWriter:
                 self._each_output(store, reduction, functools.partial(self._fold, store, reduction), by_vector=True)
         self.memory.changing = set()
 
+    def index(self, index: ir.Index) -> ir.Index:
+        """An index that stands outside any nest, with the expressions among its terms evaluated."""
+        self.ops.code.floor = self.ops.code.scope
+        return self._index(index, Point(dict(self.counters), 1), {})
+
     # Loops
 
     def _width(self, axis: ir.Axis) -> int:

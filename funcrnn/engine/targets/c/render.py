@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.targets.c.code import Code, Place, Scope, Value, Write, live_statements
+from funcrnn.engine.targets.c.code import Action, Code, Place, Scope, Value, Write, live_statements
 from funcrnn.engine.targets.c.memory import MOST_SHUFFLED
 from funcrnn.engine.targets.c.vectors import VectorTypes
 
@@ -43,14 +43,25 @@ class Renderer:
         self._counts: collections.Counter[str] = collections.Counter()
         reads: dict[ir.Buffer, list[Place]] = collections.defaultdict(list)
         writes: dict[ir.Buffer, list[tuple[int, Place]]] = collections.defaultdict(list)
+        passed: dict[ir.Buffer, None] = {}
         for scope in sorted(code.root.nested(), key=lambda scope: scope.depth):
             for statement in self._statements(scope):
                 if isinstance(statement, Write):
                     writes[statement.place.buffer].append((scope.depth, statement.place))
+                elif isinstance(statement, Action):
+                    passed.update((part, None) for part in statement.arguments if isinstance(part, ir.Buffer))
                 elif statement.arguments and isinstance(place := statement.arguments[0], Place):
                     reads[place.buffer].append(place)
-        temporaries = [buffer for buffer in {**writes, **reads} if buffer not in names]
-        self.in_memory = [b for b in temporaries if b in never_variables or not self._promote(b, reads[b], writes[b])]
+        self.in_memory = [
+            buffer
+            for buffer in {**writes, **reads, **passed}
+            if buffer not in names
+            and (
+                buffer in never_variables
+                or buffer in passed
+                or not self._promote(buffer, reads[buffer], writes[buffer])
+            )
+        ]
 
     def _statements(self, scope: Scope) -> list[Any]:
         return [statement for statement in scope.statements if statement in self._live]
@@ -98,6 +109,8 @@ class Renderer:
                 self._runs_once = once
             elif isinstance(statement, Write):
                 lines.append(margin + self._write(statement.place, statement.value))
+            elif isinstance(statement, Action):
+                lines.append(margin + statement.template.format(*map(self.text, statement.arguments)))
             else:
                 if isinstance(place, Place):
                     text = self._read(place, statement)
@@ -124,6 +137,8 @@ class Renderer:
     def text(self, argument: Any, lane: int = 0) -> str:
         if isinstance(argument, Value):
             return self._names.get(argument, argument.template)
+        if isinstance(argument, ir.Buffer):
+            return self.name(argument, "t")
         return self._index(argument, lambda value: self._types.lane(self.text(value), 0 if value.uniform else lane))
 
     def _index(self, index: ir.Index, scalar: Callable[[Value], str]) -> str:

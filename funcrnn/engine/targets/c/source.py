@@ -30,6 +30,9 @@ _LONGEST_SCALAR_STEP, _MOST_VECTORS_ONCE = 250, 24
 # The C compiler's time grows faster than the code's length, so the longest nests keep their loops.
 _LONGEST_PROGRAM, _LONGEST_NESTS, _LONGEST_REPEAT = 6000, (160, 64, 24, 8, 0), 600
 _IS_FIRST = ir.Axis()
+_SERVICES = """typedef struct Services {
+  int (*call)(struct Services *, int64_t routine, void *const *buffers, const int64_t *settings);
+} Services;"""
 
 
 class Machine(NamedTuple):
@@ -40,11 +43,15 @@ class Machine(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TaskSource:
-    """Defines `funcrnn_task(buffers, scratch, steps, task, is_first)`; `is_first` says that the scratch is new."""
+    """Defines `funcrnn_task(buffers, scratch, steps, task, is_first, services)`.
+
+    `is_first` says that the scratch is new. The code calls each of `routines` by its place in that list.
+    """
 
     text: str
     scratch_bytes: int
     layouts: Layouts
+    routines: tuple[str, ...]
 
 
 def _widest_float(program: ir.TensorProgram) -> int:
@@ -120,12 +127,13 @@ def generate(tiling: Tiling, machine: Machine) -> TaskSource:
 
 def _length(body: Sequence[ir.Instruction], lengths: dict[ir.Nest, int], limit: int) -> int:
     """Of the code, if nests of up to `limit` instructions are written out."""
-    return sum(
-        min(lengths[part], max(limit, 32))
-        if isinstance(part, ir.Nest)
-        else _length(part.body, lengths, limit) * (_written_out(part, lengths, limit) or 1)
-        for part in body
-    )
+    total = 0
+    for part in body:
+        if isinstance(part, ir.Nest):
+            total += min(lengths[part], max(limit, 32))
+        elif isinstance(part, ir.Block):
+            total += _length(part.body, lengths, limit) * (_written_out(part, lengths, limit) or 1)
+    return total
 
 
 def _written_out(part: ir.Instruction, lengths: dict[ir.Nest, int], limit: int) -> int | None:
@@ -149,6 +157,7 @@ class BodyWriter:
         self._code = ops.code
         self._nests = NestWriter(ops, layouts, set(self._outside))
         self._clock = 0
+        self._routines: dict[str, int] = {}
         self._lives: dict[ir.Buffer, tuple[float, float]] = {}
         self._blocks: list[tuple[int, int]] = []
 
@@ -158,12 +167,24 @@ class BodyWriter:
             if isinstance(part, ir.Nest):
                 self._nests.write(part, self._schedules[part])
                 self._use([*(access.buffer for access in part.accesses), *self._nests.staged])
+            elif isinstance(part, ir.Call):
+                self._write_call(part)
             elif isinstance(part, ir.Repeat) and (count := _written_out(part, self._lengths, self._limit)):
                 for turn in reversed(range(count)) if part.reverse else range(count):
                     self._nests.counters[part.counter] = ir.Index(turn)
                     self._write(part.body)
             else:
                 self._write_block(part)
+
+    def _write_call(self, call: ir.Call) -> None:
+        number = self._routines.setdefault(call.routine, len(self._routines))
+        settings = [self._nests.index(ir.Index(s) if isinstance(s, int) else s) for s in call.settings]
+        pointers = "".join(f"(void *){{{i}}}, " for i in range(len(call.buffers)))
+        integers = "".join(f"{{{len(call.buffers) + i}}}, " for i in range(len(settings)))
+        arrays = f"(void *[]){{{{{pointers}0}}}}, (int64_t[]){{{{{integers}0}}}}"  # C has no empty array
+        self._code.act(f"if (services->call(services, {number}, {arrays})) return;", *call.buffers, *settings)
+        self._nests.memory.forget(call.results)
+        self._use(call.buffers)
 
     def _use(self, buffers: Sequence[ir.Buffer]) -> None:
         """What is filled in a loop and read after it must outlast every turn, so it lives from the loop's start."""
@@ -236,20 +257,21 @@ class _TaskWriter(BodyWriter):
             + f"{types.scalar(ir.UINT8 if buffer.dtype == ir.BOOL else buffer.dtype)} *restrict {names[buffer]}"
             for buffer in self._outside
         ]
-        rest = "ptrdiff_t steps, ptrdiff_t task, int is_first"
+        rest = "ptrdiff_t steps, ptrdiff_t task, int is_first, Services *services"
         passed = "".join(f"buffers[{i}], " for i in range(len(pointers)))
         text = [
             *(f"#include <{header}.h>" for header in ("math", "stddef", "stdint")),
+            _SERVICES,
             *types.definitions.values(),
             f"static __attribute__((noinline)) void run({', '.join([*pointers, 'char *restrict scratch', rest])}) {{",
             *head,
             *lines,
             "}",
             f"void funcrnn_task(void *const *buffers, char *scratch, {rest}) {{",
-            f"  run({passed}scratch, steps, task, is_first);",
+            f"  run({passed}scratch, steps, task, is_first, services);",
             "}\n",
         ]
-        return TaskSource("\n".join(text), total, self._layouts)
+        return TaskSource("\n".join(text), total, self._layouts, tuple(self._routines))
 
     def _lookahead(self, body: Sequence[ir.Instruction]) -> dict[ir.Axis, int]:
         steps = min(math.ceil(_MEMORY_LATENCY * self._tiling.tasks / max(self._tiling.cycles, 1)), _FURTHEST_AHEAD)

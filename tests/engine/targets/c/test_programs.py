@@ -11,8 +11,8 @@ from jax import lax
 import funcrnn as fr
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program import tensors_oracle
 from funcrnn.engine.targets import c
+from tests.engine import tensors_oracle
 from tests.engine.targets.c.steps import in_xla
 from tests.support import assert_close
 

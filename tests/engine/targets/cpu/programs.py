@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.program import rows_oracle
 from funcrnn.engine.targets import cpu
 from funcrnn.engine.targets.cpu.tuning import Tuning
+from tests.engine import rows_oracle
 from tests.support import assert_close
 
 FLOAT32, FLOAT64, BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)

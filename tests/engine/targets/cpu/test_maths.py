@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.program import rows_oracle
 from funcrnn.engine.targets import cpu
 from funcrnn.engine.targets.cpu import library
 from funcrnn.engine.targets.cpu.translate import Translation
+from tests.engine import rows_oracle
 from tests.engine.targets.cpu.programs import BOOL, FLOAT32, FLOAT64, NARROW, compiled
 
 pytestmark = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from funcrnn.engine.program import rows as ir
-from funcrnn.engine.program import rows_oracle
 from funcrnn.engine.targets.cuda.device import H100
 from funcrnn.engine.targets.cuda.lanes import Lanes
 from funcrnn.engine.targets.cuda.layout import RING_TURNS, KernelLayout, Team
+from tests.engine import rows_oracle
 from tests.engine.targets.cuda import programs
 from tests.engine.targets.cuda.emulator import emulate
 from tests.engine.targets.cuda.programs import BFLOAT16, Builder, matrices_of

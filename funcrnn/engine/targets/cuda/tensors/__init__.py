@@ -42,6 +42,8 @@ class GeneralKernel:
     def __init__(self, program: ir.TensorProgram, device: Device) -> None:
         if (arrays := len(program.operands) + len(program.results)) > _MOST_ARRAYS:
             raise Unfit(f"a kernel takes at most {_MOST_ARRAYS} arrays, and this loop has {arrays}: stack some")
+        if calls := ir.calls_of(program.body):
+            raise Unfit(f"the step needs the routine `{calls[0].routine}`, which runs only on a CPU")
         self.device, self.tasks = device, tasks_of(program, device)
         self.source = kernel_source(self.tasks, device)
 

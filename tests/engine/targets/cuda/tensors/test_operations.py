@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program import tensors_oracle
 from funcrnn.engine.targets.cuda import tensors
+from tests.engine import tensors_oracle
 from tests.engine.targets.cuda.tensors.harness import general_kernels
 
 pytestmark = pytest.mark.usefixtures("machine", "compiler", "float64")

@@ -25,6 +25,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "round_bfloat16": lambda a: a.astype(jnp.bfloat16),
     "round_float16": lambda a: a.astype(np.float16),
 }
+ROUTINES: dict[str, Callable[..., None]] = {}
+"""What a native routine means, as a function of its settings and then its arrays. It writes its results in place."""
 
 
 @np.errstate(all="ignore")
@@ -34,6 +36,9 @@ def run(body: Sequence[ir.Instruction], arrays: dict[ir.Buffer, np.ndarray], val
         match instruction:
             case ir.Nest():
                 _run_nest(instruction, arrays, values)
+            case ir.Call():
+                settings = [s if isinstance(s, int) else int(_index(s, arrays, values)) for s in instruction.settings]
+                ROUTINES[instruction.routine](settings, *(_array_of(b, arrays) for b in instruction.buffers))
             case ir.Repeat():
                 count = -(-_index(instruction.count, arrays, values) // instruction.per)
                 turns = range(min(count, instruction.most or count))
@@ -46,11 +51,17 @@ def run(body: Sequence[ir.Instruction], arrays: dict[ir.Buffer, np.ndarray], val
                 run(instruction.body if arrays[instruction.flag] else (), arrays, values)
 
 
+def _array_of(buffer: ir.Buffer, arrays: dict[ir.Buffer, np.ndarray]) -> np.ndarray:
+    if buffer not in arrays:
+        arrays[buffer] = np.zeros(buffer.shape, buffer.dtype)
+    return arrays[buffer]
+
+
 def _run_nest(nest: ir.Nest, arrays: dict[ir.Buffer, np.ndarray], values: dict[ir.Axis, Any]) -> None:
     shape = tuple(axis.extent or 0 for axis in nest.axes)
     for store in nest.stores:
         buffer = store.target.buffer
-        target = arrays[buffer] if buffer in arrays else arrays.setdefault(buffer, np.zeros(buffer.shape, buffer.dtype))
+        target = _array_of(buffer, arrays)
         for point in np.ndindex(*shape) if store.scatters else [np.indices(shape, sparse=True)]:
             here = {**values, **dict(zip(nest.axes, point, strict=True))}
             size = () if store.scatters else shape
