@@ -10,7 +10,7 @@ import pytest
 import funcrnn as fr
 from funcrnn.testing import check_gradients
 from tests.cells.catalog import FAMILY, VARIANTS, each, example
-from tests.support import assert_close, weighted_sum
+from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients, weighted_sum
 
 CELLS = FAMILY + VARIANTS
 KEY = jax.random.key(0)
@@ -155,3 +155,22 @@ def test_an_lru_starts_on_its_ring_and_normalised():
     radius, phase = np.exp(-np.exp(params["nu"])), np.exp(params["theta"])
     assert 0.4 <= radius.min() < 0.45 and 0.85 < radius.max() <= 0.9 and 0.25 < phase.max() <= 0.3
     assert_close(np.exp(params["gamma"]), np.sqrt(1 - radius**2))
+
+
+@pytest.mark.optimised
+def test_a_sample_keeps_its_values_and_gradients_under_the_optimisations_that_users_have():
+    cells = [
+        fr.lstm(4, layer_norm=True),
+        fr.slstm(4),
+        fr.lru(4, parallel=True),
+        fr.mamba(4, state_size=2, parallel=True),
+    ]
+    mask, resets = np.arange(6) < np.array([[6], [3]]), np.arange(6) == np.array([[4], [1]])
+    xs = np.where(mask[..., None], normal(0, 2, 6, 3), np.nan)
+    for cell in cells:
+        params, looped = (
+            random_params(cell, xs),
+            dataclasses.replace(cell, parallel=False) if "parallel" in vars(cell) else cell,
+        )
+        expected = value_and_gradients(looped, params, xs, mask=mask, resets=resets, **ORACLE)
+        assert_close(value_and_gradients(cell, params, xs, mask=mask, resets=resets), expected, 5e-5)

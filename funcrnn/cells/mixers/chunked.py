@@ -2,6 +2,9 @@
 
 Every exponent is a plain sum of log decays, which are at most 0. None is a difference of two running sums: that
 overflows under strong decay, loses the small terms beside a large one, and has no value at a cut, where one is −∞.
+
+A state can overflow although every input is finite, and 0 · ∞ is NaN. So where a decay is 0, as at a cut, the value
+is left out and not multiplied, or an overflow in one episode would reach the next.
 """
 
 from __future__ import annotations
@@ -36,14 +39,18 @@ def linear_attention(
         v, w = jnp.split(_unit_lower_inverse(beta * _scores(k, k, g)) @ sides, [v.shape[-1]], -1)
 
     def carry_on(S: Array, chunk: Any) -> tuple[Array, Any]:
-        k, v, w, until_end, decay = chunk
-        u = v if w is None else v - w @ S
-        added = k.mT @ (u * until_end) if one_decay else (k * until_end).mT @ u
-        return decay.mT * S + added, (S, u)
+        k, v, w, until_end, sees_start, decay = chunk
+        u = v if w is None else v - jnp.where(sees_start, w @ S, 0)
+        added = k.mT @ _decayed(until_end, u) if one_decay else (k * until_end).mT @ u
+        return _decayed(decay.mT, S) + added, (S, u)
 
-    S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, since_start[..., -1:, :]))
-    from_before = (q @ starts) * since_start if one_decay else (q * since_start) @ starts
-    return _from_chunks(jnp.moveaxis(from_before + _scores(q, k, g) @ u, -2, 2), length), S
+    sees_start = (since_start != 0).any(-1, keepdims=True)
+    S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, sees_start, since_start[..., -1:, :]))
+    read = jnp.where(sees_start, (q if one_decay else q * since_start) @ starts, 0)
+    from_before = since_start * read if one_decay else read
+    # Only the delta rule's u depends on the state, and so may have overflowed.
+    from_within = _scores(q, k, g) @ u if beta is None else _weighted_sums(_scores(q, k, g), u)
+    return _from_chunks(jnp.moveaxis(from_before + from_within, -2, 2), length), S
 
 
 def diagonal(
@@ -55,16 +62,27 @@ def diagonal(
     """
 
     def compose(earlier: Any, later: Any) -> Any:
-        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+        return later[0] * earlier[0], _decayed(later[0], earlier[1]) + later[1]
 
     def carry_on(h: Array, chunk: PyTree) -> tuple[Array, Array]:
         g, b = coefficients(chunk)
         a, b = lax.associative_scan(compose, (jnp.exp(g), b), axis=1)
-        hs = a * h[:, None] + b
+        hs = _decayed(a, h[:, None]) + b
         return hs[:, -1], read(hs, chunk)
 
     h, ys = lax.scan(jax.checkpoint(carry_on, prevent_cse=False), h, jax.tree.map(_in_chunks, inputs))
     return _from_chunks(ys, jax.tree.leaves(inputs)[0].shape[1]), h
+
+
+def _decayed(decay: Array, value: Array) -> Array:
+    return decay * jnp.where(decay == 0, 0, value)
+
+
+def _weighted_sums(weights: Array, values: Array) -> Array:
+    """`weights @ values`, where a value that is not finite spoils only the sums that give it a weight."""
+    finite = jnp.isfinite(values).all(-1, keepdims=True)
+    spoiled = ((weights != 0) & ~finite.mT).any(-1, keepdims=True)
+    return jnp.where(spoiled, jnp.nan, weights @ jnp.where(finite, values, 0))
 
 
 def _scores(q: Array, k: Array, g: Array) -> Array:
@@ -72,7 +90,7 @@ def _scores(q: Array, k: Array, g: Array) -> Array:
     size = g.shape[-2]
     if g.shape[-1] == 1:
         between = jnp.cumsum(jnp.tril(jnp.broadcast_to(g, (*g.shape[:-1], size)), -1), -2)
-        return jnp.tril((q @ k.mT) * jnp.exp(between))
+        return jnp.tril(_decayed(jnp.exp(between), q @ k.mT))
     # With a decay for each key, a block is a product only if its decays are split at a step that lies between its
     # keys and its queries. So the triangle is built by doubling: two small ones, and the square under the first.
     blocks, half = (q * k).sum(-1)[..., None, None], 1

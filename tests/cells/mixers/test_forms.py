@@ -81,6 +81,41 @@ def test_nan_goes_neither_back_in_time_nor_across_a_reset():
     assert np.isfinite(last.memory).all()
 
 
+@pytest.mark.parametrize("layer", [MAMBA, MAMBA2, DELTA, GLA, MLSTM, RG_LRU], ids=lambda layer: layer.kind)
+def test_an_overflow_of_finite_inputs_stays_in_its_episode(layer):
+    """The rows' second episodes start inside a chunk, at a chunk's start, and two chunks later."""
+    B, T, starts = 3, 12, np.array([[3], [4], [10]])
+    first = np.arange(T) < starts
+    stage = {}
+    xs = normal(0, B, T, 3)
+    params, _, state = example(layer)
+
+    def recur(*inputs, **constants):
+        stage.update(inputs=inputs, constants=constants)
+        return jax.vmap(lambda *step: layer.rule(memory, *step, **constants)[0], 1, 1)(*inputs)
+
+    memory = getattr(state, "memory", state)
+    jax.eval_shape(lambda: layer.mix(params, xs, lambda u: u, recur))
+    # Decays and rates stay as they are; the other inputs, in the first episode, are as large as can be.
+    large = {"mamba": (1, 2, 3), "gated_delta_net": (2,), "rg_lru": (1,)}.get(layer.kind, (0, 1, 2))
+    inputs = []
+    for position, like in enumerate(stage["inputs"]):
+        values = np.random.default_rng(position).uniform(0.5, 1, like.shape).astype("f")
+        is_decay = position == {"mamba": None, "rg_lru": 0, "mlstm": 4}.get(layer.kind, 3)
+        scale = np.where(first, 3e38, 1).astype("f").reshape(B, T, *[1] * (like.ndim - 2))
+        inputs.append(values * scale if position in large else -values / 9 if is_decay else values)
+    constants = {name: -jnp.ones(like.shape) for name, like in stage["constants"].items()}
+    resets = np.arange(T) == starts
+
+    def step(_, x, memory):
+        return layer.rule(memory, *x, **constants)
+
+    wanted = fr.unroll(step, None, tuple(inputs), memory, resets=resets, **ORACLE)
+    ys, last = jax.jit(lambda *a: layer.chunked(Episodes(None, resets), *a, **constants))(memory, *inputs)
+    assert not np.isfinite(wanted[0][first]).all()
+    assert_close((ys[~first], last), (wanted[0][~first], wanted[1]), 1e-4)
+
+
 def lowered(layer, platform, **options):
     arguments = example(layer, steps=8)
     traced = jax.jit(lambda *a: fr.unroll(layer, *a, **options)).trace(*arguments)
