@@ -11,6 +11,7 @@ from jax import Array
 from funcrnn.cell import Params
 from funcrnn.compose.paths import find_params, matches, path_of
 from funcrnn.quantized import Quantized, is_quantized
+from funcrnn.values import is_traced
 
 _LARGEST_VALUE = 127
 _SHORTEST_SIDE, _FEWEST_NUMBERS = 16, 1024
@@ -22,7 +23,7 @@ def quantize(params: Params, pattern: str = "*") -> Params:
     A large matrix has at least 16 rows, 16 columns and 1,024 numbers. Each of its columns becomes integers from -127 to
     127, and one scale. Everything else is left as it is, and so are logarithms whose name ends in `_log`, such as
     Mamba's `a_log`. Whatever runs, saves or exports a model takes the result, and a cell of your own needs no change.
-    Asking for a gradient is an error.
+    Asking for a gradient is an error. So is a NaN or an infinity in such a matrix; under `jit`, its column becomes NaN.
 
     Args:
         params: any tree of parameters.
@@ -47,7 +48,15 @@ def quantize(params: Params, pattern: str = "*") -> Params:
     def convert(keys: Any, leaf: Any) -> Any:
         path = path_of(keys)
         chosen = _is_large_matrix(leaf) and matches(path, pattern) and not path.endswith("_log")
-        return _quantized(leaf) if chosen else leaf
+        if not chosen:
+            return leaf
+        matrix = _quantized(leaf)
+        if not is_traced(matrix.scales) and not jnp.isfinite(matrix.scales).all():
+            raise ValueError(
+                f"8 bits cannot hold a NaN or an infinity, and the parameter {path!r} has one. If training diverged, "
+                "quantise an earlier checkpoint. If the value is meant, pass a pattern that leaves this matrix out."
+            )
+        return matrix
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_quantized)
 
@@ -62,6 +71,8 @@ def _is_large_matrix(leaf: Any) -> bool:
 def _quantized(matrix: Array) -> Quantized:
     wide = matrix.astype(jnp.float32) if matrix.dtype.itemsize < 4 else matrix
     exact = jnp.abs(wide).max(0, keepdims=True) / _LARGEST_VALUE
+    # XLA's maximum over an axis may drop a NaN.
+    exact = jnp.where(jnp.isfinite(wide).all(0, keepdims=True), exact, jnp.nan)
     scales = exact.astype(matrix.dtype)
     # A 16-bit scale is rounded up, so that the column's largest number still fits.
     scales = jnp.where(scales.astype(wide.dtype) < exact, jnp.nextafter(scales, jnp.inf), scales)

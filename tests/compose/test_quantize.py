@@ -39,11 +39,14 @@ def test_each_number_is_within_half_a_step_of_its_column(dtype):
     assert (scales <= 1.01 * np.abs(exact).max(0) / 127 + jnp.finfo(dtype).smallest_subnormal).all()
 
 
-@pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_a_weight_that_is_not_finite_is_not_hidden(number):
-    finite = np.isfinite(np.asarray(fr.quantize(normal(0, 32, 32).at[3, 5].set(number))))
-    assert not finite[:, 5].any()
-    assert np.delete(finite, 5, 1).all()
+@pytest.mark.optimised  # XLA's vectorised maximum drops a NaN
+def test_a_weight_that_is_not_finite_is_not_hidden():
+    for number in (np.nan, np.inf, -np.inf):
+        params = {"u": normal(0, 64, 256).at[3, 5].set(number)}
+        with pytest.raises(ValueError, match="the parameter 'u' has one"):
+            fr.quantize(params)
+        finite = np.isfinite(np.asarray(jax.jit(fr.quantize)(params)["u"]))
+        assert not finite[:, 5].any() and np.delete(finite, 5, 1).all()
 
 
 def test_only_large_floating_matrices_that_match_are_changed():
