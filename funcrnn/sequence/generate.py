@@ -13,10 +13,9 @@ from jax.typing import ArrayLike
 
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
-from funcrnn.display import describe
-from funcrnn.sequence.arguments import as_layer, check_arguments, check_values, checked_steps
+from funcrnn.sequence.arguments import checked_steps
+from funcrnn.sequence.prompt import check_logits, checked_prompt, checked_stop, read_prompt, stepping_cell
 from funcrnn.sequence.sampling import drawn, seeds_of
-from funcrnn.sequence.states import first_state
 from funcrnn.sequence.unroll import unroll
 from funcrnn.values import by_row, is_traced
 
@@ -46,6 +45,7 @@ def generate(
     top_p: float | None = None,
     stop: int | Sequence[int] | None = None,
     lengths: ArrayLike | Any = None,
+    mask: ArrayLike | Any = None,
 ) -> tuple[Array, State]:
     """Continues a prompt, with a model whose step maps tokens (B,) to logits (B, V). Dropout is off.
 
@@ -60,6 +60,7 @@ def generate(
         stop: a token, or several. A row that draws one repeats it to the end, and its state is held. The work ends soon
             after every row has stopped.
         lengths: (B,), for prompts that are padded at their ends.
+        mask: (B, T), true at the prompt's real tokens, for padding on the left or anywhere else.
 
     Returns:
         The new tokens, (B, steps), and the state that has read all but the last of them. So to go on, pass that state
@@ -71,37 +72,28 @@ def generate(
     >>> fr.generate(count, None, [[3, 4], [7, 0]], 5, lengths=[2, 1], temperature=0, stop=0)[0].tolist()
     [[5, 6, 7, 8, 9], [8, 9, 0, 0, 0]]
     """
-    cell = as_layer(layer)
-    if not isinstance(cell, Cell):
-        raise TypeError(
-            f"generate needs a model that runs one step at a time; {cell!r} needs the whole sequence. "
-            "Leave out the layers that look ahead or pool over time."
-        )
+    cell = stepping_cell(layer, "generate")
     steps = checked_steps(steps)
-    ids, lengths = _checked_prompt(cell, prompt, lengths)
+    ids, mask = checked_prompt(cell, prompt, lengths, mask)
     choices = _checked_choices(key, temperature, top_k, top_p, stop)
     traceable = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
     run = _compiled if traceable and is_built_in(cell) else _generate
     if ids.ndim == 2:
-        return run(cell, steps, params, ids, lengths, state, choices)
-    ids, lengths, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, lengths, state))
-    return jax.tree.map(lambda leaf: leaf[0], run(cell, steps, params, ids, lengths, state, choices))
+        return run(cell, steps, params, ids, mask, state, choices)
+    ids, mask, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))
+    return jax.tree.map(lambda leaf: leaf[0], run(cell, steps, params, ids, mask, state, choices))
 
 
 def _generate(
-    cell: Cell, steps: int, params: Params, prompt: Array, lengths: Any, state: State, choices: _Choices
+    cell: Cell, steps: int, params: Params, prompt: Array, mask: Any, state: State, choices: _Choices
 ) -> tuple[Array, State]:
-    rows, length = prompt.shape
-    before = None if lengths is None else jnp.clip(lengths, 1, length) - 1
-    token = prompt[:, -1] if before is None else jnp.take_along_axis(prompt, before[:, None], 1)[:, 0]
-    if length > 1:
-        state = unroll(cell, params, prompt[:, :-1], state, lengths=before)[1]
-    state = first_state(cell, params, token, state, rows, None)
+    rows = len(prompt)
+    token, state = read_prompt(cell, params, prompt, mask, state)
 
     def step(fixed: Any, seeds: Array | None, carry: Any) -> tuple[Array, Any]:
         (params, choices), (token, state, left) = fixed, carry
         logits, new_state = call_step(cell, params, token, state, None)
-        _check_logits(cell, logits, rows)
+        check_logits("generate", cell, logits, rows)
         new = drawn(logits, seeds, choices.temperature, choices.top_k, choices.top_p)
         if left is None:
             return new, (new, new_state, None)
@@ -138,29 +130,6 @@ def _until_all_stop(run: Callable[..., Any], steps: int, carry: Any) -> tuple[Ar
     return jnp.where(tokens < 0, last[:, None], tokens)[:, :steps], state
 
 
-def _check_logits(cell: Cell, logits: Any, rows: int) -> None:
-    if getattr(logits, "ndim", 0) != 2 or len(logits) != rows or not jnp.issubdtype(logits.dtype, jnp.floating):
-        raise TypeError(
-            f"generate needs a step that gives logits of shape ({rows}, vocabulary); {cell.kind} gave "
-            f"{describe(logits)}. End the model with `fr.affine(vocabulary)`."
-        )
-
-
-def _checked_prompt(cell: Cell, prompt: Any, lengths: Any) -> tuple[Any, Any]:
-    rule = "prompt must be integer token ids of shape (B, T) or (T,), with T of 1 or more"
-    try:
-        prompt = prompt if isinstance(prompt, Array) else np.asarray(prompt)
-    except ValueError:
-        raise ValueError(f"{rule}; its rows differ in length. Pad them with `fr.pad_sequences`.") from None
-    if prompt.ndim not in (1, 2) or not prompt.shape[-1] or not jnp.issubdtype(prompt.dtype, jnp.integer):
-        raise ValueError(f"{rule}; received {describe(prompt)}. With no text to continue, pass a start token.")
-    settings, arrays = check_arguments(prompt, None, lengths=lengths)
-    check_values(cell, settings, arrays)
-    if lengths is not None and not is_traced(arrays.lengths) and not np.all(arrays.lengths):
-        raise ValueError("Each prompt needs at least one token; lengths holds a 0. Begin each with a start token.")
-    return jnp.asarray(prompt).astype(jnp.int32), arrays.lengths
-
-
 def _checked_choices(key: Any, temperature: Any, top_k: Any, top_p: Any, stop: Any) -> _Choices:
     def number(name: str, value: Any, rule: str, holds: Callable[[Any], Any]) -> Any:
         if value is None and name != "temperature":
@@ -173,11 +142,7 @@ def _checked_choices(key: Any, temperature: Any, top_k: Any, top_p: Any, stop: A
     temperature = number("temperature", temperature, "a finite number, 0 or more", lambda t: 0 <= t < np.inf)
     top_k = number("top_k", top_k, "an integer of 1 or more, or None", lambda k: k.dtype.kind != "f" and k >= 1)
     top_p = number("top_p", top_p, "a probability above 0, or None", lambda p: 0 < p <= 1)
-    if stop is not None:
-        stop = stop if isinstance(stop, Array) else np.asarray(stop)
-        if stop.ndim > 1 or (stop.size and not jnp.issubdtype(stop.dtype, jnp.integer)):
-            raise ValueError(f"stop must be a token id, or a list of them; received {describe(stop)}.")
-        stop = stop.astype("int32").ravel() if stop.size else None
+    stop = checked_stop(stop)
     if not is_traced(temperature) and temperature == 0:
         return _Choices(None, None, None, None, stop)
     if key is None:

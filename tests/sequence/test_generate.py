@@ -25,6 +25,14 @@ def test_ragged_prompts_continue_as_each_does_alone_in_a_python_loop():
     assert len(np.unique(tokens)) > 3
 
 
+def test_padding_may_be_on_the_left_or_in_the_middle():
+    prompt = np.array([[-1, 3, 1, 4, 1], [99, 99, 99, 5, 9], [-1, -1, 6, -1, -1]])
+    holed = np.array([[3, -1, 1, 4, 1], [5, -1, -1, 9, 2], [6, 2, 2, 2, 2]])
+    expected = fr.generate(MODEL, PARAMS, PROMPT, 9, key=KEY, lengths=LENGTHS)
+    assert_close(fr.generate(MODEL, PARAMS, prompt, 9, key=KEY, mask=(prompt >= 0) & (prompt < 11)), expected)
+    assert_close(fr.generate(MODEL, PARAMS, holed, 9, key=KEY, mask=holed >= 0, lengths=[5, 4, 1]), expected)
+
+
 def test_one_sequence_goes_on_from_its_state_and_last_token():
     whole, _ = fr.generate(MODEL, PARAMS, [3], 8, temperature=0)
     none, state = fr.generate(MODEL, PARAMS, [3], 0, temperature=0)
@@ -110,6 +118,8 @@ def test_the_work_ends_once_every_row_has_stopped():
         ({"prompt": [[1, 2], [3]]}, "pad_sequences"),
         ({"prompt": [[1, 11]]}, "from 0 to 10; received 11"),
         ({"lengths": [0]}, "at least one token"),
+        ({"mask": [[0, 0]]}, "at least one token"),
+        ({"mask": [[1, 1, 1]]}, "mask must have"),
         ({"lengths": [3]}, "between 0 and T"),
         ({"layer": fr.bidirectional(fr.gru(2))}, "needs the whole sequence"),
         ({"layer": lambda params, token, state: (token, state)}, "logits of shape"),
