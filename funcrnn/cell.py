@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Protocol, Self
 import jax
 import jax.numpy as jnp
 
-from funcrnn.built_in import compiled_outside_jit
-from funcrnn.built_in import members as members
+from funcrnn.built_in import compiled_outside_jit, members
 from funcrnn.display import describe
 from funcrnn.quantized import dequantized
 
@@ -110,6 +109,8 @@ class Layer:
         wrap_members: Whether `zoneout`, `learned_state`, `recurrent_dropout` and `drop_connect` go around each member,
             and not around the whole. False for a `Cell`.
         takes_marks: Whether `over_time` gets its inputs with their marks (see `funcrnn.retiming`), and not as arrays.
+        stepwise: Whether the layer treats each step alike, as long as it has no state. `last` then gets each
+            direction's final step through it. True for a `Cell`.
 
     >>> import funcrnn as fr
     >>> layer = fr.bidirectional(fr.gru(8))
@@ -119,6 +120,7 @@ class Layer:
 
     wrap_members: ClassVar[Any] = True
     takes_marks: ClassVar[Any] = False
+    stepwise: Any = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -181,6 +183,7 @@ class Cell(Layer):
     """
 
     wrap_members = False
+    stepwise = True
     outputs_state: Any = False
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:

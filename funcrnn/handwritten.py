@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, key_argument, members
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, key_argument
 
 
 def with_handwritten_passes(cell: Any) -> Any:

@@ -3,6 +3,10 @@
 Such a layer returns `retimed(ys, mask)` from `over_time`. That marks each array with the steps that it is on.
 `Timeline.member` runs a layer on the steps of its inputs and marks its outputs alike, so the new mask reaches every
 later member, in any composite. `unroll` takes the marks off.
+
+A mark may also say what `last` takes from the sequence, its *final*, where that is not the last valid step. A
+bidirectional layer's has each direction's own last step. A layer that treats each step alike passes it on:
+final(f(xs)) = f(final(xs)). A recurrent layer does not, since its own last step has read everything.
 """
 
 from __future__ import annotations
@@ -19,6 +23,9 @@ from jax import Array
 from funcrnn.cell import PyTree, Timeline
 from funcrnn.display import describe
 from funcrnn.values import by_row, over_features
+
+Final = Callable[[bool], PyTree]
+"""Computes a final from the `through_layers` of the `last` that asks. None stands for the last valid step."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +48,7 @@ class Marked:
 
     values: Array
     steps: Steps | None = None
-    final: Callable[[], Array] | None = None
+    final: Final | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,12 +73,38 @@ def on_steps(ys: PyTree, steps: Steps | None) -> PyTree:
     return ys if steps is None else jax.tree.map(mark, ys)
 
 
-def with_final(ys: PyTree, final: Callable[[], PyTree]) -> PyTree:
-    """Marks `ys` with their final step, which is computed only if `last` comes next."""
+def with_final(ys: PyTree, final: Final) -> PyTree:
+    """Marks `ys` with their final, which is computed only if a `last` asks for it."""
     leaves, structure = jax.tree.flatten(ys)
-    return structure.unflatten(
-        Marked(_values(y), steps_of(y), lambda k=k: jax.tree.leaves(final())[k]) for k, y in enumerate(leaves)
-    )
+    final = functools.cache(final)  # or each residual connection would double the work
+
+    def of_leaf(position: int) -> Final:
+        return lambda through_layers: jax.tree.leaves(final(through_layers))[position]
+
+    return structure.unflatten(Marked(_values(y), steps_of(y), of_leaf(k)) for k, y in enumerate(leaves))
+
+
+def with_final_passed_on(ys: PyTree, final: Callable[[], PyTree]) -> PyTree:
+    """Marks `ys` with a final that has come through a layer. Without `through_layers`, they keep what they had."""
+
+    def mark(y: Any, passed: Any) -> Marked:
+        own = y.final if has_final(y) else lambda _: None
+        return Marked(passed.values, passed.steps, lambda through: passed.final(True) if through else own(False))
+
+    return jax.tree.map(mark, ys, with_final(ys, lambda _: final()))
+
+
+def has_final(ys: PyTree) -> bool:
+    return any(isinstance(y, Marked) and y.final is not None for y in jax.tree.leaves(ys))
+
+
+def finals_on(plain: PyTree, marked: PyTree) -> PyTree:
+    """`plain`, with the finals that `marked` has in the same places, as they enter a layer."""
+
+    def mark(x: Any, source: Any) -> Any:
+        return with_final_passed_on(x, lambda: source.final(True)) if has_final(source) else x
+
+    return jax.tree.map(mark, plain, marked) if has_final(marked) else plain
 
 
 def without_final(ys: PyTree) -> PyTree:
@@ -112,13 +145,16 @@ def on_common_steps(timeline: Timeline, xs: PyTree) -> tuple[PyTree, Steps | Non
     return xs, Steps(_combined(jnp.logical_and, masks), _combined(jnp.logical_or, resets))
 
 
-def final_step(timeline: Timeline, ys: PyTree, *, flip: bool = False) -> PyTree:
-    """Each row's last valid step in running order, as a sequence of length one. It is zero for a row with none."""
+def final_step(timeline: Timeline, ys: PyTree, *, flip: bool = False, through_layers: bool = True) -> PyTree:
+    """Each row's final, or else its last valid step in running order, as a sequence of length one.
+
+    It is zero for a row with no valid step.
+    """
     axis, reverse = timeline.time_axis, timeline.reverse != flip
 
     def final(y: Any) -> Array:
-        if isinstance(y, Marked) and y.final is not None:
-            return y.final()
+        if has_final(y) and (own := y.final(through_layers)) is not None:
+            return own
         values, mask, length = _values(y), (steps_of(y) or timeline).mask, y.shape[axis]
         if isinstance(length, int) and not length:
             return jnp.zeros((*y.shape[:axis], 1, *y.shape[axis + 1 :]), y.dtype)
@@ -129,6 +165,12 @@ def final_step(timeline: Timeline, ys: PyTree, *, flip: bool = False) -> PyTree:
         return by_row(mask.any(axis, keepdims=True), taken, jnp.zeros((), y.dtype))
 
     return jax.tree.map(final, ys)
+
+
+def has_valid_step(timeline: Timeline, y: Any) -> Array:
+    """For each row of a sequence, as a mask of length one."""
+    mask = (steps_of(y) or timeline).mask
+    return (jnp.ones(y.shape[:2], bool) if mask is None else mask).any(timeline.time_axis, keepdims=True)
 
 
 def _values(y: Any) -> Any:

@@ -67,6 +67,10 @@ class Bidirectional(Composite):
         return f"bidirectional({self.forward_layer!r}{backward}{merge})"
 
     @property
+    def stepwise(self) -> bool:
+        return self.forward_layer.stepwise and self.backward_layer.stepwise
+
+    @property
     def _layers(self) -> dict[str, Any]:
         return {"forward": self.forward_layer, "backward": self.backward_layer}
 
@@ -84,9 +88,10 @@ class Bidirectional(Composite):
                 layer, flip = self._layers[name], name == "backward"
                 ys[name], states[name] = timeline.member(name, layer, own, xs, own_state, flip=flip, marks=True)
 
-        def final() -> PyTree:
-            ends = final_step(timeline, ys["forward"]), final_step(timeline, ys["backward"], flip=True)
-            return self._merged(*ends)
+        def final(through_layers: bool) -> PyTree:
+            forward = final_step(timeline, ys["forward"], through_layers=through_layers)
+            backward = final_step(timeline, ys["backward"], flip=True, through_layers=through_layers)
+            return self._merged(forward, backward)
 
         both, steps = on_common_steps(timeline, (ys["forward"], ys["backward"]))
         if isinstance(self.merge, str):
@@ -142,12 +147,16 @@ class Reverse(Wrapper):
     _: dataclasses.KW_ONLY
     running_order: bool = False
 
+    @property
+    def stepwise(self) -> bool:
+        return self.layer.stepwise
+
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if self.running_order and timeline.resets is not None:
             raise ValueError("running_order=True would move outputs across `resets`. Leave one of the two out.")
         ys, state = timeline.member(None, self.layer, params, xs, state, flip=True, marks=True)
         ordered = jax.tree.map(lambda y: _flipped(timeline, y), ys) if self.running_order else ys
-        return with_final(ordered, lambda: final_step(timeline, ys, flip=True)), state
+        return with_final(ordered, lambda through: final_step(timeline, ys, flip=True, through_layers=through)), state
 
 
 def _flipped(timeline: Timeline, y: Any) -> Any:

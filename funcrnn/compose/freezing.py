@@ -75,7 +75,10 @@ class Frozen(Wrapper):
     """Holds the rules of a layer of the user's, which has no setting for them."""
 
     made_by = "freeze"
-    takes_marks = True
+
+    @property
+    def takes_marks(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not isinstance(self, Cell)
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         return timeline.member(None, self.layer, params, xs, state, marks=True)

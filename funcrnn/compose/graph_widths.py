@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Layer, PyTree, members
+from funcrnn.built_in import members
+from funcrnn.cell import Layer, PyTree
 from funcrnn.compose.graph_values import at_node, packed, picked
 from funcrnn.compose.shapes import as_sequence, output_like
 from funcrnn.compose.wiring import WireEnd, Wiring

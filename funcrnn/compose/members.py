@@ -11,7 +11,8 @@ from typing import Any, Self
 import jax
 from jax import Array
 
-from funcrnn.cell import Cell, Params, PyTree, State, Timeline, call_step, member_key, members
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, Params, PyTree, State, Timeline, call_step, member_key
 from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer

@@ -14,7 +14,16 @@ from funcrnn.compose.wrappers import CellWrapper
 from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import output_type
-from funcrnn.retiming import on_common_steps, on_steps
+from funcrnn.layers.sliding import zero_unless
+from funcrnn.retiming import (
+    final_step,
+    finals_on,
+    has_final,
+    has_valid_step,
+    on_common_steps,
+    on_steps,
+    with_final_passed_on,
+)
 
 
 def residual(layer: LayerLike) -> Layer:
@@ -32,10 +41,24 @@ def residual(layer: LayerLike) -> Layer:
 class Residual(Wrapper):
     made_by = "residual"
 
+    @property
+    def takes_marks(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return not isinstance(self, Cell)
+
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        ys, state = timeline.member(None, self.layer, params, xs, state)
-        (xs, ys), steps = on_common_steps(timeline, (xs, ys))
-        return on_steps(masked(steps or timeline, self._sum(xs, ys)), steps), state
+        plain, steps = on_common_steps(timeline, xs)
+        xs = on_steps(finals_on(plain, xs), steps)
+        ys, state = timeline.member(None, self.layer, params, xs, state, marks=True)
+        both, steps = on_common_steps(timeline, (xs, ys))
+        sums = on_steps(masked(steps or timeline, self._sum(*both)), steps)
+        if not has_final((xs, ys)):
+            return sums, state
+
+        def final() -> PyTree:
+            ends = self._sum(final_step(timeline, xs), final_step(timeline, ys))
+            return jax.tree.map(lambda y, end: zero_unless(has_valid_step(timeline, y), end), sums, ends)
+
+        return with_final_passed_on(sums, final), state
 
     @property
     def why_no_step(self) -> str:

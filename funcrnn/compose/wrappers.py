@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, call_step, member_key, members, overrides
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, call_step, member_key, overrides
 from funcrnn.compose.graph import LayerGraph
 from funcrnn.compose.members import Wrapper
 from funcrnn.layers.affine import AffineRecurrent

@@ -138,6 +138,10 @@ class Conv(Builtin):
 
 
 class WholeConv(Conv, WholeSequence):
+    @property
+    def stepwise(self) -> bool:
+        return self.span == self.stride == 1
+
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         self.check_call(timeline, state)
         self.check_input(params, xs, 3)

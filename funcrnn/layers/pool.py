@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -49,6 +51,10 @@ class Pool(WholeSequence):
         elif self.stride is not None or self.padding != "valid":
             raise ValueError("pool: `stride` and `padding` need a `window`. With none, it pools the whole sequence.")
 
+    @property
+    def stepwise(self) -> bool:
+        return self.window == self.stride == 1
+
     def __repr__(self) -> str:
         given = [
             "" if self.window is None else f"{self.window}",
@@ -93,8 +99,15 @@ def _mean(sums: Array, counts: Array) -> Array:
 class Last(WholeSequence):
     """Each row's last valid step, which removes time: (B, T, H) becomes (B, H). A row with no valid step gives zeros.
 
-    Straight after `bidirectional` or `reverse`, it takes each direction's own final step, as Keras does: the one that
-    has seen the whole sequence.
+    After `bidirectional` or `reverse`, it takes each direction's own final step, as Keras does: the one that has seen
+    the whole sequence. Layers between them that treat each step alike, such as dropout, a norm, an affine layer or a
+    residual sum, are applied to that final step, so `stack(bidirectional(cell), f, last())` gives what
+    `stack(bidirectional(cell), last(), f)` does. After a recurrent layer, or a window of several steps, it takes that
+    layer's last step.
+
+    Args:
+        through_layers: If False, any layer between `bidirectional` and this makes it take the last step in time, at
+            which the backward direction has seen one input. Models in files of format 2 were trained so.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model, xs = fr.stack(fr.gru(8), fr.last(), fr.affine(1)), jnp.ones((2, 5, 3))
@@ -102,9 +115,12 @@ class Last(WholeSequence):
     (2, 1)
     """
 
+    _: dataclasses.KW_ONLY
+    through_layers: bool = True
+
     takes_marks = True
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         for x in jax.tree.leaves(xs):
             self.check_call(steps_of(x) or timeline, state)
-        return retimed(final_step(timeline, xs), has_time=False), None
+        return retimed(final_step(timeline, xs, through_layers=self.through_layers), has_time=False), None

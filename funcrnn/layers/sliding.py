@@ -20,8 +20,10 @@ from funcrnn.values import by_row, over_features
 class WholeSequence(Builtin):
     """A layer that needs a whole sequence at once, and one sequence to a row."""
 
+    why_no_step: Any = "it needs the whole sequence"
+
     def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
-        raise TypeError(f"{self!r} has no step: it needs the whole sequence. Run it with `fr.unroll`.")
+        raise TypeError(f"{self!r} has no step: {self.why_no_step}. Run it with `fr.unroll`.")
 
     def check_call(self, timeline: Timeline | Steps, state: State) -> None:
         if not timeline.has_time:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, members
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.display import shortened
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.stream import FinalStep

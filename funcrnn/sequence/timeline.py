@@ -8,12 +8,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
 from funcrnn.engine.graph.masking import fill_inactive
-from funcrnn.retiming import Steps, on_common_steps, on_steps, without_final
+from funcrnn.retiming import (
+    Steps,
+    final_step,
+    finals_on,
+    has_final,
+    has_valid_step,
+    on_common_steps,
+    on_steps,
+    unmarked,
+    with_final_passed_on,
+)
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.deferred import DeferredChecks
+from funcrnn.sequence.handed import Handed
 from funcrnn.sequence.loop import run_loop
 
 
@@ -39,6 +51,9 @@ class Unrolling:
         names: the way from the outermost layer to this one.
         observer: is shown each loop, with its `names`, before it runs.
         checks: collects what the steps want checked, if the inputs are concrete.
+        carried: the arrays of a state from the batch before. A member that runs backwards in time starts afresh in
+            their place, since it would need the state of the batch after.
+        handed: what the running layer has received as plain arrays.
     """
 
     rows: int
@@ -57,6 +72,8 @@ class Unrolling:
     observer: Callable[..., None] | None = None
     checks: DeferredChecks | None = None
     has_time: bool = True
+    carried: tuple[jax.Array, ...] = ()
+    handed: Handed = dataclasses.field(default_factory=Handed, compare=False)
 
     for_shapes = False
 
@@ -80,18 +97,43 @@ class Unrolling:
         flip: bool = False,
         marks: bool = False,
     ) -> tuple[PyTree, State]:
-        timeline = dataclasses.replace(self, reverse=self.reverse != flip)
+        timeline = dataclasses.replace(self, reverse=self.reverse != flip, handed=Handed())
         if name is not None:
             probes = self.probes.of(name)
             timeline = dataclasses.replace(
                 timeline, key=member_key(self.key, name), probes=probes, names=(*self.names, name)
             )
-        xs, steps = (xs, None) if layer.takes_marks else on_common_steps(self, xs)
-        timeline = timeline if steps is None else timeline._on(steps, jax.tree.leaves(xs)[0].shape[self.time_axis])
-        ys, state = timeline.run(layer, params, xs, state)
+        if flip and any(leaf is own for leaf in jax.tree.leaves(state) for own in self.carried):
+            state = None
+        xs = self.handed.with_finals(xs)
+        if layer.takes_marks:
+            ys, state = timeline.run(layer, params, xs, state)
+        else:
+            plain, steps = on_common_steps(self, xs)
+            timeline = timeline if steps is None else timeline._on(steps, _length(plain, self.time_axis))
+            ys, state = timeline._run_with_finals(layer, params, finals_on(plain, xs), state)
+            ys = on_steps(ys, steps)
         if not timeline.has_time and isinstance(layer, Cell) and jax.tree.leaves(state):
             raise ValueError(f"{layer!r} needs a sequence, and a layer before it has removed time. Put it earlier.")
-        return on_steps(ys if marks else without_final(ys), steps), state
+        return ys if marks else self.handed.without_finals(ys), state
+
+    def _run_with_finals(self, layer: Layer, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        """Runs a layer that takes plain arrays, and works out the finals of its outputs from those of `xs`."""
+        is_unknown = not layer.stepwise and not type(layer).over_time.__module__.startswith("funcrnn.")
+        plain = self.handed.without_finals(xs, are_inputs=True) if is_unknown else unmarked(xs)
+        ys, state = self.run(layer, params, plain, state)
+        has_state = any(0 not in jnp.shape(leaf)[1:] for leaf in jax.tree.leaves(state))
+        if is_unknown:
+            return self.handed.with_finals(ys, is_recurrent=has_state), state
+        if has_state or not layer.stepwise or not has_final(xs):
+            return ys, state
+        return with_final_passed_on(ys, lambda: self._on_finals(layer, params, xs)), state
+
+    def _on_finals(self, layer: Layer, params: Params, xs: PyTree) -> PyTree:
+        """Runs a layer that treats each step alike on one more step: the finals of its inputs."""
+        mask = has_valid_step(self, jax.tree.leaves(xs)[0]) if self.mask is not None or self.steps == 0 else None
+        unwatched = dataclasses.replace(self, checkpoint=None, probes=NO_PROBES, observer=None, checks=None)
+        return unmarked(unwatched._on(Steps(mask), 1).run(layer, params, final_step(self, xs), None)[0])
 
     def _on(self, steps: Steps, length: int) -> Unrolling:
         if length != self.steps and jax.tree.leaves(self.probes.every):
@@ -128,6 +170,10 @@ class Unrolling:
 
         along_time = (xs, self.mask, self.resets, self.probes.every)
         return run_in_chunks(run_chunk, along_time, state, self.steps, length, self.time_axis, self.reverse)
+
+
+def _length(xs: PyTree, time_axis: int) -> int:
+    return jax.tree.leaves(xs)[0].shape[time_axis]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -18,9 +18,9 @@ from funcrnn import devices
 from funcrnn.atomic import write_atomically
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.display import Table, shortened
-from funcrnn.storage import tree_codec
+from funcrnn.storage import migration, tree_codec
 
-FORMAT = 2
+FORMAT = 3
 FilePath = str | os.PathLike[str]
 
 
@@ -134,7 +134,7 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
     """
     header, arrays = _read_file(path)
     try:
-        # Asking for the field as well notices a 2 that has turned into a 1.
+        # Asking for the field as well notices a later version that has turned into a 1.
         if (header["format"] != 1 or "header_crc32" in header) and header.get("header_crc32") != _header_checksum(
             header, arrays
         ):
@@ -143,6 +143,7 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
             raise ValueError("its values do not match their checksum")
         parts = {name: tree_codec.decode(outline, name, arrays) for name, outline in header["trees"].items()}
         parts |= {"params": parts["params"], "position": header["position"], "metadata": header["metadata"]}
+        model = migration.upgraded(header.get("model"), header["format"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from None
     try:
@@ -151,7 +152,7 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
                 parts[name] = tree_codec.shaped_like(like, parts.get(name), name)
     except ValueError as error:
         raise ValueError(f"{path} does not fit: {error}.") from None
-    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), header.get("model")
+    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), model
 
 
 def is_ours(path: FilePath) -> bool:

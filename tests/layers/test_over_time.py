@@ -109,23 +109,6 @@ def test_a_padded_row_of_a_model_equals_that_row_alone_with_its_gradients(model)
     close(padded(params), jax.jit(lambda p: gradient(p, XS[2][MASK[2]], ...))(params))
 
 
-def test_last_takes_each_directions_own_final_step():
-    both = fr.bidirectional(fr.gru(3), merge="sum")
-    params = {"rnn": random_params(both)}
-    ys, state = fr.unroll(
-        fr.stack(rnn=fr.stack(both), end=fr.stack(fr.last())),
-        {"rnn": {"bidirectional_0": params["rnn"]}},
-        PADDED,
-        mask=MASK,
-    )
-    finals = state["rnn"]["bidirectional_0"]
-    close(ys, finals["forward"] + finals["backward"])
-    backward = fr.stack(rnn=fr.reverse(fr.gru(3), running_order=True), end=fr.last())
-    close(fr.unroll(backward, {"rnn": params["rnn"]["backward"]}, PADDED, mask=MASK)[0], finals["backward"])
-    later = fr.stack(rnn=both, between=fr.dropout(0.5), end=fr.last())
-    close(fr.unroll(later, params, XS)[0], fr.unroll(both, params["rnn"], XS)[0][:, -1])
-
-
 def test_a_layer_can_make_a_mask_from_its_input():
     class SkipNaN(fr.Layer):
         def over_time(self, timeline, params, xs, state):

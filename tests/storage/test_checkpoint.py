@@ -145,7 +145,7 @@ def test_every_truncation_and_a_changed_value_are_refused(path):
         (lambda path: path.write_bytes(b"PK\x03\x04 and the rest of a zip"), "not a safetensors file"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda path: safetensors.numpy.save_file({"w": np.ones(2)}, path), "not written by funcrnn"),
-        (lambda path: rewrite_header(path, format=3), "format 3, and this funcrnn reads up to 2"),
+        (lambda path: rewrite_header(path, format=4), "format 4, and this funcrnn reads up to 3"),
         (lambda path: rewrite_header(path, format=None), "no format version"),
         (lambda path: rewrite_header(path, trees={"params": {"kind": "array"}}), "damaged"),
     ],
@@ -168,7 +168,7 @@ def test_bad_arguments_write_nothing(path):
 def test_no_changed_bit_of_the_header_changes_what_is_loaded(path):
     fr.save(path, {"w": np.ones((2, 3), np.float32), "n": np.uint8([1])}, position=17, metadata={"rate": 0.5})
     whole, saved = path.read_bytes(), repr(tuple(fr.load(path)))
-    swaps = [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'format\\": 2', b'format\\": 1')]
+    swaps = [(b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'format\\": 3', b'format\\": 1')]
     flips = [whole[:i] + bytes([whole[i] ^ 1 << i % 7]) + whole[i + 1 :] for i in range(len(whole))]
     for content in [whole.replace(*swap) for swap in swaps]:
         path.write_bytes(content)

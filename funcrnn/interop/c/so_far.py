@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from funcrnn.cell import Cell, Layer, members
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, Layer
 from funcrnn.compose.graph import CellGraph, LayerGraph
 from funcrnn.compose.stack import CellStack, Stack
 from funcrnn.layers.function import Function

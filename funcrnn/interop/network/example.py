@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.cell import Layer, Params, PyTree, State, members
+from funcrnn.built_in import members
+from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.compose.graph import LayerGraph
 from funcrnn.compose.stack import Stack
 from funcrnn.interop.errors import Refusal

@@ -15,8 +15,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.built_in import is_built_in
-from funcrnn.cell import Layer, Params, PyTree, State, members
+from funcrnn.built_in import is_built_in, members
+from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.compose.members import masked
 from funcrnn.interop.errors import Refusal, warn
 from funcrnn.interop.network.example import Signature

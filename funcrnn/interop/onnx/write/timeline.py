@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import index_in_dim
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step, members
+from funcrnn.built_in import members
+from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.compose.direction import Bidirectional
 from funcrnn.compose.learned_state import NAME, LearnedState
 from funcrnn.compose.members import entries, masked
