@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from funcrnn.engine.graph.nodes import GraphNode
+from funcrnn.engine.graph.operations import IDENTITIES
 from funcrnn.engine.lower.reasons import check_algorithm
 from funcrnn.engine.lower.rewrites import complex as complex_numbers
 from funcrnn.engine.lower.rewrites import linalg, ordering, precision, random
@@ -16,6 +17,8 @@ from funcrnn.engine.program.unfit import Unfit
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}
 REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **precision.REWRITES, **random.REWRITES}
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
+TAKE_EDITS = frozenset({*IDENTITIES, *indexing.WRITES, "select_n", "convert_element_type"})
+"""These rules can hand on a table's edits without carrying them out."""
 OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
 _MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty", "empty2"}
 _LONGEST_INNER_LOOP = 128

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,43 +14,89 @@ from funcrnn.engine.graph.loop import split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import EXACT
 from funcrnn.engine.lower import coverage
-from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.builder import Builder, GraphBuilder
+from funcrnn.engine.lower.edits import always_overwrites, journal_of
+from funcrnn.engine.lower.live import LiveValues
 from funcrnn.engine.lower.pieces import piece_by_piece
-from funcrnn.engine.lower.rules import control
-from funcrnn.engine.lower.tensor import Tensor, Value, apply, filled, flat, mapped
+from funcrnn.engine.lower.rules import control, indexing
+from funcrnn.engine.lower.tensor import Tensor, Value, apply, edited, filled, flat, grouped_like, mapped, whole
 from funcrnn.engine.lower.types import NARROW_FLOATS, parts_of, taken_apart
+from funcrnn.engine.program import tensors as ir
 
 _DEEPEST = 16  # Keeps Python's stack short, and a nest's registers few.
+_MOST_EDITS = 256  # Each read of a table writes its edits out again, so past this a copy keeps the code short.
 
 
-class GraphLowering(Builder):
+class GraphLowering(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._rewritten: dict[Hashable, StepGraph] = {}
 
-    def run(self, graph: StepGraph, arguments: Sequence[Value]) -> list[Value]:
-        """The outputs of an opened graph in which no node has an obstacle."""
-        uses = collections.Counter([*graph.outputs, *(var for node in graph.nodes for var in set(node.inputs))])
-        values: dict[Var, Value] = {}
+    def run(self, graph: StepGraph, arguments: Sequence[Value], owned: Iterable[Tensor] = ()) -> list[Value]:
+        """The outputs of an opened graph in which no node has an obstacle. It may overwrite the `owned` arguments."""
+        outputs = self.run_with_edits(graph, arguments, owned)
+        return [[self.copy(tensor) if tensor.edits else tensor for tensor in value] for value in outputs]
 
-        def keep(variables: Sequence[Var], made: Sequence[Value]) -> None:
-            for var, value in zip(variables, made, strict=True):
-                if uses[var] and var not in values:
-                    values[var] = [self.stored(t) if uses[var] > 1 or t.depth > _DEEPEST else t for t in value]
-
-        def read(var: Var) -> Value:
-            if var not in values:
-                with jax.ensure_compile_time_eval():
-                    in_jax = len(parts_of(var.dtype)) > 1 and isinstance(var.constant, jax.Array)
-                    array = var.constant if in_jax else np.asarray(var.constant, var.dtype)
-                    values[var] = [self.known(np.asarray(part)) for part in taken_apart(array)]
-            return values[var]
-
-        keep(graph.inputs, arguments)
+    def run_with_edits(self, graph: StepGraph, arguments: Sequence[Value], owned: Iterable[Tensor] = ()) -> list[Value]:
+        borrowed = {buffer for tensor in flat(arguments) for buffer in tensor.reads} - {t.buffer for t in owned}
+        live = LiveValues(self, graph, borrowed)
+        self._keep(live, graph.inputs, arguments)
         for node in graph.nodes:
-            made = self._lower(node, [read(var) for var in node.inputs])
-            keep(node.outputs, [_rounded(self, node, *pair) for pair in zip(node.outputs, made, strict=True)])
-        return [read(var) for var in graph.outputs]
+            self._add_constants(live, node.inputs)
+            self._keep(live, node.outputs, self._results_of(node, live))
+        self._add_constants(live, graph.outputs)
+        live.commit(graph.outputs)
+        return [live[var] for var in graph.outputs]
+
+    def _keep(self, live: LiveValues, variables: Sequence[Var], values: Sequence[Value]) -> None:
+        for var, value in zip(variables, values, strict=True):
+            if live.uses[var] and var not in live:
+                live[var] = [self.stored(t) if live.uses[var] > 1 or t.depth > _DEEPEST else t for t in value]
+
+    def _add_constants(self, live: LiveValues, variables: Sequence[Var]) -> None:
+        for var in (var for var in variables if var not in live):
+            with jax.ensure_compile_time_eval():
+                in_jax = len(parts_of(var.dtype)) > 1 and isinstance(var.constant, jax.Array)
+                array = var.constant if in_jax else np.asarray(var.constant, var.dtype)
+                live[var] = [self.known(np.asarray(part)) for part in taken_apart(array)]
+
+    def _results_of(self, node: GraphNode, live: LiveValues) -> list[Value]:
+        """A node is free to write to the tables that it is given. Those that are still needed are then restored."""
+        if node.name not in coverage.TAKE_EDITS:
+            live.commit(node.inputs)
+            for tensor in dict.fromkeys(flat(live[var] for var in node.inputs)):
+                if len(ir.nests_of(tensor.edits)) > _MOST_EDITS:
+                    live.replace(tensor, self.copy(tensor))
+        operands = [live[var] for var in node.inputs]
+        with self.captured() as work:
+            made = self._lower(node, operands)
+        live.drop_inputs_of(node)
+
+        results, tables = flat(made), dict.fromkeys(filter(None, map(self.table_of, flat(operands))))
+        for table in tables:
+            if table in ir.written_by(work) and not live.release(table):
+                work, results = self._restoring(table, work, results)
+        self.body.extend(work)
+        return [_rounded(self, node, *pair) for pair in zip(node.outputs, grouped_like(made, results), strict=True)]
+
+    def _restoring(
+        self, table: ir.Buffer, work: list[ir.Instruction], results: list[Tensor]
+    ) -> tuple[list[ir.Instruction], list[Tensor]]:
+        """Work that has the same results, and leaves the table as it found it."""
+        heir = next((tensor for tensor in results if tensor.buffer is table), None)
+        with self.captured() as ending:
+            results = [self.copy(t) if table in t.reads and t is not heir else t for t in results]
+            self.repeat(heir.edits if heir else ())
+        work = [*work, *ending]
+
+        if always_overwrites(work, table):
+            with self.captured() as copying:
+                new = self.copy(whole(table))
+            work = [*copying, *ir.renamed(work, {table: new.buffer})]  # pyright: ignore[reportArgumentType]
+        else:
+            journal = journal_of(work, table)
+            work, new = [*journal.recorded, *journal.undo], edited(table, journal.redo)
+        return work, [new if tensor is heir else tensor for tensor in results]
 
     def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:
         if node.name == "platform_index" or not any(var.aval.size for var in node.outputs):
@@ -60,16 +105,24 @@ class GraphLowering(Builder):
             return control.RULES[node.name](self, node, *operands)
         if rewrite := coverage.rewrite_of_pairs(node):
             return self._inline(rewrite, node, operands)
+        if node.name not in coverage.TAKE_EDITS:
+            operands = self._without_edits(operands)
         count = len(parts_of(node.outputs[0].dtype))
         if count > 1:  # indices and conditions are read for each part
             operands = [value if len(value) > 1 else [self.stored(value[0])] * count for value in operands]
         parts = [self._on_one_part(node, [value[i] for value in operands]) for i in range(count)]
         return list(zip(*parts, strict=True))
 
+    def _without_edits(self, operands: list[Value]) -> list[Value]:
+        distinct = list(dict.fromkeys(flat(operands)))
+        taken = self.taken(distinct, [i for i, tensor in enumerate(distinct) if tensor.edits])
+        return [[taken[distinct.index(tensor)] for tensor in value] for value in operands]
+
     def _on_one_part(self, node: GraphNode, tensors: list[Tensor]) -> list[Tensor]:
         if node.name in coverage.REWRITES:
             return flat(self._inline(coverage.REWRITES[node.name], node, [[t] for t in tensors], parts=1))
-        ready = {t: t if node.name in coverage.TAKE_PIECES else self.readable(t) for t in dict.fromkeys(tensors)}
+        takes_pieces = node.name in coverage.TAKE_PIECES
+        ready = {t: self.copy(t) if t.pieces and not takes_pieces else t for t in dict.fromkeys(tensors)}
         made = coverage.RULES[node.name](self, node, *(ready[tensor] for tensor in tensors))
         return [made] if isinstance(made, Tensor) else made
 
@@ -94,7 +147,8 @@ class GraphLowering(Builder):
 def _rounded(b: Builder, node: GraphNode, var: Var, value: Value) -> Value:
     """A 16-bit result is computed in float32, and then rounded."""
     exact = node.name in EXACT and node.name != "convert_element_type"
-    if var.dtype not in NARROW_FLOATS or exact:
+    rounds_itself = node.name in control.RULES or node.name in indexing.RULES
+    if var.dtype not in NARROW_FLOATS or exact or rounds_itself:
         return value
     rounding = functools.partial(mapped, functools.partial(apply, f"round_{var.dtype.name}"), value[0].dtype)
     return [piece_by_piece(b, rounding, value)]

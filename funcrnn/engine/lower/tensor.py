@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,8 @@ class Piece(NamedTuple):
     place: IndexMap
 
 
-def _in_pieces(_: Indices) -> ir.Expression:
-    raise AssertionError("a tensor in pieces must be stored before it is read")
+def _unreadable(_: Indices) -> ir.Expression:
+    raise AssertionError("a tensor in pieces, or with edits, must be stored before it is read")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,14 +34,18 @@ class Tensor:
     depth: the longest chain of operations in that expression, which reading an element twice would repeat.
     pieces: what it is made of, if no one expression gives every element. They never overlap.
     joined_on: the axis along which the pieces follow each other, if they simply do.
+    buffer: the buffer of which it is the whole, if there is one.
+    edits: writes to that buffer which would make it this tensor, and have been put off. They read no other value.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    at: Callable[[Indices], ir.Expression] = _in_pieces
+    at: Callable[[Indices], ir.Expression] = _unreadable
     depth: int = 0
     pieces: tuple[Piece, ...] = ()
     joined_on: int | None = None
+    buffer: ir.Buffer | None = None
+    edits: tuple[ir.Instruction, ...] = ()
 
     @property
     def size(self) -> int:
@@ -49,8 +54,20 @@ class Tensor:
     @property
     def number(self) -> Any:
         """The value of every element, if that is known."""
-        first = None if self.pieces or self.depth else self.at([ir.Index.of(ir.Axis())] * len(self.shape))
-        return first.value if isinstance(first, ir.Number) else None
+        element = None if self.pieces or self.depth or self.buffer else self._any_element()
+        return element.value if isinstance(element, ir.Number) else None
+
+    @functools.cached_property
+    def reads(self) -> frozenset[ir.Buffer]:
+        """The buffers that must stay as they are for as long as it is needed."""
+        if self.buffer:
+            return frozenset([self.buffer])
+        if self.pieces:
+            return frozenset().union(*(piece.tensor.reads for piece in self.pieces))
+        return frozenset(part.buffer for part in ir.subexpressions([self._any_element()]) if isinstance(part, ir.Load))
+
+    def _any_element(self) -> ir.Expression:
+        return self.at([ir.Index.of(ir.Axis())] * len(self.shape))
 
     def view(self, shape: Sequence[int], source: IndexMap) -> Tensor:
         return Tensor(tuple(shape), self.dtype, lambda indices: self.at(source(indices)), self.depth)
@@ -84,12 +101,23 @@ def flat(values: Iterable[Value]) -> list[Tensor]:
     return [tensor for value in values for tensor in value]
 
 
+def grouped_like(values: Iterable[Sequence[Any]], tensors: Iterable[Tensor]) -> list[Value]:
+    """The opposite of `flat`."""
+    rest = iter(tensors)
+    return [[next(rest) for _ in value] for value in values]
+
+
 def replaced(items: Sequence[Any], place: int, item: Any) -> list[Any]:
     return [*items[:place], item, *items[place + 1 :]]
 
 
 def whole(buffer: ir.Buffer) -> Tensor:
-    return Tensor(buffer.shape, buffer.dtype, lambda indices: ir.Load(buffer, tuple(indices)))
+    return Tensor(buffer.shape, buffer.dtype, lambda indices: ir.Load(buffer, tuple(indices)), buffer=buffer)
+
+
+def edited(buffer: ir.Buffer, edits: Sequence[ir.Instruction]) -> Tensor:
+    """What the buffer would hold after these writes."""
+    return Tensor(buffer.shape, buffer.dtype, buffer=buffer, edits=tuple(edits)) if edits else whole(buffer)
 
 
 def filled(shape: Sequence[int], number: Any, dtype: np.dtype) -> Tensor:
@@ -105,7 +133,7 @@ def joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
     *starts, total = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
     pieces = tuple(Piece(part, shifted(start)) for part, start in zip(parts, starts, strict=True))
     shape, depth = tuple(replaced(parts[0].shape, axis, total)), max(part.depth for part in parts)
-    return parts[0] if len(parts) == 1 else Tensor(shape, parts[0].dtype, _in_pieces, depth, pieces, axis)
+    return parts[0] if len(parts) == 1 else Tensor(shape, parts[0].dtype, _unreadable, depth, pieces, axis)
 
 
 def mapped(function: Callable[..., ir.Expression], dtype: np.dtype, *tensors: Tensor) -> Tensor:

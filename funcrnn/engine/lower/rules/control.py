@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts, trace
 from funcrnn.engine.graph.loop import Loop, split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
-from funcrnn.engine.lower.tensor import Tensor, Value, apply, flat, mapped, whole
+from funcrnn.engine.lower.builder import Builder, GraphBuilder
+from funcrnn.engine.lower.rules import selection
+from funcrnn.engine.lower.tensor import Tensor, Value, apply, flat, grouped_like, mapped, whole
 from funcrnn.engine.lower.types import parts_of
 from funcrnn.engine.program import tensors as ir
-
-if TYPE_CHECKING:
-    from funcrnn.engine.lower.lowering import GraphLowering
 
 
 def bodies_of(node: GraphNode) -> list[StepGraph]:
@@ -55,77 +54,105 @@ def _branch_for(platform: str, platforms: Sequence[Any]) -> int:
     return next((i for i, names in enumerate(platforms) if names is None or platform in names), -1)
 
 
-def _temporary(var: Var) -> Value:
-    return [whole(ir.Buffer(var.shape, dtype)) for dtype in parts_of(var.dtype)]
+def _temporary(b: Builder, var: Var) -> Value:
+    return [b.temporary(var.shape, dtype) for dtype in parts_of(var.dtype)]
 
 
 def _each(change: Callable[[Tensor], Tensor], values: Iterable[Value]) -> list[Value]:
     return [[change(tensor) for tensor in value] for value in values]
 
 
-def _scan(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
+def _with_carry(b: Builder, operands: Sequence[Value], before: int, carries: int) -> list[list[Value]]:
+    """What comes before a loop's carry; the carry, in buffers that the loop may overwrite; and what comes after."""
+    first, carry, last = split(operands, before, carries)
+    start = len(flat(first))
+    tensors = flat([*_each(b.stored, first), *carry, *_each(lambda tensor: b.stored(b.readable(tensor)), last)])
+    return split(grouped_like(operands, b.taken(tensors, range(start, start + len(flat(carry))))), before, carries)
+
+
+def _scan(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (body,), length = bodies_of(node), node.params["length"]
-    constants, carry, xs = split(operands, *scan_counts(node))
-    constants, carry, xs = _each(b.stored, constants), _each(b.copy, carry), _each(b.stored, xs)
-    ys, counter = [_temporary(var) for var in node.outputs[len(carry) :]], ir.Axis(length)
+    constants, carry, xs = _with_carry(b, operands, *scan_counts(node))
+    ys, counter = [_temporary(b, var) for var in node.outputs[len(carry) :]], ir.Axis(length)
 
     def now(values: Iterable[Value]) -> list[Value]:
         return _each(lambda tensor: tensor.row(ir.Index.of(counter)), values)
 
     if length:
         with b.block(lambda inner: ir.Repeat(counter, ir.Index(length), inner, node.params["reverse"])):
-            following, outputs = split(b.run(body, [*constants, *carry, *now(xs)]), len(carry))
+            results = b.run_with_edits(body, [*constants, *carry, *now(xs)], owned=flat(carry))
+            following, outputs = split(results, len(carry))
             b.write_all(outputs, now(ys))
             b.assign(flat(carry), flat(following))
     return [*carry, *ys]
 
 
-def _while(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
+def _while(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (condition, body), flag = bodies_of(node), ir.Buffer((), ir.BOOL)
-    for_condition, for_body, carry = split(operands, node.params["cond_nconsts"], node.params["body_nconsts"])
-    for_condition, for_body, carry = _each(b.stored, for_condition), _each(b.stored, for_body), _each(b.copy, carry)
-    going = _temporary(condition.outputs[0])[0]  # Under `vmap`, one for each copy.
+    constants, carry, _ = _with_carry(b, operands, len(operands) - len(node.outputs), len(node.outputs))
+    for_condition, for_body = split(constants, node.params["cond_nconsts"])
+    (going,) = _temporary(b, condition.outputs[0])  # Under `vmap`, one for each copy.
 
     def test() -> None:
-        b.write_all(b.run(condition, [*for_condition, *carry]), [[going]])
+        b.write_all(b.run_with_edits(condition, [*for_condition, *carry]), [[going]])
         b.write(b.reduce("or", ir.BOOL, (), going.shape, lambda _, at: going.at(at)), whole(flag))
 
     def held(old: Tensor, new: Tensor) -> Tensor:
         which = going.spread(old.shape, range(len(going.shape)))
-        return mapped(functools.partial(apply, "select"), old.dtype, which, old, b.readable(new))
+        in_place = selection.of_one_table(b, which, [old, new])
+        return in_place or mapped(selection.select, old.dtype, which, old, b.readable(new))
 
     test()
     with b.block(lambda inner: ir.While(flag, inner)):
-        following = flat(b.run(body, [*for_body, *carry]))
+        # A copy that has ended keeps its old carry, so the body must leave that as it is.
+        following = flat(b.run_with_edits(body, [*for_body, *carry], owned=() if going.shape else flat(carry)))
         b.assign(flat(carry), list(map(held, flat(carry), following)) if going.shape else following)
         test()
     return carry
 
 
-def _cond(b: GraphLowering, node: GraphNode, which: Value, *operands: Value) -> list[Value]:
-    branches, index, arguments = bodies_of(node), b.stored(which[0]), _each(b.stored, operands)
+def _cond(b: GraphBuilder, node: GraphNode, which: Value, *operands: Value) -> list[Value]:
+    branches, arguments = bodies_of(node), _each(b.stored, operands)
     if len(branches) == 1:
-        return b.run(branches[0], arguments)
-    results = [_temporary(var) for var in node.outputs]
-    for i, branch in enumerate(branches):
-        flag, value = ir.Buffer((), ir.BOOL), index.at([])
-        chosen = apply("eq", value, i)
-        if i == len(branches) - 1:  # XLA takes the last for an index out of range
-            chosen = apply("or", apply("le", i, value), apply("lt", value, 0))
-        b.nest((), lambda _: ir.Store(ir.Load(flag, ()), chosen))  # noqa: B023
+        return _call(b, branches[0], arguments)
+    index = b.stored(which[0]).at([])
+    last = len(branches) - 1
+    index = apply("select", apply("lt", index, 0), index, last)  # XLA takes the last for any index out of range
+    flags = [b.flag(selection.is_chosen(index, i, last)) for i in range(len(branches))]
+
+    lowered = []
+    for branch in branches:
+        with b.captured() as work:
+            outputs = _call(b, branch, arguments)
+        lowered.append((work, flat(outputs)))
+
+    # A result stays in a table that some branch hands on. Then that branch has nothing to copy.
+    free, results = {b.table_of(tensor) for tensor in flat(arguments)} - {None}, []
+    for choices in zip(*(outputs for _, outputs in lowered), strict=True):
+        table = next((tensor.buffer for tensor in choices if tensor.buffer in free), None)
+        free.discard(table)
+        results.append(whole(table) if table else b.temporary(choices[0].shape, choices[0].dtype))
+
+    for flag, (work, outputs) in zip(flags, lowered, strict=True):
         with b.block(functools.partial(ir.Branch, flag)):
-            b.write_all(b.run(branch, arguments), results)
-    return results
+            b.body.extend(work)
+            b.assign(results, outputs)
+    return grouped_like([parts_of(var.dtype) for var in node.outputs], results)
 
 
-def _linear_solve(b: GraphLowering, node: GraphNode, *operands: Value) -> list[Value]:
+def _call(b: GraphBuilder, graph: StepGraph, arguments: Sequence[Value]) -> list[Value]:
+    """A graph that runs at most once, and so may overwrite the tables that it is given."""
+    return b.run_with_edits(graph, arguments, owned=filter(b.table_of, flat(arguments)))
+
+
+def _linear_solve(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     _, _, for_solve, _, right_side = split(operands, *node.params["const_lengths"])
-    return b.run(bodies_of(node)[0], [*for_solve, *right_side])
+    return _call(b, bodies_of(node)[0], [*for_solve, *right_side])
 
 
 RULES: dict[str, Callable[..., list[Value]]] = {
     "scan": _scan,
-    "funcrnn_loop": lambda b, node, *operands: b.run(bodies_of(node)[0], operands),
+    "funcrnn_loop": lambda b, node, *operands: _call(b, bodies_of(node)[0], operands),
     "while": _while,
     "cond": _cond,
     "custom_linear_solve": _linear_solve,

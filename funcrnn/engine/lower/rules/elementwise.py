@@ -12,6 +12,7 @@ import numpy as np
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.builder import Builder
 from funcrnn.engine.lower.pieces import piece_by_piece
+from funcrnn.engine.lower.rules import selection
 from funcrnn.engine.lower.tensor import Tensor, apply, cast, constant, converted, filled, mapped
 from funcrnn.engine.lower.types import held_as
 from funcrnn.engine.program import tensors as ir
@@ -51,13 +52,6 @@ def _power(a: ir.Expression, exponent: int) -> ir.Expression:
     return apply("mul", half, a) if exponent % 2 else half
 
 
-def _select(which: ir.Expression, *cases: ir.Expression) -> ir.Expression:
-    result = cases[0]
-    for i, case in enumerate(cases[1:], 1):
-        result = apply("select", which if which.dtype == ir.BOOL else apply("le", i, which), result, case)
-    return result
-
-
 def _round_half_away(a: ir.Expression) -> ir.Expression:
     half_way = apply("eq", apply("abs", apply("sub", a, apply("round", a))), 0.5)
     return apply("select", half_way, apply("round", a), apply("add", a, apply("mul", apply("sign", a), 0.5)))
@@ -73,7 +67,6 @@ _FORMULAS: dict[str, Formula] = {
     "rsqrt": lambda a: apply("div", 1, apply("sqrt", a)),
     "is_finite": lambda a: apply("lt", apply("abs", a), math.inf),
     "clamp": lambda low, a, high: apply("min", apply("max", low, a), high),
-    "select_n": _select,
     "fmuladd": functools.partial(apply, "fma"),
     "polynomial": lambda x, *factors: functools.reduce(lambda a, c: _add(c, apply("mul", a, x)), reversed(factors)),
     "one_minus_square": lambda a: apply("mul", apply("add", a, 1), apply("sub", 1, a)),
@@ -113,6 +106,17 @@ def _multiply(b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
     return _each(lambda x, y: apply("mul", cast(x, dtype), cast(y, dtype)), b, node, *tensors)
 
 
+def _select(b: Builder, node: GraphNode, which: Tensor, *cases: Tensor) -> Tensor:
+    if in_place := selection.of_one_table(b, which, cases):
+        return in_place
+    return _each(selection.select, b, node, which, *cases)
+
+
+def _convert(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
+    dtype = held_as(node.outputs[0].dtype)
+    return a if a.dtype == dtype else converted(b.readable(a), dtype)
+
+
 def _round(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
     to_even = node.params["rounding_method"].name == "TO_NEAREST_EVEN"
     return _each(functools.partial(apply, "round") if to_even else _round_half_away, b, node, a)
@@ -140,10 +144,11 @@ RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_each, formula) for name, formula in _FORMULAS.items()},
     "mul": _multiply,
     "pow": _pow,
+    "select_n": _select,
     "round": _round,
     "add_any": _add_any,
     "integer_pow": lambda b, node, a: _each(lambda x: _power(x, node.params["y"]), b, node, a),
-    "convert_element_type": lambda _, node, a: converted(a, held_as(node.outputs[0].dtype)),
+    "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "iota": _iota,
     **dict.fromkeys(("empty", "empty2"), lambda _, n: filled(n.outputs[0].shape, 0, held_as(n.outputs[0].dtype))),

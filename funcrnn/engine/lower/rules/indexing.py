@@ -12,11 +12,13 @@ import numpy as np
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.builder import Builder, place_in
 from funcrnn.engine.lower.tensor import Indices, Tensor, apply, cast, constant, mapped
+from funcrnn.engine.lower.types import NARROW_FLOATS
 from funcrnn.engine.program import tensors as ir
 
 MODES = ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS")
 _SCATTERS = {"scatter": None, **{f"scatter-{name}": name for name in ("add", "sub", "mul", "min", "max")}}
 _SCATTERS |= {f"scatter_{name}": name for name in ("add", "sub", "mul", "min", "max")}
+WRITES = (*_SCATTERS, "dynamic_update_slice")
 
 
 def _start(value: ir.Expression, last: int, fold: bool = True) -> tuple[ir.Index, ir.Expression]:
@@ -37,20 +39,17 @@ def _clamped(value: ir.Expression, last: int) -> ir.Expression:
 
 def _starts(b: Builder, a: Tensor, shape: Sequence[int], starts: Sequence[Tensor]) -> list[ir.Index]:
     triples = zip(starts, a.shape, shape, strict=True)
-    return [_start(b.stored(s).at([]), size - own)[0] if own < size else ir.Index() for s, size, own in triples]
+    return [_start(b.detached(s).at([]), size - own)[0] if own < size else ir.Index() for s, size, own in triples]
 
 
 def _dynamic_slice(b: Builder, node: GraphNode, a: Tensor, *starts: Tensor) -> Tensor:
-    # Copied at once, so that an update of `a` that follows can be made in place.
     shape = node.outputs[0].shape
     return b.copy(a.window(_starts(b, a, shape, starts), shape))
 
 
 def _dynamic_update_slice(b: Builder, _: GraphNode, a: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
     corner, update = _starts(b, a, update.shape, starts), b.copy(update)
-    result = b.copy(a)
-    b.write(update, result.window(corner, update.shape))
-    return result
+    return b.updated(a, update.size, lambda target: b.write(update, target.window(corner, update.shape)))
 
 
 class _Windows:
@@ -103,37 +102,41 @@ def _scatter(combine: str | None, b: Builder, node: GraphNode, a: Tensor, indice
     sizes = [1 if axis in (*dropped, *batch) else next(own) for axis in range(len(a.shape))]
     # Windows that may meet must be written in order, which a program promises only for a computed index.
     single = math.prod(size for i, size in enumerate(indices.shape[:-1]) if i not in batch_of_indices) == 1
-    windows = _Windows(numbers, a.shape, sizes, b.stored(indices), fold=single)
+    windows = _Windows(numbers, a.shape, sizes, b.detached(indices), fold=single)
+    drops, starts, dtype = node.params["mode"].name != "CLIP", [], node.outputs[0].dtype
     if combine and not single:
-        return _scatter_many(combine, b, windows, a, updates, clip=node.params["mode"].name == "CLIP")
-    updates, result = b.copy(updates), b.copy(a)
+        # The writes are made one by one, so all else is done before them, in vectors.
+        updates = _neutral_outside(combine, windows, b.readable(updates)) if drops else updates
+        drops, starts = False, windows.stored_starts(b)
+    updates = b.copy(updates)
 
-    def store(at: Indices) -> ir.Store:
-        place, inside = windows.place(at)
-        old = place_in(result, place if single else _in_order(place))
+    def element(target: Tensor, at: Indices) -> ir.Load:
+        place = windows.place(at, starts)[0]
+        return place_in(target, place if single else _in_order(place))
+
+    def write(target: Tensor, at: Indices) -> ir.Store:
+        old = element(target, at)
         new = apply(combine, old, updates.at(at)) if combine else updates.at(at)
-        return ir.Store(old, new if node.params["mode"].name == "CLIP" else apply("select", inside, old, new))
+        return ir.Store(old, apply("select", windows.place(at)[1], old, new) if drops else new)
 
-    b.nest(updates.shape, store)
-    return result
+    def narrow(target: Tensor, at: Indices) -> ir.Store:
+        old = element(target, at)
+        return ir.Store(old, apply(f"round_{dtype.name}", old))
+
+    def update(target: Tensor) -> None:
+        b.nest(updates.shape, functools.partial(write, target))
+        if combine and dtype in NARROW_FLOATS:
+            b.nest(updates.shape, functools.partial(narrow, target))
+
+    return b.updated(a, updates.size, update)
 
 
-def _scatter_many(combine: str, b: Builder, windows: _Windows, a: Tensor, updates: Tensor, clip: bool) -> Tensor:
-    """The writes are made one by one, so all else is done before them, in vectors. A dropped one changes nothing."""
-    nothing = {"add": -0.0, "sub": 0.0}.get(combine, ir.identity_of(combine, a.dtype))
-
-    def update(at: Indices) -> ir.Expression:
-        return updates.at(at) if clip else apply("select", windows.place(at)[1], nothing, updates.at(at))
-
-    terms, result = b.copy(Tensor(updates.shape, a.dtype, update)), b.copy(a)
-    starts = windows.stored_starts(b)
-
-    def store(at: Indices) -> ir.Store:
-        old = place_in(result, _in_order(windows.place(at, starts)[0]))
-        return ir.Store(old, apply(combine, old, terms.at(at)))
-
-    b.nest(updates.shape, store)
-    return result
+def _neutral_outside(combine: str, windows: _Windows, updates: Tensor) -> Tensor:
+    """The updates, with those that are to be dropped replaced by a number that changes nothing."""
+    nothing = {"add": -0.0, "sub": 0.0}.get(combine, ir.identity_of(combine, updates.dtype))
+    return Tensor(
+        updates.shape, updates.dtype, lambda at: apply("select", windows.place(at)[1], nothing, updates.at(at))
+    )
 
 
 def _in_order(place: list[ir.Index]) -> list[ir.Index]:
