@@ -127,7 +127,8 @@ class RecurrentNode:
 
 
 def has_node(cell: Recurrence) -> bool:
-    named = all(each.name in (*_NAMES, "identity") and each.clip is None for each in cell.activations)
+    names = {*_NAMES, "identity"} - {"softplus"}  # onnxruntime's overflows from 89 on
+    named = all(each.name in names and each.clip is None for each in cell.activations)
     return named and set(cell.features) <= _FEATURES
 
 

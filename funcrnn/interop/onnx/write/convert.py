@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
+from funcrnn.interop.onnx.write.graph import OnnxValue
+from funcrnn.interop.onnx.write.inlining import InliningGraph
 from funcrnn.interop.onnx.write.rules import CONTROL, DECOMPOSITIONS, RULES
 from funcrnn.interop.onnx.write.rules.complex import Pair, on_pairs
 
@@ -26,7 +27,7 @@ _HINTS = {"sharding", "out_sharding", "precision", "accuracy", "weak_type", "ind
 Value = OnnxValue | Pair
 
 
-class Converter(OnnxGraph):
+class Converter(InliningGraph):
     def __init__(self, names: dict[int, str]) -> None:
         """`names` has those of the parameters, by each array's `id`."""
         super().__init__()
@@ -45,12 +46,6 @@ class Converter(OnnxGraph):
                 zip(equation.outvars, self._equation(equation, list(map(read, equation.invars))), strict=True)
             )
         return list(map(read, jaxpr.outvars))
-
-    def inline(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Writes a JAX function of pytrees of values."""
-        like = jax.tree.map(lambda value: jax.ShapeDtypeStruct(value.shape, value.dtype), arguments)
-        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*like)
-        return jax.tree.structure(results).unflatten(self.run(jaxpr, jax.tree.leaves(arguments)))
 
     def embedded(self, array: Any) -> Value:
         stem = self._names.get(id(array), "constant")

@@ -45,6 +45,10 @@ def stored_type(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def type_code(dtype: Any) -> int:
+    return import_onnx().helper.np_dtype_to_tensor_dtype(stored_type(dtype))
+
+
 def wide_type(dtype: Any) -> np.dtype:
     """onnxruntime lacks many operators for flags and for narrow or unsigned integers. Those run in this type."""
     dtype = stored_type(dtype)
@@ -79,7 +83,7 @@ class OnnxGraph:
     def cast(self, x: Any, dtype: Any) -> str:
         if isinstance(x, OnnxValue) and stored_type(x.dtype) == stored_type(dtype):
             return x.name
-        return self.node("Cast", x, to=self._type_code(dtype))
+        return self.node("Cast", x, to=type_code(dtype))
 
     def widened(self, x: Any, dtype: Any) -> Any:
         """From `dtype` to its `wide_type`."""
@@ -116,7 +120,7 @@ class OnnxGraph:
 
     def declared(self, name: str, shape: Sequence[Any], dtype: Any) -> Any:
         shape = [int(size) if isinstance(size, int | np.integer) else str(size) for size in shape]
-        return self.onnx.helper.make_tensor_value_info(name, self._type_code(dtype), shape)
+        return self.onnx.helper.make_tensor_value_info(name, type_code(dtype), shape)
 
     def subgraph(self, inputs: Sequence[Any], body: Callable[..., Sequence[OnnxValue]]) -> Any:
         """`body` is given a value shaped like each of `inputs`, and may read any value from around it."""
@@ -144,9 +148,6 @@ class OnnxGraph:
         if isinstance(given, OnnxValue | str):
             return given if isinstance(given, str) else given.name
         return self.sizes(given) if isinstance(given, list | tuple) else self.constant(given)
-
-    def _type_code(self, dtype: Any) -> int:
-        return self.onnx.helper.np_dtype_to_tensor_dtype(stored_type(dtype))
 
     def _size(self, expression: ast.expr) -> str:
         match expression:

@@ -7,12 +7,21 @@ A decomposition is a JAX function of the operands and the parameters that uses s
 from collections.abc import Callable
 from typing import Any
 
-from funcrnn.interop.onnx.write.rules import control, elementwise, indexing, linalg, products, rearranging, reductions
+from funcrnn.interop.onnx.write.rules import (
+    control,
+    elementwise,
+    functions,
+    indexing,
+    linalg,
+    products,
+    rearranging,
+    reductions,
+)
 
 CONTROL = control.CONTROL
 RULES: dict[str, Callable[..., Any]] = elementwise.RULES | rearranging.RULES | reductions.RULES | indexing.RULES
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     name: function
-    for family in (elementwise, rearranging, reductions, indexing, products, linalg)
+    for family in (functions, rearranging, reductions, indexing, products, linalg)
     for name, function in family.DECOMPOSITIONS.items()
 }

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.interop.onnx.write.graph import OnnxValue
+from funcrnn.interop.onnx.write.inlining import InliningGraph
 from funcrnn.interop.onnx.write.rules.complex import Pair
 from funcrnn.values import by_row
-
-if TYPE_CHECKING:
-    from funcrnn.interop.onnx.write.convert import Converter
 
 _FLAG, _COUNT = OnnxValue("", (), np.bool_), OnnxValue("", (), np.int64)
 
 
-def _results(graph: Converter, outputs: list[Any], kind: str, *inputs: Any, **attributes: Any) -> list[Any]:
+def _results(graph: InliningGraph, outputs: list[Any], kind: str, *inputs: Any, **attributes: Any) -> list[Any]:
     """A node's outputs as values like these, with two of them for each complex one."""
 
     def blank(like: Any) -> Any:
@@ -32,12 +30,12 @@ def _results(graph: Converter, outputs: list[Any], kind: str, *inputs: Any, **at
     return structure.unflatten(OnnxValue(name, x.shape, x.dtype) for name, x in zip(names, leaves, strict=True))
 
 
-def _body(graph: Converter, inputs: list[Any], function: Callable[..., Any]) -> Any:
+def _body(graph: InliningGraph, inputs: list[Any], function: Callable[..., Any]) -> Any:
     leaves, structure = jax.tree.flatten(inputs)
     return graph.subgraph(leaves, lambda *values: jax.tree.leaves(function(*structure.unflatten(values))))
 
 
-def _scan(graph: Converter, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
+def _scan(graph: InliningGraph, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
     jaxpr = params["jaxpr"]
     # What is scanned over, or stacked, has one axis more outside the body than inside it.
     scanned = sum(
@@ -54,7 +52,7 @@ def _scan(graph: Converter, arguments: list[Any], outputs: list[Any], params: An
     return _results(graph, outputs, "Scan", carry, xs, clock, body=body, num_scan_inputs=counts["input"], **backwards)
 
 
-def _while(graph: Converter, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
+def _while(graph: InliningGraph, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
     def goes_on(carry: list[Any]) -> list[Any]:
@@ -75,7 +73,7 @@ def _while(graph: Converter, arguments: list[Any], outputs: list[Any], params: A
     )
 
 
-def _cond(graph: Converter, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
+def _cond(graph: InliningGraph, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
     index, *operands = arguments
 
     def from_branch(number: int) -> list[Any]:
@@ -88,7 +86,7 @@ def _cond(graph: Converter, arguments: list[Any], outputs: list[Any], params: An
     return from_branch(0)
 
 
-def _linear_solve(graph: Converter, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
+def _linear_solve(graph: InliningGraph, arguments: list[Any], outputs: list[Any], params: Any) -> list[Any]:
     """Of its four functions, only `solve` gives the value. Their constants come first, in turn."""
     counts = params["const_lengths"]
     first = counts.matvec + counts.vecmat

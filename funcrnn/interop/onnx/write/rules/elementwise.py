@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
-from funcrnn.interop.onnx.write.primitive import OperatorCall, operator
+from funcrnn.interop.onnx.write.inlining import InliningGraph
+from funcrnn.interop.onnx.write.primitive import OperatorCall
+from funcrnn.interop.onnx.write.rules.integers import quotient, remainder, saturated
 
 _SAME_NAME = "abs neg exp log tanh sqrt sin cos tan asin acos atan sinh cosh asinh acosh atanh erf floor ceil"
-_OPERATORS = {name: name.capitalize() for name in f"{_SAME_NAME} add sub mul div pow max min".split()} | {
+_OPERATORS = {name: name.capitalize() for name in f"{_SAME_NAME} add sub mul max min".split()} | {
     "add_any": "Add",
-    "logistic": "Sigmoid",
     "sign": "Sign",
     "eq": "Equal",
     "lt": "Less",
@@ -49,6 +48,25 @@ def _plain(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
     return graph.narrowed(y, out.dtype) if out.dtype == operands[0].dtype else y
 
 
+def _divide(graph: InliningGraph, out: Any, a: OnnxValue, b: OnnxValue) -> str | OnnxValue:
+    if jnp.issubdtype(out.dtype, jnp.integer):
+        return graph.inline(quotient, a, b)
+    # onnxruntime joins a `Div` of 1 to the product after it, and may then run it before its operand.
+    if a.known and (a.unexpanded or not a.shape) and b.shape == out.shape and np.all(a.known() == 1):
+        return _plain("Reciprocal", graph, out, b)
+    return _plain("Div", graph, out, a, b)
+
+
+def _remainder(graph: InliningGraph, out: Any, a: OnnxValue, b: OnnxValue) -> str | OnnxValue:
+    return graph.inline(remainder, a, b) if jnp.issubdtype(out.dtype, jnp.integer) else graph.node("Mod", a, b, fmod=1)
+
+
+def _power(graph: OnnxGraph, out: Any, x: OnnxValue, y: OnnxValue) -> str:
+    """As in JAX, an integer exponent becomes a float first."""
+    exponent = y if y.dtype == x.dtype else OnnxValue(graph.cast(y, x.dtype), y.shape, x.dtype)
+    return _plain("Pow", graph, out, x, exponent)
+
+
 def _logical(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
     if out.dtype != jnp.bool_:
         raise Refusal(f"ONNX cannot express the operation `{kind.lower()}` on the bits of integers")
@@ -65,11 +83,13 @@ def _select(graph: OnnxGraph, out: Any, which: OnnxValue, *cases: OnnxValue) -> 
     return graph.narrowed(chosen, out.dtype)
 
 
-def _convert(graph: OnnxGraph, out: Any, x: OnnxValue, *, new_dtype: Any) -> str | OnnxValue:
+def _convert(graph: InliningGraph, out: Any, x: OnnxValue, *, new_dtype: Any) -> str | OnnxValue:
     if new_dtype in (jnp.float16, jnp.bfloat16):
         return _rounded(graph, x.name, new_dtype)
     if jnp.issubdtype(new_dtype, jnp.floating) and jnp.dtype(new_dtype).itemsize < 4:
         raise Refusal(f"ONNX cannot express values of the type {new_dtype}")
+    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(new_dtype, jnp.integer):
+        return graph.inline(functools.partial(saturated, dtype=new_dtype), x)
     return x if x.dtype == new_dtype else graph.cast(x, new_dtype)
 
 
@@ -85,60 +105,10 @@ RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_plain, kind) for name, kind in _OPERATORS.items()},
     **{name: functools.partial(_logical, name.capitalize()) for name in ("and", "or", "xor", "not")},
     **dict.fromkeys((*_IDENTITIES, "optimization_barrier"), lambda graph, out, *operands, **_: list(operands)),
-    "rem": lambda graph, out, a, b: graph.node("Mod", a, b, fmod=1),
+    "div": _divide,
+    "rem": _remainder,
+    "pow": _power,
     "select_n": _select,
     "convert_element_type": _convert,
     "onnx_operator": _operator,
-}
-
-
-def _log1p(x: Array) -> Array:
-    """Dividing by what was really added to 1 cancels the error of that sum."""
-    u = 1 + x
-    return jnp.where((u == 1) | (x == jnp.inf), x, jnp.log(u) * (x / (u - 1)))
-
-
-def _expm1(x: Array) -> Array:
-    series = functools.reduce(lambda rest, k: 1 + x * rest / k, range(8, 1, -1), jnp.ones((), x.dtype))
-    return jnp.where(abs(x) < 0.5, x * series, jnp.exp(x) - 1)
-
-
-def _integer_pow(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return 1 / _integer_pow(x, y=-y)
-    if y < 2:
-        return x if y else jnp.ones_like(x)
-    half = _integer_pow(x, y=y // 2)
-    return half * half * x if y % 2 else half * half
-
-
-def _round(x: Array, *, rounding_method: Any) -> Array:
-    (even,) = operator("Round", [x], [(x.shape, x.dtype)])
-    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return even
-    return jnp.where(abs(x - even) == 0.5, x + jnp.sign(x) / 2, even)
-
-
-def _atan2(y: Array, x: Array) -> Array:
-    half_turn = jnp.where(1 / y < 0, -math.pi, math.pi)  # by the sign of a zero too
-    return jnp.where(y == 0, 0, jnp.arctan(y / x)) + jnp.where(1 / x < 0, half_turn, 0)
-
-
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "ne": lambda a, b: ~(a == b),
-    "is_finite": lambda x: abs(x) < jnp.inf,
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "square": lambda x: x * x,
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "fmuladd": lambda a, b, c: a * b + c,
-    "rsqrt": lambda x: 1 / jnp.sqrt(x),
-    "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
-    "exp2": lambda x: jnp.exp(x * math.log(2)),
-    "log2": lambda x: jnp.log(x) / math.log(2),
-    "erfc": lambda x: 1 - lax.erf(x),
-    "log1p": _log1p,
-    "expm1": _expm1,
-    "integer_pow": _integer_pow,
-    "round": _round,
-    "atan2": _atan2,
 }

@@ -32,10 +32,19 @@ def _starts(
     starts = {axis: lax.broadcasted_iota(jnp.int32, indices.shape[:-1], along) for axis, along in batching.items()}
     inside = jnp.ones(indices.shape[:-1], bool)
     for position, axis in enumerate(mapped):
-        given = lax.index_in_dim(indices, position, indices.ndim - 1, keepdims=False).astype(jnp.int32)
+        given = lax.index_in_dim(indices, position, indices.ndim - 1, keepdims=False)
+        given = _as_int32(given)
         starts[axis] = jnp.maximum(jnp.minimum(given, shape[axis] - sizes[axis]), 0)
         inside &= starts[axis] == given
     return starts, inside
+
+
+def _as_int32(indices: Array) -> Array:
+    """An index that does not fit stays out of range, where a plain conversion could wrap it around into the range."""
+    if np.can_cast(indices.dtype, np.int32):
+        return indices.astype(jnp.int32)
+    low = -1 if jnp.issubdtype(indices.dtype, jnp.signedinteger) else 0
+    return jnp.clip(indices, low, np.iinfo(np.int32).max).astype(jnp.int32)
 
 
 def _gather(

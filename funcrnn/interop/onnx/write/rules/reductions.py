@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
+from funcrnn.interop.onnx.write.inlining import InliningGraph
 from funcrnn.interop.onnx.write.primitive import operator, reshaped
 
 _REDUCTIONS = {"sum": "Sum", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
@@ -25,7 +26,7 @@ def _as_numbers(graph: OnnxGraph, x: OnnxValue) -> Any:
     return graph.widened(x, x.dtype)
 
 
-def _reduce(name: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any) -> str | OnnxValue:
+def _reduce(name: str, graph: InliningGraph, out: Any, x: OnnxValue, *, axes: Any) -> str | OnnxValue:
     if name in ("or", "and") and x.dtype != jnp.bool_:
         raise Refusal(f"ONNX cannot express the operation `reduce_{name}` on the bits of integers")
     if not axes:
@@ -35,15 +36,28 @@ def _reduce(name: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any) -
     if name == "sum":
         return graph.node("ReduceSum", x, axes, keepdims=0)
     y = graph.node(f"Reduce{_REDUCTIONS[name]}", _as_numbers(graph, x), axes=[*map(int, axes)], keepdims=0)
-    return graph.narrowed(y, x.dtype)
+    if x.dtype == jnp.bool_:
+        return graph.node("Greater", y, np.int32(0))  # and no cast, since the maximum of no flags is below 0
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return graph.narrowed(y, x.dtype)
+    # ONNX's maximum and minimum may pass over a NaN.
+    has_nan = graph.inline(lambda x: jnp.isnan(x).any(axes), x)
+    return graph.node("Where", has_nan, np.float32("nan"), y)
 
 
 def _cumsum(graph: OnnxGraph, out: Any, x: OnnxValue, *, axis: int, reverse: bool) -> str:
     return graph.narrowed(graph.node("CumSum", _as_numbers(graph, x), np.int64(axis), reverse=int(reverse)), x.dtype)
 
 
-def _position(kind: str, graph: OnnxGraph, out: Any, x: OnnxValue, *, axes: Any, index_dtype: Any) -> str:
-    return graph.cast(graph.node(kind, _as_numbers(graph, x), axis=int(axes[0]), keepdims=0), index_dtype)
+def _position(kind: str, graph: InliningGraph, out: Any, x: OnnxValue, *, axes: Any, index_dtype: Any) -> Any:
+    found = graph.cast(graph.node(kind, _as_numbers(graph, x), axis=int(axes[0]), keepdims=0), index_dtype)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return found
+
+    def or_first_nan(x: Array, found: Array) -> Array:
+        return jnp.where(jnp.isnan(x).any(axes), lax.argmax(jnp.isnan(x), axes[0], index_dtype), found)
+
+    return graph.inline(or_first_nan, x, OnnxValue(found, out.shape, out.dtype))
 
 
 def _top_k(graph: OnnxGraph, out: list[Any], x: OnnxValue, *, k: Any, axis: int = -1, is_stable: bool = True) -> Any:
@@ -51,10 +65,14 @@ def _top_k(graph: OnnxGraph, out: list[Any], x: OnnxValue, *, k: Any, axis: int 
     return [graph.narrowed(values, x.dtype), graph.cast(positions, out[1].dtype)]
 
 
-def _sort(graph: OnnxGraph, out: Any, *operands: OnnxValue, dimension: int, is_stable: bool, num_keys: int) -> Any:
+def _sort(graph: InliningGraph, out: Any, *operands: OnnxValue, dimension: int, is_stable: bool, num_keys: int) -> Any:
     if num_keys != 1:
         raise Refusal("ONNX cannot express a sort by several keys")
     keys, count = _as_numbers(graph, operands[0]), operands[0].shape[dimension]
+    if operands[0].dtype == jnp.bool_:  # OpenVINO's sort is not stable, so no two of these keys are equal
+        keys = graph.inline(
+            lambda x: count * x.astype(jnp.int32) + lax.broadcasted_iota(jnp.int32, x.shape, dimension), operands[0]
+        )
     _, order = graph.node_of(2, "TopK", keys, [count], axis=dimension, largest=0)  # which is stable
     return [graph.node("GatherElements", x, order, axis=dimension) for x in operands]
 
@@ -114,9 +132,18 @@ def _pool(
     x, pooled = jnp.moveaxis(x, axes, last), [shape[axis] for axis in axes]
     rest = x.shape[: -len(axes)]
     images = reshaped(x, math.prod(rest), 1, *x.shape[-len(axes) :])
-    results, name = [((math.prod(rest), 1, *pooled), x.dtype)], "AveragePool" if kind == "sum" else "MaxPool"
-    (y,) = operator(name, [images], results, kernel_shape=window, strides=strides)
-    return jnp.moveaxis(reshaped(y, *rest, *pooled), last, axes) * (math.prod(window) if kind == "sum" else sign)
+
+    def pooled_by(name: str, images: Array) -> Array:
+        results = [((math.prod(rest), 1, *pooled), images.dtype)]
+        return operator(name, [images], results, kernel_shape=window, strides=strides)[0]
+
+    if kind == "sum":
+        y = pooled_by("AveragePool", images) * math.prod(window)
+    else:
+        # `MaxPool` passes over NaN and −∞. A second pool tells a window with a NaN (2), or with only −∞ (0).
+        found = pooled_by("MaxPool", jnp.where(jnp.isnan(images), 2, (images > -jnp.inf).astype(images.dtype)))
+        y = sign * jnp.where(found == 1, pooled_by("MaxPool", images), jnp.where(found == 2, jnp.nan, -jnp.inf))
+    return jnp.moveaxis(reshaped(y, *rest, *pooled), last, axes)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
