@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 import pathlib
 import re
@@ -19,7 +18,6 @@ from funcrnn.cli.terminal import escaped
 from funcrnn.interop.network.example import signature_of
 from funcrnn.storage import checkpoint
 
-_SELF_TEST_STEPS = 32
 _OUR_ONNX = b"\x12\x07funcrnn"  # the producer's name, which follows the two bytes of the IR version
 
 
@@ -46,8 +44,7 @@ def _to_c(layer: Layer, params: Params, options: argparse.Namespace) -> str:
         raise ValueError("The parameters leave the input's shape open. Call `fr.interop.to_c` with an example.")
     stem = "_".join(re.findall("[A-Za-z0-9]+", pathlib.Path(options.model).resolve().stem))[:58]
     name = options.name or (stem if stem[:1].isalpha() else f"model_{stem}".rstrip("_"))
-    example = dataclasses.replace(signature, steps=signature.steps or _SELF_TEST_STEPS).example()
-    header, source = fr.interop.to_c(layer, params, example, options.out or ".", name=name)
+    header, source = fr.interop.to_c(layer, params, signature.example(), options.out or ".", name=name)
     facts = header.read_text("ascii").split("\n *\n")[1]
     return f"wrote {header} and {source}\n" + re.sub(r"(?m)^ \* ", "", facts)
 

@@ -42,12 +42,12 @@ class FinalStep:
         self._results = [(var.shape, var.dtype) for var in graph.outputs]
         self._stream = lower_stream(opened(graph), weights, len(self._first), names, output_names)
 
-    def c_files(self, name: str, xs: Any, ys: Any, tolerance: float) -> tuple[str, str]:
+    def c_files(self, name: str, xs: Any, ys: Any, tolerance: float, sample_rate: float | None) -> tuple[str, str]:
         """The header and the source, for a batch of one. The self-test expects `ys` for `xs`, with time first."""
         if (count := sum(array.size for array in self._stream.constants.values())) > _MOST_WEIGHTS_AS_TEXT:
             raise Unfit(f"it has {count:,} weights, and a C file takes {_MOST_WEIGHTS_AS_TEXT:,}; use `compile_step`")
         first, xs, ys = (list(map(in_memory, jax.tree.leaves(tree))) for tree in (self._first, xs, ys))
-        return files(self._stream, name, first, Recording(xs, ys, tolerance))
+        return files(self._stream, name, sample_rate, first, Recording(xs, ys, tolerance))
 
     def compiled(self) -> Callable[[Sequence[bytes]], list[np.ndarray]]:
         """From the bytes of the leaves of (state, x) to the leaves of (state, y). No leaf may be 16-bit, or a key."""

@@ -31,6 +31,7 @@ def to_c(
     *,
     state: State = None,
     name: str = "model",
+    record_example: bool = False,
 ) -> tuple[pathlib.Path, pathlib.Path]:
     """Writes a model as `NAME.h` and `NAME.c`: C99 for one stream, with constant weights. Returns the two paths.
 
@@ -39,17 +40,19 @@ def to_c(
 
     Args:
         layer: Any layer that has a step, or a function `(params, x, state) -> (y, state)`.
-        xs: An example of the input, as for `unroll`. Up to 32 steps of its first row go into the file's self-test.
+        xs: An example of the input, as for `unroll`. It gives the shapes and the types.
         folder: Is made if it does not exist.
         state: What `NAME_reset` sets, as for `unroll`; of a batch, the first row. A bare function needs it.
         name: Starts the names of the files and functions, so that several models link into one program.
+        record_example: Writes up to 32 steps of the example's first row into the source, for the self-test. Without
+            it, the self-test runs on random inputs, and the files hold none of your data.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model, xs = fr.stack(fr.gru(8), fr.affine(1)), jnp.ones((100, 1))
     >>> [path.name for path in fr.interop.to_c(model, model.init(jax.random.key(0), xs), xs, "build", name="pedal")]
     ['pedal.h', 'pedal.c']
     """
-    return write_c(layer, params, xs, pathlib.Path(folder), state, name)
+    return write_c(layer, params, xs, pathlib.Path(folder), state=state, name=name, record_example=record_example)
 
 
 def to_onnx(
@@ -60,6 +63,7 @@ def to_onnx(
     lengths: bool = False,
     state: Any = True,
     xs: PyTree = None,
+    scan: bool = False,
 ) -> Any:
     """Any layer or step function as an `onnx.ModelProto`, in float32. It is also written to `path`, if one is given.
 
@@ -75,6 +79,8 @@ def to_onnx(
         state: With False, the model takes no state, and starts each call from the initial one. For a bare function,
             its first state, as for `unroll`.
         xs: An example of the input, as for `unroll`. It is needed only where the parameters leave its shape open.
+        scan: Writes every cell as a `Scan`. OpenVINO needs that for peepholes, coupled gates and `lengths`: version
+            2026.5 misreads the standard nodes that have them. onnxruntime runs the standard nodes rightly, and faster.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model = fr.stack(fr.lstm(8), fr.affine(2))
@@ -90,7 +96,7 @@ def to_onnx(
     if is_flag and isinstance(layer, FunctionCell):
         raise Refusal("a bare function has no initial state; pass its first state, (B, ...), as `state=`")
     signature = signature_of(layer, params, xs, None if is_flag else state)
-    model = onnx_model(layer, params, signature, lengths=lengths, takes_state=not is_flag or bool(state))
+    model = onnx_model(layer, params, signature, lengths=lengths, takes_state=not is_flag or bool(state), scan=scan)
     if path is not None:
         write_atomically(path, model.SerializeToString())
     return model

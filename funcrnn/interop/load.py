@@ -74,8 +74,9 @@ def load(
     `bidirectional` or a `reverse`. Nothing in a file is executed, and neither PyTorch nor TensorFlow is needed.
     A recurrent layer that cannot be read is named, in an error or a warning.
 
-    The keywords fill in choices that the file does not record; `describe` lists those. Each is one value for every
-    such layer, or `{name: value}`. One that applies to no layer is an error.
+    The keywords fill in choices that the file does not record. Each is one value for every such layer, or
+    `{name: value}`. A warning says what was assumed for those that you leave out. One that applies to no layer is an
+    error.
 
     Args:
         source: A file, whose format is told from its content: safetensors, npz, `torch.save`, `.keras`, Keras `.h5`,
@@ -139,11 +140,13 @@ def describe(source: Any) -> str:
             layers, lines = {}, [f"`load` refuses it: {refusal}"]
             others = {name: (layer, list(layer.weights)) for name, layer in contents.stored.items()}
     lines.insert(0, f"{form}: {_counted(len(layers), 'recurrent layer')}, {_counted(len(contents.arrays), 'tensor')}")
+    if contents.sample_rate:
+        lines.append(f"sample rate: {contents.sample_rate} Hz")
     for name, (layer, params) in layers.items():
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
         lines.append(f"{name!r}: {layer!r}, {_counted(_inputs(params), 'input')}, {_counted(size, 'parameter')}")
-        if assumed := choices.taken.get(name):
-            lines.append("  not recorded, so assumed: " + ", ".join(f"{k}={v!r}" for k, v in assumed.items()))
+        if assumed := choices.assumed(name):
+            lines.append(f"  not recorded, so assumed: {assumed}")
         lines += [f"  {note}" for note in choices.notes.pop(name, ())]
     for name, (layer, weights) in others.items():
         details = ": ".join(filter(None, [layer.kind, ", ".join(weights)]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,13 +31,11 @@ def cell_of(layer: Layer | Callable[..., Any], caller: str) -> Cell:
         inner = min(whole, key=lambda member: not hasattr(member, "step"))
         path += [name for name, member in getattr(layer, "members", ()) if member is inner][:1]
         layer = inner
-    reason = f"{shortened(repr(layer))} is not a `Cell`, so it needs the whole sequence."
-    try:
-        cast(Cell, layer).step(None, None)
-    except Exception as error:  # a built-in layer's refusal has the reason
-        reason = str(error) if "has no step" in str(error) else reason
+    reason = getattr(layer, "why_no_step", "it needs the whole sequence")
     where = f"In its member {'/'.join(path)!r}, " if path else ""
-    raise TypeError(f"{caller} needs a model that runs one step at a time. {where}{reason}")
+    raise TypeError(
+        f"{caller} needs a model that runs one step at a time. {where}{shortened(repr(layer))} has no step: {reason}."
+    )
 
 
 def final_params(caller: str, params: Params, *others: PyTree) -> Params:
@@ -47,7 +45,9 @@ def final_params(caller: str, params: Params, *others: PyTree) -> Params:
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
 
 
-def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> tuple[str, str]:
+def c_files(
+    cell: Cell, params: Params, xs: PyTree, state: State, name: str, *, record_example: bool, sample_rate: float | None
+) -> tuple[str, str]:
     """The header and the source for one stream, which starts as the first row of `xs` and of `state` does."""
     params = final_params("to_c", params, xs, state)
     xs = jax.tree.map(_with_values, xs)
@@ -65,18 +65,26 @@ def c_files(cell: Cell, params: Params, xs: PyTree, state: State, name: str) -> 
         xs = jax.tree.map(lambda leaf: jnp.asarray(first_row(leaf)[:, :MOST_STEPS]), xs)
         cell.check_values(xs, None)
         xs = jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), xs)
+        if not record_example:
+            xs = jax.tree.map(lambda leaf: jnp.asarray(_random((MOST_STEPS, *leaf.shape[1:]), leaf.dtype)), xs)
         x = jax.tree.map(lambda leaf: leaf[0], xs)
         state = first_state(cell, params, x, jax.tree.map(first_row, state), 1, None)
     try:
         final = FinalStep(functools.partial(call_step, cell, key=None), params, x, state)
-        return final.c_files(name, *recorded(cell, params, xs, state))
+        return final.c_files(name, *recorded(cell, params, xs, state), sample_rate)
     except Unfit as unfit:
         raise ValueError(f"This model cannot be written as C: {unfit}.") from None
 
 
 def _with_values(leaf: Any) -> Any:
     """For an example that is only a shape and a type."""
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    random, inexact = np.random.default_rng(0), jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return (random.uniform(-1, 1, leaf.shape) if inexact else random.integers(0, 2, leaf.shape)).astype(leaf.dtype)
+    return _random(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+
+def _random(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Numbers between −1 and 1, or the tokens 0 and 1, which any vocabulary has."""
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return jax.random.split(jax.random.key(0, dtype=dtype), shape)
+    random = np.random.default_rng(0)
+    values = random.uniform(-1, 1, shape) if jnp.issubdtype(dtype, jnp.inexact) else random.integers(0, 2, shape)
+    return values.astype(dtype)

@@ -72,3 +72,15 @@ def test_arrays_that_do_not_fit(layout, shapes, options, message):
 def test_integer_weights_are_refused():
     with pytest.raises(ValueError, match="must be floating point, got int8"):
         fr.interop.from_arrays("torch", *np.ones((2, 4, 4), np.int8))
+
+
+def test_load_says_what_it_assumed_and_nothing_of_what_it_was_told(recwarn):
+    rnn, gru = torch_module("RNN", 3, 4, nonlinearity="relu"), torch_module("GRU", 3, 4)
+    weights = {"a": rnn.state_dict(), "b": rnn.state_dict(), "c": gru.state_dict()}
+    with pytest.warns(UserWarning, match="assumed: activation='tanh' for layer 'b'$"):
+        fr.interop.load(weights, activation={"a": "relu"})
+    with pytest.warns(UserWarning, match="activation='tanh'"):
+        fr.interop.from_module(weights["a"])
+    fr.interop.load(weights, activation="tanh")
+    fr.interop.load(rnn)
+    assert not recwarn

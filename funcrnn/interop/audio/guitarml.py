@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from funcrnn.interop.audio.values import array, count, field
+from funcrnn.interop.audio.values import array, count, field, sample_rate
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.files.source import LazyArray, check_count
 from funcrnn.interop.network import parts
@@ -31,13 +31,14 @@ def contents(document: dict[str, Any]) -> ModelContents:
             head = parts.dense(cells[-1].size, _read(tensors, "lin.weight").T, bias)
         if unread := [name for name, tensor in tensors.items() if not tensor.was_read]:
             raise Refusal(f"it also holds {unread[:4]}, for which a SimpleRNN has no place")
-        layer, params = parts.stacked({"rec": to_layer(form.chain(list(cells))), "lin": head})
+        members = {"rec": to_layer(form.chain(list(cells))), "lin": head}
+        layer, params = parts.stacked(parts.rate_member(sample_rate(document)) | members)
         skip, inputs, outputs = field(config, "skip", int, 1), len(cells[0].w), head[1]["w"].shape[1]
         if skip < 0 or min(skip, inputs) not in (0, 1, outputs):
             raise Refusal(f"`skip` is {skip}, but it has {inputs} inputs to add to {outputs} outputs")
         return Skip(layer, skip) if skip else layer, params
 
-    return ModelContents(tensors, networks, model=model)
+    return ModelContents(tensors, networks, model=model, sample_rate=sample_rate(document))
 
 
 def _cells(config: dict[str, Any], tensors: dict[str, LazyArray]) -> list[Recurrence]:

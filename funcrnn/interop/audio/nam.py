@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.interop.audio.values import array, count, field
+from funcrnn.interop.audio.values import array, count, field, sample_rate
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, check_count
 from funcrnn.interop.network import parts
@@ -39,9 +39,10 @@ def contents(document: dict[str, Any]) -> ModelContents:
 
     def model() -> parts.Part:
         head = parts.dense(size, tensors["head.weight"]().T, tensors["head.bias"]())
-        return parts.stacked({name: to_layer(network) for name, network in networks().items()} | {"head": head})
+        cells = {name: to_layer(network) for name, network in networks().items()}
+        return parts.stacked(parts.rate_member(sample_rate(document)) | cells | {"head": head})
 
-    return ModelContents(tensors, networks, model=model)
+    return ModelContents(tensors, networks, model=model, sample_rate=sample_rate(document))
 
 
 def _cut(weights: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, LazyArray]:

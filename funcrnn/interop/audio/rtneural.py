@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from funcrnn.interop.audio.values import array, count, field
+from funcrnn.interop.audio.values import array, count, field, sample_rate
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.files.source import LazyArray, check_count
 from funcrnn.interop.network import parts
@@ -46,7 +46,7 @@ def contents(document: dict[str, Any]) -> ModelContents:
 
     tensors = {f"{name}/{part}": tensor for name, layer in layers.items() for part, tensor in layer.weights.items()}
     stored = {name: StoredLayer(dict(layer.weights), layer.kind) for name, layer in layers.items() if layer.weights}
-    return ModelContents(tensors, networks, stored, lambda: _model(document, layers))
+    return ModelContents(tensors, networks, stored, lambda: _model(document, layers), sample_rate(document))
 
 
 def _listed(configs: list[Any]) -> dict[str, ListedLayer]:
@@ -66,11 +66,15 @@ def _listed(configs: list[Any]) -> dict[str, ListedLayer]:
 
 
 def _model(document: dict[str, Any], layers: dict[str, ListedLayer]) -> Part:
-    if not layers:
-        raise Refusal("its list of `layers` is empty")
+    if all(layer.kind == "unknown" and not layer.weights for layer in layers.values()):
+        raise Refusal("its list of `layers` is empty, or has only entries of the type 'unknown'")
     inputs = width = count(document, "in_shape")
-    members: dict[str, Part] = {}
+    members = parts.rate_member(sample_rate(document))
     for name, layer in layers.items():
+        if layer.kind == "unknown" and not layer.weights:
+            with about(f"layer {name!r}"):
+                _check_does_nothing(layer, width)
+            continue
         if layer.kind in _GATES:  # whose `activation` RTNeural ignores
             cell = _recurrence(name, layer, width)
             members[name], width = to_layer(cell), cell.size
@@ -86,6 +90,20 @@ def _model(document: dict[str, Any], layers: dict[str, ListedLayer]) -> Part:
                     raise Refusal(f"its activation {activation!r} is not one of RTNeural's: {', '.join(_ACTIVATIONS)}")
                 members[name if layer.kind == "activation" else f"{name}_{activation}"] = Activation(activation), {}
     return _with_gains_and_skip(document, members, inputs, width)
+
+
+def _check_does_nothing(layer: ListedLayer, width: int) -> None:
+    """The exporter writes an input layer or a dropout as `unknown`, and RTNeural passes over it."""
+    if (activation := field(layer.config, "activation", str, "")) not in ("", "linear"):
+        raise Refusal(
+            f"it is of the type 'unknown' with the activation {activation!r}, which the trained model applied and "
+            "RTNeural does not; change its type to 'activation', or delete it"
+        )
+    size = layer.config.get("shape")
+    while isinstance(size, list) and size:
+        size = size[-1]
+    if isinstance(size, int) and size != width:
+        raise Refusal(f"it is of the type 'unknown', and makes {size} features of {width}; the file does not say how")
 
 
 def _arrays(layer: ListedLayer) -> dict[str, np.ndarray]:

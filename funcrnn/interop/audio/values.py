@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,13 @@ def count(record: Any, name: str, default: int | None = None) -> int:
     if size < 1:
         raise Refusal(f"`{name}` must be 1 or more, got {size}")
     return size
+
+
+def sample_rate(document: dict[str, Any]) -> float | None:
+    """In hertz. Trainers differ in where they write it, some as text, and write null or −1 if they do not know it."""
+    for record in (document, document.get("metadata"), document.get("model_data")):
+        for name in ("sample_rate", "samplerate"):
+            text = str(record.get(name)).strip() if isinstance(record, dict) else ""
+            if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) and (rate := float(text)):
+                return int(rate) if rate.is_integer() else rate
+    return None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from funcrnn.built_in import members
 from funcrnn.cell import Cell, Layer
 from funcrnn.compose.graph import CellGraph, LayerGraph
 from funcrnn.compose.stack import CellStack, Stack
+from funcrnn.layers.conv import CausalConv, WholeConv
 from funcrnn.layers.function import Function
 from funcrnn.layers.pool import Last
 
@@ -18,6 +21,8 @@ def without_last(layer: Layer) -> Layer:
 def _with_step(layer: Layer) -> Layer:
     if isinstance(layer, Last):
         return Function(lambda x: x)
+    if isinstance(layer, WholeConv) and layer.span == layer.stride == 1:  # it reads no other step
+        return dataclasses.replace(CausalConv(**vars(layer)), padding="causal")
     if type(layer) not in (Stack, LayerGraph):
         return layer
     changed = layer.map_members(_with_step)

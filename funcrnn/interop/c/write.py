@@ -11,6 +11,7 @@ from funcrnn.atomic import check_writable, write_atomically
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.interop.c.so_far import without_last
 from funcrnn.interop.errors import Refusal, printable
+from funcrnn.interop.network.sample_rate import sample_rate_of
 from funcrnn.sequence.arguments import as_layer
 from funcrnn.sequence.stream import c_files, cell_of
 
@@ -19,7 +20,14 @@ _HEADERS = ("math", "stddef", "stdint", "stdio", "stdlib", "string", "float", "l
 
 
 def write_c(
-    layer: Layer | Callable[..., Any], params: Params, xs: PyTree, folder: pathlib.Path, state: State, name: str
+    layer: Layer | Callable[..., Any],
+    params: Params,
+    xs: PyTree,
+    folder: pathlib.Path,
+    *,
+    state: State,
+    name: str,
+    record_example: bool,
 ) -> tuple[pathlib.Path, pathlib.Path]:
     if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name.lower() in _HEADERS:
         raise Refusal(
@@ -30,7 +38,7 @@ def write_c(
         cell = cell_of(without_last(as_layer(layer)), "to_c")
     except TypeError as error:
         raise _NoStep(*error.args) from None
-    texts = c_files(cell, params, xs, state, name)
+    texts = c_files(cell, params, xs, state, name, record_example=record_example, sample_rate=sample_rate_of(cell))
     folder.mkdir(parents=True, exist_ok=True)
     paths = folder / f"{name}.h", folder / f"{name}.c"
     for path in paths:

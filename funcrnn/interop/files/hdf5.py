@@ -45,7 +45,10 @@ def read(source: ModelFile, file: Any) -> HDF5Index:
     h5py, tree = _h5py(), HDF5Index({}, {}, {})
 
     def visit(group: Any, path: tuple[str, ...]) -> None:
-        check_depth(len(path))
+        steps = _join(path).split("/")
+        check_depth(len(steps))
+        for end in range(1, len(steps)):  # a name with backslashes stands for groups that are not in the file
+            tree.attributes.setdefault("/".join(steps[:end]), {})
         tree.attributes[_join(path)] = group.attrs
         for key in group:
             name = _join((*path, key))

@@ -29,6 +29,7 @@ class LazyArray(functools.partial[np.ndarray]):
     """Read on demand, so that a small layer comes cheaply out of a large checkpoint."""
 
     was_read = False
+    trainable: bool | None = None  # which only a live model tells for each array
 
     def __call__(self) -> np.ndarray:
         self.was_read = True
@@ -62,14 +63,23 @@ class ModelFile(contextlib.ExitStack):
     def beside(self, name: str) -> pathlib.Path:
         """A file that this one names, which must lie in or under its folder."""
         target = pathlib.Path(os.path.realpath(self.path.parent / name.replace("\\", "/")))
-        # Download caches keep a model as links into one folder of blobs, so the model's real folder counts too.
-        if not target.is_relative_to(self.path.parent.resolve()) and target.parent != self.path.resolve().parent:
+        if not self._keeps(target):
             raise Refusal(f"it refers to {name!r}, which is outside its folder; keep a model's files together")
         if not target.is_file():
             raise Refusal(f"it needs the file {name!r}, which is missing; copy the model's whole folder")
         refuse_placeholder(first_bytes(target), f"its file {name!r}")
         self._sizes[target] = target.stat().st_size
         return target
+
+    def _keeps(self, target: pathlib.Path) -> bool:
+        """Whether a real path is in the model's folder, or where a download cache keeps what that folder links to."""
+        folder = self.path.parent.resolve()
+        if target.is_relative_to(folder) or target.parent == self.path.resolve().parent:
+            return True
+        # Hugging Face's CACHE/MODEL/snapshots/REVISION links to MODEL/blobs, and from there to CACHE/blobs.
+        models = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+        stores = [owner / "blobs" for model in models for owner in (model, model.parent)]
+        return any(target.is_relative_to(store.resolve()) for store in stores)
 
     def open(self) -> BinaryIO:
         return self.enter_context(self.path.open("rb"))

@@ -81,13 +81,15 @@ class KerasLayerReader:
     version: KerasVersion
     choices: Choices
 
-    def network(self, layer: LayerConfig, weights: Sequence[Sequence[np.ndarray]]) -> Network:
-        """`weights` has a list of arrays for each cell, the forward direction's first."""
+    def network(
+        self, layer: LayerConfig, weights: Sequence[Sequence[np.ndarray]], frozen: Sequence[tuple[str, ...]]
+    ) -> Network:
+        """For each cell, the forward direction's first, `weights` has its arrays and `frozen` those not to train."""
         with about(f"layer {self.name!r}"):
             check_supported(layer)
             if len(weights) != cell_count(layer):
                 raise Refusal(f"it has {cell_count(layer)} cells, but weights for {len(weights)}; was the model built?")
-            remaining = iter(weights)
+            remaining = zip(weights, frozen, strict=True)
             network, *backward = (self._direction(direction, remaining) for direction in directions_of(layer))
             if backward:
                 network = BothDirections(network, backward[0], self._merge(layer["config"]))
@@ -101,11 +103,12 @@ class KerasLayerReader:
             return bool(layer["config"].get("go_backwards"))
         return self.choices.take(self.name, "go_backwards", False)
 
-    def _direction(self, layer: LayerConfig, weights: Iterator[Sequence[np.ndarray]]) -> Network:
+    def _direction(self, layer: LayerConfig, remaining: Iterator[tuple[Sequence[np.ndarray], Any]]) -> Network:
         cells: list[Network] = []
         width: int | str = "D"
         for settings in cells_of(layer):
-            cell = self._cell(settings, next(weights), width)
+            weights, frozen = next(remaining)
+            cell = dataclasses.replace(self._cell(settings, weights, width), frozen=frozen)
             cells.append(cell)
             width = cell.size
         return form.chain(cells)
@@ -181,4 +184,4 @@ def _cudnn_cell(kind: str, w: np.ndarray, u: np.ndarray, bias: np.ndarray) -> Re
 
 
 def from_arrays(arrays: list[np.ndarray], choices: Choices) -> Network:
-    return KerasLayerReader("", KerasVersion.of("3"), choices).network(bare_layer([1]), [arrays])
+    return KerasLayerReader("", KerasVersion.of("3"), choices).network(bare_layer([1]), [arrays], [()])

@@ -37,6 +37,9 @@ def contents(model: Any) -> ModelContents:
     except ValueError as error:  # Keras 2
         raise Refusal("it has no weights; was the model built?") from error
     arrays = {id(variable): LazyArray(np.array, variable) for variable in variables}
+    trained = {id(variable) for variable in model.trainable_variables}
+    for identity, array in arrays.items():
+        array.trainable = identity in trained
     tensors = uniquely_named((getattr(v, "path", v.name).removesuffix(":0"), arrays[id(v)]) for v in variables)
     layers = list(_walk(model, ()))
     version = KerasVersion.of(importlib.import_module(str(library_of(model))).__version__)

@@ -128,11 +128,27 @@ def match_by_name(declared: list[DeclaredLayer], cells: list[StoredCell]) -> Mat
     for cell in cells:
         for name in set(cell.scope):
             by_name[name].append(cell)
-    own = [sorted(by_name[entry.names[-1]], key=_is_backward) for entry in declared]
+
+    def cells_of(entry: DeclaredLayer) -> list[StoredCell]:
+        if named := by_name[entry.names[-1]]:
+            return sorted(named, key=_is_backward)
+        return [cell for name in _direction_names(entry.layer) for cell in by_name[name]]
+
+    own = [cells_of(entry) for entry in declared]
     counts = [layout.cell_count(entry.layer) for entry in declared]
     if [len(cells) for cells in own] != counts or len({id(cell) for cells in own for cell in cells}) != sum(counts):
         return None
     return [("/".join(entry.names), entry.layer, cells) for entry, cells in zip(declared, own, strict=True)]
+
+
+def _direction_names(layer: LayerConfig) -> list[str]:
+    """Keras 3 may name a `Bidirectional`'s weights after its two layers alone, as in `forward_lstm`."""
+    if layer["class_name"] != "Bidirectional":
+        return []
+    names = [str(direction["config"].get("name")) for direction in layout.directions_of(layer)]
+    if names[0] == names[1]:  # the config has only the forward layer
+        names[1] = names[1].removeprefix("forward_")
+    return [way + name.removeprefix(way) for way, name in zip(("forward_", "backward_"), names, strict=True)]
 
 
 def match_by_position(declared: list[DeclaredLayer], cells: list[StoredCell]) -> Matched:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 
 import jax
 
@@ -71,3 +72,11 @@ class KerasVersion:
     def passes_masks_on(self) -> bool:
         """Whether a mask outlives a recurrent layer or a `TimeDistributed`. One release drops it, with a warning."""
         return self.numbers != (3, 16, 0)
+
+    def is_frozen(self, trainable: Sequence[bool | None]) -> bool:
+        """From the `trainable` of a layer and of those around it, outermost first. None is not recorded.
+
+        In Keras 3 the innermost decides. Before it, a frozen layer froze everything inside.
+        """
+        recorded = [flag for flag in trainable if flag is not None]
+        return not all(recorded[-1:] if self.numbers >= (3,) else recorded)

@@ -45,7 +45,21 @@ class Choices:
         gates = None if cell.kind == "elman" else form.chosen(self.take("", "gate_activation", "sigmoid"))
         return dataclasses.replace(cell, activations=form.activations(cell.kind, gates, activation))
 
+    def assumed(self, layer: str) -> str:
+        """The settings that neither the file nor the caller gave, as keywords."""
+        taken = self.taken.get(layer, {})
+        return ", ".join(f"{name}={value!r}" for name, value in taken.items() if not self._is_given(layer, name))
+
+    def _is_given(self, layer: str, setting: str) -> bool:
+        given = self._given.get(setting)
+        return layer in given if isinstance(given, Mapping) else given is not None
+
     def warn(self) -> None:
+        if guesses := [f"{self.assumed(layer)} for layer {layer!r}" for layer in self.taken if self.assumed(layer)]:
+            warn(
+                "the weights do not record every setting, and with a wrong one the outputs are wrong; pass these "
+                f"keywords to confirm or change what was assumed: {'; '.join(guesses)}"
+            )
         for layer, notes in self.notes.items():
             for note in notes:
                 warn(f"layer {layer!r}: {note}")
@@ -88,6 +102,7 @@ class ModelContents:
     networks: Callable[[Choices], dict[str, Network]]
     layers: dict[str, StoredLayer] | None = None
     model: Callable[[], tuple[Layer, Params]] = no_architecture
+    sample_rate: float | None = None
 
     @property
     def arrays(self) -> dict[str, LazyArray]:

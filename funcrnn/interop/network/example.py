@@ -17,7 +17,7 @@ from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.compose.graph import LayerGraph
 from funcrnn.compose.stack import Stack
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.network.tensors import InputShape, Shape
+from funcrnn.interop.network.tensors import InputShape, Shape, TimeDistributed
 from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.unroll import unroll
 
@@ -103,6 +103,9 @@ def _from_example(xs: PyTree, state: State) -> Signature:
 
 def _declared(layer: Layer) -> Signature | None:
     """An imported model may start with the shapes of its inputs."""
+    if isinstance(layer, TimeDistributed) and layer.shapes:
+        types = [InputType(shape) for shape in layer.shapes]
+        return Signature(tuple(types) if len(types) > 1 else types[0])
     firsts: list[Any] = [layer.members[0][1]] if isinstance(layer, Stack) else [layer]
     if isinstance(layer, LayerGraph):
         readers = [(sources[0].node, dict(layer.members)[name]) for name, sources in layer.wiring.feeds]
@@ -132,7 +135,7 @@ def _inferred(layer: Layer, params: Params, known: Signature) -> PyTree:
             return False
         return True
 
-    sizes = list(dict.fromkeys([*_sizes(params), *_sizes(known.state)]))
+    sizes = list(dict.fromkeys([*sizes_in(params), *sizes_in(known.state)]))
     sizes += [size * groups for groups in _groups(layer) for size in sizes]
     if (count := _input_count(layer)) > 1:
         choices = [*(InputType((size,)) for size in sorted(sizes, key=lambda size: size == 1)), InputType((), np.int32)]
@@ -164,7 +167,7 @@ def _one_input(fits: Callable[[InputType], bool], sizes: list[int]) -> InputType
     )
 
 
-def _sizes(tree: PyTree) -> Iterator[int]:
+def sizes_in(tree: PyTree) -> Iterator[int]:
     """The rows of an input matrix come first, so that the first error is the one for the likeliest width."""
     leaves = sorted(jax.tree.leaves_with_path(tree), key=lambda pair: pair[0][-1:] != (jax.tree_util.DictKey("w"),))
     for _, leaf in leaves:

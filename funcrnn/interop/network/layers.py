@@ -22,6 +22,7 @@ from funcrnn.compose.zoneout import Zoneout
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.go_backwards import GoBackwards
+from funcrnn.interop.network.parts import with_frozen
 from funcrnn.interop.network.recurrence import Backwards, BothDirections, Chain, Feedforward, Network, Recurrence
 from funcrnn.layers.activation import Activation
 from funcrnn.layers.affine import Affine
@@ -38,7 +39,7 @@ _ACTIVATION_SETTINGS = {
     "lstm": ("gate_activation", "activation", "output_activation"),
 }
 _CARRIED_SETTINGS = {"size", "bias", "reset", "peephole", "projection", "coupled", "clip"}
-_INIT_SETTINGS = {"w_init", "u_init", "b_init", "dtype", "forget_bias", "chrono"}
+_INIT_SETTINGS = {"w_init", "u_init", "b_init", "dtype", "forget_bias", "chrono", "frozen"}
 
 
 def to_layer(network: Any) -> tuple[Layer, Params]:
@@ -55,7 +56,7 @@ def to_layer(network: Any) -> tuple[Layer, Params]:
             layer = GoBackwards(layer, padding=padding) if padding else Reverse(layer, running_order=running_order)
             return layer, params
         case Recurrence(first_state=None):
-            return _cell(network), _params(network)
+            return with_frozen((_cell(network), _params(network)), network.frozen)
         case _:
             state = {name: jnp.asarray(array) for name, array in network.first_state.items()}
             first = {"initial_state": state if network.kind == "lstm" else state["h"]}

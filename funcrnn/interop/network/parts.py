@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.cell import Layer, Params
+from funcrnn.compose.freezing import freeze
 from funcrnn.compose.members import present
 from funcrnn.compose.stack import stack
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.network.pointwise import FrozenScale, ParametricRelu
 from funcrnn.interop.network.recurrence import expect_shape, floats
+from funcrnn.interop.network.sample_rate import SampleRate
 from funcrnn.layers.affine import Affine
 from funcrnn.layers.conv import Conv, conv1d
 
@@ -25,6 +27,21 @@ Part = tuple[Layer, Params]
 def stacked(parts: Mapping[str, Part]) -> Part:
     layer = stack(**{name: layer for name, (layer, _) in parts.items()})
     return layer, present({name: params for name, (_, params) in parts.items()})
+
+
+def with_frozen(part: Part, names: Collection[str]) -> Part:
+    """The part, with those of its parameters frozen that have these names."""
+    layer, params = part
+    if params and set(params) <= set(names):
+        return freeze(layer), params
+    for name in sorted(set(params) & set(names)):
+        layer = freeze(layer, f"/{name}")
+    return layer, params
+
+
+def rate_member(hertz: float | None) -> dict[str, Part]:
+    """The first member of an audio model whose file records a sample rate."""
+    return {"sample_rate": (SampleRate(hertz), {})} if hertz else {}
 
 
 def parameters(**arrays: Any) -> Params:

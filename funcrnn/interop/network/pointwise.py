@@ -48,6 +48,8 @@ class Merge(Stateless):
 class FrozenScale(Stateless):
     """y = x ⊙ w + b, with no gradient for `w` and `b`: they hold statistics or gains, of any magnitude."""
 
+    never_trained = "w", "b"
+
     def init(self, key: Array, xs: PyTree) -> Params:
         return {"w": jnp.ones(features(self, xs)), "b": jnp.zeros(features(self, xs))}
 

@@ -24,7 +24,7 @@ DEFAULT_ACTIVATIONS = {"elman": (TANH,), "gru": (SIGMOID, TANH), "lstm": (SIGMOI
 class Recurrence:
     """One direction of one layer. `activations` are those of the gates, the candidate and the output.
 
-    An LSTM has all four blocks here, even with coupled gates.
+    An LSTM has all four blocks here, even with coupled gates. `frozen` names the arrays that do not train.
     """
 
     kind: str
@@ -39,6 +39,7 @@ class Recurrence:
     coupled: bool = False
     clip: float | None = None
     first_state: dict[str, np.ndarray] | None = None
+    frozen: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         width = len(GATES[self.kind]) * self.size

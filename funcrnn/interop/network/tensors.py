@@ -120,11 +120,15 @@ class OnTensors(WholeSequence):
 
 @settings
 class TimeDistributed(Composite, Stateless):
-    """Runs a whole model on each step. Unless the step is itself a `sequence`, the model gets it as one of length 1."""
+    """Runs a whole model on each step. Unless the step is itself a `sequence`, the model gets it as one of length 1.
+
+    Where it is a whole imported model, `shapes` has that of one step of each input.
+    """
 
     layer: Layer
     _: dataclasses.KW_ONLY
     sequence: bool = True
+    shapes: tuple[Shape, ...] = dataclasses.field(default=(), repr=False)
 
     wrap_members = False
 

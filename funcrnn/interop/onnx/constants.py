@@ -20,7 +20,11 @@ _OPERATORS = {
     *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Slice", "Split", "Gather", "Expand"),
     *("Tile", "Pad", "Range", "Where", "Equal", "Clip", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt"),
     *("Reciprocal", "Exp", "Tanh", "Sigmoid", "Relu", "Min", "Max", "ReduceL2", "ReduceSum", "MatMul", "Gemm"),
+    *("Log", "Sin", "Cos", "Softplus", "Softsign", "Softmax", "Elu", "LeakyRelu", "HardSigmoid", "Sign", "Floor"),
 }
+# How many of their first operands these read the values of. The others give only sizes.
+_VALUE_OPERANDS = {"Shape": 0, "Size": 0, "ConstantOfShape": 0, "ConstantFill": 0, "Expand": 1, "Tile": 1, "Reshape": 1}
+_VALUE_OPERANDS |= {"CastLike": 1}
 
 
 def import_onnx() -> Any:
@@ -29,10 +33,6 @@ def import_onnx() -> Any:
 
 class NotConstant(Refusal):
     """The value cannot be computed here."""
-
-
-class DependsOnInput(NotConstant):
-    """The value is computed from the graph's inputs."""
 
 
 @dataclasses.dataclass
@@ -69,6 +69,20 @@ class GraphScope:
             for graph in subgraphs(node):
                 yield from GraphScope(self.source, self.opset, graph, self).walk(depth + 1)
 
+    def reads_inputs(self, name: str) -> bool:
+        """Whether a value comes from the values of the graph's inputs, and not just from their sizes."""
+        pending, seen = [name], set()
+        while pending:
+            name = pending.pop()
+            if name in seen or name in self.stored:
+                continue
+            seen.add(name)
+            if name in self._makers:
+                pending += _values_read(self._makers[name])
+            elif name and (name in self._inputs or self.outer is None or self.outer.reads_inputs(name)):
+                return True
+        return False
+
     def values(self, name: str) -> list[np.ndarray]:
         """A constant alone. Or, of a value that takes only sizes from the inputs, what it is for two trial sizes.
 
@@ -82,7 +96,7 @@ class GraphScope:
     def constant(self, name: str) -> np.ndarray:
         value, *others = self.values(name)
         if not all(np.array_equal(value, other) for other in others):
-            raise DependsOnInput(f"{name!r} depends on the size of an input; fold the model's constants first")
+            raise NotConstant(f"{name!r} depends on the size of an input; fold the model's constants first")
         return value
 
     def _value(self, name: str, size: int | None, depth: int) -> np.ndarray:
@@ -90,9 +104,7 @@ class GraphScope:
         if key in self._values:
             return self._values[key]
         if depth > MAX_CHAIN:
-            raise DependsOnInput(
-                f"{name!r} comes from a cycle, or from more than the limit of {MAX_CHAIN} nodes in a row"
-            )
+            raise NotConstant(f"{name!r} comes from a cycle, or from more than the limit of {MAX_CHAIN} nodes in a row")
         if name in self.stored:
             self._values[key] = self.stored[name]()
         elif name in self._makers:
@@ -102,7 +114,7 @@ class GraphScope:
         elif self.outer is not None and name not in self._inputs:
             return self.outer._value(name, size, depth + 1)
         else:
-            raise DependsOnInput(f"{name!r} is an input of the graph, not a constant; export with the weights included")
+            raise NotConstant(f"{name!r} is an input of the graph, not a constant; export with the weights included")
         return self._values[key]
 
     def _results(self, node: Any, size: int | None, depth: int) -> list[np.ndarray]:
@@ -164,6 +176,16 @@ class GraphScope:
 
 def subgraphs(node: Any) -> list[Any]:
     return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def _values_read(node: Any) -> list[str]:
+    """With those that its subgraphs take from around them."""
+    read = list(node.input[: _VALUE_OPERANDS.get(node.op_type)])
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read += [name for inner in graph.node for name in _values_read(inner) if name not in own]
+    return read
 
 
 def _array(source: ModelFile, name: str, tensor: Any) -> np.ndarray:

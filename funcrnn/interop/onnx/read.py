@@ -15,7 +15,7 @@ from funcrnn.interop.network import recurrence as form
 from funcrnn.interop.network.contents import Choices, ModelContents
 from funcrnn.interop.network.recurrence import Network
 from funcrnn.interop.onnx import layout as onnx_layout
-from funcrnn.interop.onnx.constants import DependsOnInput, GraphScope, NotConstant, import_onnx, subgraphs
+from funcrnn.interop.onnx.constants import GraphScope, NotConstant, import_onnx, subgraphs
 from funcrnn.interop.onnx.nodes import stored_layers
 
 _WEIGHT_INPUTS = {1: "W", 2: "R", 3: "B", 7: "P"}
@@ -75,15 +75,15 @@ def _inlined(source: ModelFile, model: Any) -> Any:
     return inline_local_functions(model)
 
 
-def _networks(nodes: dict[str, tuple[GraphScope, Any]], choices: Choices) -> dict[str, Network]:
+def _networks(nodes: dict[str, tuple[GraphScope, Any]], _: Choices) -> dict[str, Network]:
     networks = {}
     for name, (scope, node) in nodes.items():
         with about(f"node {name!r}"):
-            networks[name] = _network(scope, node, choices.notes[name])
+            networks[name] = _network(scope, node)
     return networks
 
 
-def _network(scope: GraphScope, node: Any, notes: list[str]) -> Network:
+def _network(scope: GraphScope, node: Any) -> Network:
     if node.domain not in ("", "ai.onnx") or node.op_type in _UNSUPPORTED:
         raise Refusal(f"{node.domain}.{node.op_type} is not ONNX's own; load the model from before it was quantised")
     inputs = {_WEIGHT_INPUTS[index]: name for index, name in enumerate(node.input) if name and index in _WEIGHT_INPUTS}
@@ -92,22 +92,28 @@ def _network(scope: GraphScope, node: Any, notes: list[str]) -> Network:
     attributes = {a.name: _decoded(import_onnx().helper.get_attribute_value(a)) for a in node.attribute}
     weights = {role: scope.constant(name) for role, name in inputs.items()}
     form.expect_shape("R", weights["R"], "directions", "GH", "H")
-    state = _first_state(scope, node, weights["R"].shape[::2], attributes.get("layout", 0), notes)
+    state = _first_state(scope, node, weights["R"].shape[::2], attributes.get("layout", 0))
     return onnx_layout.from_node(onnx_layout.KINDS[node.op_type], attributes, weights | state)
 
 
-def _first_state(scope: GraphScope, node: Any, shape: Any, layout: int, notes: list[str]) -> dict[str, np.ndarray]:
-    """The parts of the node's first state that are constant and not zero, each (directions, H)."""
+def _first_state(scope: GraphScope, node: Any, shape: Any, layout: int) -> dict[str, np.ndarray]:
+    """The parts of the node's first state that are constant and not zero, each (directions, H).
+
+    One that comes from the model's inputs is no part of the layer: the caller passes it as `state`.
+    """
     state = {}
     for part, name in zip("hc", node.input[5:7], strict=False):
+        if not name or scope.reads_inputs(name):
+            continue
         try:
-            values = scope.values(name) if name else []
+            values = scope.values(name)
             if any(value.any() for value in values):
                 state[part] = _common_row(values, shape, layout)
-        except DependsOnInput:
-            continue
         except NotConstant as reason:
-            notes.append(f"its first state {name!r} is left out, so pass it as `state`: {reason}")
+            raise Refusal(
+                f"its first state {name!r} cannot be kept: {reason}. To start it from a state of your own, build the "
+                'layer with `tensors` and `from_arrays("onnx", W, R, B)`'
+            ) from None
     return state
 
 

@@ -17,6 +17,7 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray, check_count
 from funcrnn.interop.network.parts import Part, dense, parameters, stacked
 from funcrnn.interop.network.recurrence import expect_shape
+from funcrnn.layers.checks import check_sizes
 from funcrnn.layers.embedding import Embedding
 from funcrnn.layers.normalize import RMSNorm
 
@@ -110,6 +111,7 @@ def _mixer(config: dict[str, Any]) -> Mixer:
     size, shared = config["hidden_size"], {"state_size": config["state_size"], "expand": config["expand"]}
     shared |= {"kernel": config["conv_kernel"], "bias": config["use_bias"], "conv_bias": config["use_conv_bias"]}
     if config["model_type"] == "mamba":
+        shared |= _channels(size, config.get("intermediate_size") or int(config["expand"] * size))
         return Mamba(size, rank=None if config["time_step_rank"] == "auto" else config["time_step_rank"], **shared)
     # Transformers 5 writes infinity as {"__float__": "Infinity"}.
     limit = [
@@ -117,6 +119,12 @@ def _mixer(config: dict[str, Any]) -> Mixer:
     ]
     shared |= {"dt_limit": None if limit == [0, math.inf] else limit, "epsilon": config["layer_norm_epsilon"]}
     return Mamba2(size, head_size=config["head_dim"], groups=config["n_groups"], **shared)
+
+
+def _channels(size: int, channels: int) -> dict[str, int]:
+    """Transformers goes by `intermediate_size`, whatever `expand` says."""
+    check_sizes(Mamba(size), intermediate_size=channels)
+    return {"expand": 2, "inner_size": channels} if channels % size else {"expand": channels // size}
 
 
 def _mixer_params(mixer: Mixer, take: Any, prefix: str) -> Any:

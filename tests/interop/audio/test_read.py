@@ -137,6 +137,9 @@ def test_the_recurrent_layers_and_the_arrays_can_be_had_alone(saved):
         ("rtneural", ["layers", 1, "activation"], "swish", "layer 'activation_0'.*swish"),
         ("rtneural", ["layers", 2, "weights"], [], "layer 'gru_0': it has 0 arrays"),
         ("rtneural", ["in_shape"], [None, 2], r"layer 'lstm_0': the kernel must have shape \(2, 16\)"),
+        ("rtneural", ["layers", 1, "type"], "unknown", "layer 'unknown_0'.*activation 'elu'"),
+        ("rtneural", ["layers", 0, "type"], "unknown", "layer 'unknown_0': its type is 'unknown'"),
+        ("rtneural", ["layers", 1], {"type": "unknown", "shape": [None, 8]}, "makes 8 features of 4"),
         ("rtneural", ["in_skip"], 2, "in_skip"),
         ("rtneural", ["out_gain"], 1e9, "out_gain"),
     ],
@@ -148,3 +151,33 @@ def test_what_cannot_be_read_is_named(name, path, value, message, saved):
     inner[path[-1]] = value
     with pytest.raises(ValueError, match=message):
         fr.interop.load_model(saved(document))
+
+
+def test_rtneurals_entries_for_an_input_layer_and_a_dropout_change_nothing(saved):
+    document = rtneural()[0]
+    expected = fr.interop.load_model(saved(document))
+    document["layers"].insert(1, {"type": "unknown", "activation": "", "shape": [None, None, 4], "weights": []})
+    document["layers"].insert(0, {"type": "unknown", "shape": [[None, None, 3]]})
+    assert_same(fr.interop.load_model(saved(document)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded"),
+    [
+        ("nam", {"sample_rate": 44100.0}),
+        ("aida-x", {"metadata": {"samplerate": "44100"}}),
+        ("guitarml", {"samplerate": 44100}),
+    ],
+)
+def test_the_sample_rate_stays_with_the_model(name, recorded, saved, tmp_path):
+    document, expected = MADE[name]()
+    assert "Hz" not in fr.interop.describe(saved(document | {"sample_rate": -1}))
+    path = saved(document | recorded)
+    assert "sample rate: 44100 Hz" in fr.interop.describe(path)
+    fr.save_model(tmp_path / "ours", *fr.interop.load_model(path))
+    layer, params = fr.load_model(tmp_path / "ours")
+    assert_close(run(layer, params, WITH_KNOBS)[0], expected)
+    header, _ = fr.interop.to_c(layer, params, WITH_KNOBS, tmp_path, name="amp")
+    assert "#define AMP_SAMPLE_RATE 44100\n" in header.read_text()
+    metadata = {entry.key: entry.value for entry in fr.interop.to_onnx(layer, params).metadata_props}
+    assert metadata["sample_rate"] == "44100"

@@ -106,7 +106,7 @@ def test_the_self_test_notices_a_changed_weight(pedal, tmp_path):
 @pytest.mark.parametrize("flags", [("gcc", *PLAIN), ("gcc", *NATIVE), ("clang", *NATIVE)], ids=" ".join)
 def test_saturated_gates_survive_fast_maths(flags, tmp_path):
     xs = np.float32([[-1e30, -200, -88.5, -3, 0, 7, 200, 1e30] * 4])
-    fr.interop.to_c(fr.stack(lambda x: (jax.nn.sigmoid(x), jnp.tanh(x))), {}, xs, tmp_path)
+    fr.interop.to_c(fr.stack(lambda x: (jax.nn.sigmoid(x), jnp.tanh(x))), {}, xs, tmp_path, record_example=True)
     (tmp_path / "main.c").write_text(build.SELF_TEST)
     build.run(*flags, "-Ofast", "-DMODEL_SELF_TEST", *tmp_path.glob("*.c"), "-o", tmp_path / "main", "-lm")
     build.run(tmp_path / "main")
@@ -274,6 +274,24 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_written(layer, message,
 def test_a_name_must_suit_c(name, tmp_path):
     with pytest.raises(ValueError, match="`name` starts the names"):
         fr.interop.to_c(fr.tanh(), {}, jnp.ones((2, 1)), tmp_path, name=name)
+
+
+def test_the_example_is_in_the_source_only_on_request(tmp_path):
+    layer, xs = fr.gru(2), normal(0, 1, 6, 3)
+    params = random_params(layer, xs)
+
+    def source(xs, **options):
+        return fr.interop.to_c(layer, params, xs, tmp_path, **options)[1].read_text()
+
+    assert source(xs) == source(1000 * xs[:, :2])
+    assert "4321" in source(xs.at[0, 1, 1].set(4321), record_example=True)
+    assert Built(tmp_path, *QUICK[0]).library.model_self_test() == 0
+
+
+@pytest.mark.parametrize("padding", ["valid", "same"])
+def test_a_convolution_one_step_wide(padding, tmp_path):
+    layer, xs = fr.stack(fr.conv1d(4, 1, padding=padding, dilation=3), fr.elman(2)), normal(0, 1, 6, 3)
+    check(tmp_path, layer, random_params(layer, xs), xs, builds=QUICK[:1])
 
 
 def test_other_mistakes(tmp_path):

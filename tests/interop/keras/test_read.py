@@ -1,3 +1,4 @@
+import io
 import json
 import pathlib
 import shutil
@@ -233,6 +234,23 @@ def test_keras_2_13_numbers_its_layers_in_twos(keras2):
     assert list(loaded) == list(expected)
     assert_same(loaded, expected)
     assert_same(*(fr.interop.tensors(keras2 / name)["head/kernel"] for name in ("twos.keras", "twos.h5")))
+
+
+def test_keras_2_13_on_windows_names_each_group_by_its_whole_path(keras2, tmp_path):
+    def copy(name, node):
+        if name.endswith("/vars"):
+            flat.create_group(layer := name.removesuffix("/vars").replace("/", "\\"))
+            nested.copy(node, flat[layer])
+
+    with zipfile.ZipFile(keras2 / "twos.keras") as usual, zipfile.ZipFile(tmp_path / "windows.keras", "w") as windows:
+        weights = io.BytesIO()
+        with h5py.File(io.BytesIO(usual.read("model.weights.h5"))) as nested, h5py.File(weights, "w") as flat:
+            nested.visititems(copy)
+            assert all("\\" in name for name in flat if name.startswith("_layer"))
+        windows.writestr("model.weights.h5", weights.getvalue())
+        for name in ("config.json", "metadata.json"):
+            windows.writestr(name, usual.read(name))
+    assert_same(fr.interop.load(tmp_path / "windows.keras"), fr.interop.load(keras2 / "twos.keras"))
 
 
 def test_weights_are_matched_by_position_where_scopes_were_renumbered(keras2, tmp_path):

@@ -180,3 +180,13 @@ def test_what_has_no_architecture_or_inputs_that_unroll_cannot_take(tmp_path):
     xs, static = keras.Input((None, 4)), keras.Input((2,))
     with pytest.raises(ValueError, match="layer 'odd': it reads an input that has no time axis"):
         fr.interop.load_model(keras.Model([xs, static], layers.Add(name="odd")([layers.GRU(2)(xs), static])))
+
+
+@pytest.mark.parametrize("shape", [(41,), (5, 19), (5, 4, 3)])
+def test_a_model_whose_weights_do_not_tell_its_inputs_shape_exports_with_no_example(shape, tmp_path):
+    x = keras.Input(shape)
+    y = layers.GRU(2)(layers.Reshape((41, 1))(x)) if len(shape) == 1 else layers.Dense(2)(layers.Concatenate()([x, x]))
+    fr.save_model(tmp_path / "ours", *fr.interop.load_model(randomized(keras.Model(x, y))))
+    layer, params = fr.load_model(tmp_path / "ours")
+    xs = np.random.default_rng(0).normal(size=(2, *[1] * (len(shape) == 1), *shape)).astype(np.float32)
+    assert_onnx_agrees(fr.interop.to_onnx(layer, params, state=False), layer, params, xs)

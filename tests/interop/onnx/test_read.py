@@ -1,6 +1,7 @@
 import functools
 import importlib
 import io
+import itertools
 import warnings
 
 import jax
@@ -234,12 +235,23 @@ def test_weights_may_take_a_fixed_size_from_a_state_but_none_from_the_batch(load
         load(model(axis=0))
 
 
-@pytest.mark.parametrize(("operator", "reason"), [("Identity", "for all rows"), ("Cos", "from a Cos node")])
-def test_a_first_state_that_cannot_be_kept_is_left_out_with_a_warning(operator, reason, load):
+@pytest.mark.parametrize(("operator", "reason"), [("Identity", "for all rows"), ("Atan", "from a Atan node")])
+def test_a_first_state_that_cannot_be_kept_is_refused(operator, reason, load):
     nodes = [make_node(operator, "e", "h"), gru(inputs=[*"XWRB", "", "h"])]
-    with pytest.warns(UserWarning, match=f"first state 'h' is left out.*{reason}"):
-        loaded = load(onnx_model(nodes, onnx_weights("GRU") | {"e": np.eye(2, 4, dtype="f")[None]}))
-    assert loaded["gru_0"][0] == fr.gru(4, reset="before")
+    with pytest.raises(ValueError, match=f"first state 'h' cannot be kept.*{reason}.*from_arrays"):
+        load(onnx_model(nodes, onnx_weights("GRU") | {"e": np.eye(2, 4, dtype="f")[None]}))
+
+
+@pytest.mark.parametrize("source", ["X", "e"])
+def test_a_first_state_from_far_back_is_the_callers_only_if_it_comes_from_an_input(source, load):
+    names = [source, *(f"h{k}" for k in range(120))]
+    nodes = [make_node("Tanh", [a], [b]) for a, b in itertools.pairwise(names)]
+    model = onnx_model([*nodes, gru(inputs=[*"XWRB", "", names[-1]])], onnx_weights("GRU") | {"e": np.ones((1, 1, 4))})
+    if source == "X":
+        assert load(model)["gru_0"][0] == fr.gru(4, reset="before")
+    else:
+        with pytest.raises(ValueError, match="cannot be kept"):
+            load(model)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.interop.network.go_backwards import GoBackwards
+from funcrnn.quantized import dequantized
 from funcrnn.retiming import retimed
 from tests.cells import catalog
 from tests.interop.helpers import assert_onnx_agrees, run
@@ -210,10 +211,46 @@ def test_a_size_that_the_step_needs_is_fixed_with_a_warning():
     assert_onnx_agrees(model, step, XS[:, 0], XS[:, :4], XS[:, 1])
 
 
-def test_quantised_parameters():
-    layer, xs = fr.stack(fr.gru(64), fr.affine(64)), np.asarray(normal(0, 1, 2, 64))
-    params = fr.quantize(jax.tree.map(lambda leaf: leaf / 8, random_params(layer, xs)))
-    assert_onnx_agrees(fr.interop.to_onnx(layer, params, state=False), layer, params, xs)
+@pytest.mark.parametrize("scan", [False, True])
+def test_quantised_matrices_stay_in_eight_bits(scan, tmp_path):
+    both = fr.bidirectional(fr.lstm(48, coupled=True))
+    layer, xs = fr.stack(fr.embedding(50, 48), fr.gru(48), both, fr.mgu(48), fr.affine(64)), np.int32([[3, 49, 0]])
+    params = fr.quantize(jax.tree.map(lambda leaf: leaf / 4, random_params(layer, xs)))
+    model = fr.interop.to_onnx(layer, params, tmp_path / "model.onnx", state=False, scan=scan)
+    in_floats = fr.interop.to_onnx(layer, dequantized(params), state=False, scan=scan)
+    assert_onnx_agrees(model, layer, dequantized(params), xs)
+    assert loops(model) == loops(in_floats)
+    assert model.ByteSize() < 0.35 * in_floats.ByteSize()
+
+
+def test_every_cell_is_a_scan_on_request():
+    layer = fr.stack(fr.lstm(3, peephole="diagonal", coupled=True), fr.bidirectional(fr.gru(2)), fr.elman(2))
+    params = random_params(layer, XS)
+    model = fr.interop.to_onnx(layer, params, lengths=True, state=False, scan=True)
+    assert loops(model) == ["Scan"] * 4
+    assert_onnx_agrees(model, layer, params, XS, lengths=LENGTHS)
+
+
+def centred_state(_, x, h):
+    h = jnp.tanh(x + h - h.mean(0))
+    return h, h
+
+
+def centred_output(_, x, h):
+    return x + h - (x + h).max(0), x + h
+
+
+@pytest.mark.parametrize("step", [centred_state, centred_output])
+def test_a_step_that_mixes_rows_gives_the_same_with_lengths(step):
+    model = fr.interop.to_onnx(step, None, state=XS[:, 0], xs=XS, lengths=True)
+    assert_onnx_agrees(model, step, None, XS, XS[:, 0], lengths=np.int32([4, 9, 0]))
+
+
+def test_a_function_that_mixes_rows_gives_the_same_with_lengths():
+    layer = fr.stack(fr.gru(3), lambda h: h - h.mean(0), fr.reverse(fr.gru(2)))
+    params = random_params(layer, XS)
+    model = fr.interop.to_onnx(layer, params, state=False, lengths=True)
+    assert_onnx_agrees(model, layer, params, XS, lengths=np.int32([4, 8, 2]))
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def perturbed(kind, **settings):
     [
         ("mamba", {}, torch.float32, "1GB"),
         ("mamba", {**UNUSUAL, "tie_word_embeddings": False, "expand": 3, "time_step_rank": 2}, torch.float16, "2KB"),
+        ("mamba", {"intermediate_size": 17}, torch.float32, "1GB"),
         ("mamba2", {**SECOND, "n_groups": 1, "tie_word_embeddings": True}, torch.bfloat16, "2KB"),
         ("mamba2", {**SECOND, **UNUSUAL, "n_groups": 2, "time_step_limit": (0.01, 0.2)}, torch.float32, "1GB"),
     ],
@@ -86,7 +87,20 @@ def as_a_download_cache(folder):
         file.symlink_to(file.rename(blobs / str(number)))
 
 
-@pytest.mark.parametrize("change", [as_an_old_pickle, as_a_download_cache])
+def as_a_cache_with_a_shared_store(folder):
+    """Large files are in one store for all models, behind a link in the model's own."""
+    model, store = folder.parent / "hub" / "models--some--mamba", folder.parent / "hub" / "blobs" / "3f"
+    for made in (model / "blobs", model / "snapshots", store):
+        made.mkdir(parents=True)
+    snapshot = folder.rename(model / "snapshots" / "revision")
+    for number, file in enumerate(list(snapshot.iterdir())):
+        file.symlink_to(blob := file.rename(model / "blobs" / str(number)))
+        if file.suffix == ".safetensors":
+            blob.symlink_to(blob.rename(store / "3f00"))
+    folder.symlink_to(snapshot)
+
+
+@pytest.mark.parametrize("change", [as_an_old_pickle, as_a_download_cache, as_a_cache_with_a_shared_store])
 def test_a_folder_as_people_have_it_gives_the_same_model(change, saved, folder, monkeypatch):
     change(folder)
     for package in ("torch", "transformers"):

@@ -88,10 +88,12 @@ _RUN = """\
 }}"""
 
 
-def files(stream: StreamProgram, name: str, first: Sequence[np.ndarray], recording: Recording) -> tuple[str, str]:
+def files(
+    stream: StreamProgram, name: str, sample_rate: float | None, first: Sequence[np.ndarray], recording: Recording
+) -> tuple[str, str]:
     """The header and the source. `first` is the first state, from which the recording starts."""
     ready = packed(stream)
-    interface = Interface(ready.stream, name)
+    interface = Interface(ready.stream, name, sample_rate)
     identifiers = Identifiers(*(f"{name}_{end}" for end in ("state", "reset", "step", "run", "self_test")))
     names = {
         **{buffer: identifiers.new(buffer.name) for buffer in ready.stream.constants},

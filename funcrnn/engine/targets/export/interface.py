@@ -32,7 +32,7 @@ extern "C" {{
 #endif
 
 /* The elements of each argument at one step. */
-{sizes}
+{sizes}{rate}
 
 /* Plain data: copy it to fork a stream. */
 typedef struct {{
@@ -66,7 +66,8 @@ class Interface:
     now, over_time: the name of each input and output, in the function for one step and in that for many.
     """
 
-    def __init__(self, stream: StreamProgram, name: str) -> None:
+    def __init__(self, stream: StreamProgram, name: str, sample_rate: float | None) -> None:
+        self._sample_rate = sample_rate
         self.stream, self.name, self.macro = stream, name, name.upper()
         in_struct, arguments = Identifiers(), Identifiers()
         self.fields = {
@@ -114,6 +115,10 @@ class Interface:
             ("Stack", stack),
             ("One step", ", ".join(f"{work[kind]:,} {kind}" for kind in kinds if work[kind]) or "no arithmetic"),
         ]
+        rate = ""
+        if self._sample_rate:
+            facts.insert(0, ("Sample rate", f"{self._sample_rate} Hz; at any other, the model sounds different"))
+            rate = f"\n\n/* Steps a second. */\n#define {self.macro}_SAMPLE_RATE {self._sample_rate}"
         width = max(len(label) for label, _ in facts) + 2
         return _HEADER.format(
             name=self.name,
@@ -124,6 +129,7 @@ class Interface:
                 for label, text in facts
             ),
             sizes="\n".join(f"#define {self.size(buffer)} {buffer.size}" for buffer in self.now),
+            rate=rate,
             fields="\n".join(fields) or "  char unused; /* the model has no state */",
             step=self.signature(f"void {self.name}_step", False),
             run=self.signature(f"void {self.name}_run", True),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from funcrnn.interop.errors import Refusal
-from funcrnn.interop.keras import layout
+from funcrnn.interop.keras import frozen, layout
 from funcrnn.interop.keras.whole.builder import KerasTensor
 from funcrnn.interop.keras.whole.site import CallSite, as_list
 from funcrnn.interop.keras.whole.weights import roles
@@ -33,6 +33,12 @@ def _weights(site: CallSite) -> dict[str, np.ndarray]:
     if len(arrays) != len(names):
         raise Refusal(f"it needs the weights {names}, and has {len(arrays)}; was the model built, and not quantised?")
     return dict(zip(names, arrays, strict=True))
+
+
+def _as_trained(site: CallSite, part: parts.Part) -> parts.Part:
+    """With what Keras does not train frozen."""
+    names = frozen.in_layer(site.stored.version, site.entry, roles(site.entry.layer), site.stored.weights(site.entry))
+    return parts.with_frozen(part, names)
 
 
 def _each_step(site: CallSite, part: parts.Part, width: int | None = None) -> KerasTensor:
@@ -95,7 +101,7 @@ def _noise(site: CallSite) -> KerasTensor:
 
 
 def _dense(site: CallSite) -> KerasTensor:
-    part = parts.dense(site.x.width, *_weights(site).values())
+    part = _as_trained(site, parts.dense(site.x.width, *_weights(site).values()))
     return _then_activation(site, _each_step(site, part, part[1]["w"].shape[1]))
 
 
@@ -104,7 +110,8 @@ def _embedding(site: CallSite) -> KerasTensor:
         raise Refusal("it can be read only where its token ids are an input of the model")
     table = _weights(site)["embeddings"]
     expect_shape("the table", table, site.config["input_dim"], site.config["output_dim"])
-    wire = site.add(Embedding(*table.shape), site.x.wire, params=parts.parameters(w=table))
+    layer, params = _as_trained(site, (Embedding(*table.shape), parts.parameters(w=table)))
+    wire = site.add(layer, site.x.wire, params=params)
     mask = site.add(NotEqual(0), site.x.wire, suffix="mask") if site.config.get("mask_zero") else None
     return KerasTensor(wire, (*site.x.shape, table.shape[1]), mask)
 
@@ -120,7 +127,12 @@ def _layer_norm(site: CallSite) -> KerasTensor:
     for name, array in weights.items():
         expect_shape(name, array, width)
     params = parts.parameters(w=weights.get("gamma", np.ones(width, np.float32)), b=weights.get("beta"))
-    return _each_step(site, (LayerNorm(epsilon=site.config.get("epsilon", 1e-3), bias="beta" in weights), params))
+    part = _as_trained(site, (LayerNorm(epsilon=site.config.get("epsilon", 1e-3), bias="beta" in weights), params))
+    return _each_step(site, part if "gamma" in weights else parts.with_frozen(part, ["w"]))  # Keras's has no scale
+
+
+def _prelu(site: CallSite) -> KerasTensor:
+    return _each_step(site, _as_trained(site, parts.prelu(site.x.width, _weights(site)["alpha"])))
 
 
 def _batch_norm(site: CallSite) -> KerasTensor:
@@ -153,7 +165,8 @@ def _conv(site: CallSite) -> KerasTensor:
     settings = {ours: site.size(theirs, 1) for ours, theirs in names.items()}
     layer, params = parts.conv(x.width, *_weights(site).values(), padding=site.config["padding"], **settings)
     sliding = Sliding(layer.span, layer.stride, layer.padding)
-    return _then_activation(site, _slid(x, site.add(layer, x.wire, params=params), sliding, layer.size))
+    wire = site.add(_as_trained(site, (layer, params))[0], x.wire, params=params)
+    return _then_activation(site, _slid(x, wire, sliding, layer.size))
 
 
 def _pool(site: CallSite) -> KerasTensor:
@@ -194,7 +207,7 @@ CONVERTERS = EACH_STEP | {
     "Embedding": _embedding,
     "Masking": _masking,
     "Softmax": _softmax,
-    "PReLU": lambda site: _each_step(site, parts.prelu(site.x.width, _weights(site)["alpha"])),
+    "PReLU": _prelu,
     "LayerNormalization": _layer_norm,
     "BatchNormalization": _batch_norm,
     "Normalization": _normalization,

@@ -8,7 +8,7 @@ from typing import Any
 
 from funcrnn.interop.errors import Refusal, about
 from funcrnn.interop.files.source import LazyArray, check_depth, unused_name
-from funcrnn.interop.keras import layout
+from funcrnn.interop.keras import frozen, layout
 from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import DeclaredLayer
@@ -20,6 +20,7 @@ from funcrnn.interop.keras.whole.merges import MERGES, merge
 from funcrnn.interop.keras.whole.recurrent import recurrent
 from funcrnn.interop.keras.whole.site import CallSite, StoredModel, Weights
 from funcrnn.interop.network.contents import Choices, ModelContents, StoredLayer, no_architecture
+from funcrnn.interop.network.example import sizes_in
 from funcrnn.interop.network.masking import NotEqual
 from funcrnn.interop.network.parts import Part
 from funcrnn.interop.network.recurrence import Network
@@ -44,7 +45,8 @@ def model_contents(
         found: dict[str, Network] = {}
         for name, layer, cells in matched():
             reader = layout.KerasLayerReader(unused_name(name, found), version, choices)
-            found[reader.name] = reader.network(layer, [[read() for read in cell.weights] for cell in cells])
+            arrays = [[read() for read in cell.weights] for cell in cells]
+            found[reader.name] = reader.network(layer, arrays, frozen.in_cells(version, layer, cells))
         return found
 
     return ModelContents(tensors, networks, layers, lambda: _whole(config(), version, weights, networks))
@@ -67,7 +69,7 @@ def _whole(config: LayerConfig | None, version: KerasVersion, weights: Weights, 
         return _part(stored, model, named, sequences=True, outermost=True)[0]
     # `unroll` reads an array of (B, N) as one sequence, so each example is one of its steps.
     (layer, params), _ = _part(stored, model, named, sequences=False)
-    return TimeDistributed(layer, sequence=False), params
+    return TimeDistributed(layer, sequence=False, shapes=tuple(named.values())), params
 
 
 def _checked_kinds(entry: DeclaredLayer) -> set[str]:
@@ -111,8 +113,10 @@ def _keep_needed_shapes(builder: GraphBuilder, inputs: list[KerasTensor], outerm
     used = {type(node.layer) for node in builder.nodes.values()}
     if outermost and OnTensors in used:
         return
+    sizes = set(sizes_in([node.params for node in builder.nodes.values()]))
     for x in inputs:
-        if outermost and (TimeDistributed in used or len(inputs) > 1):
+        is_told = x.tokens or (len(x.shape) == 2 and x.shape[1] in {None, *sizes})
+        if outermost and (TimeDistributed in used or len(inputs) > 1 or not is_told):
             any_length = StepInput((None, *x.shape[1:]), tokens=x.tokens)
             builder.nodes[x.wire] = builder.nodes[x.wire]._replace(layer=any_length)
         else:

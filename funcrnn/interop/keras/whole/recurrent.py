@@ -6,6 +6,7 @@ from typing import Any
 
 from funcrnn.cell import Layer
 from funcrnn.compose.direction import Reverse, bidirectional
+from funcrnn.compose.freezing import freeze
 from funcrnn.compose.weight_noise import recurrent_dropout
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.keras import layout
@@ -36,6 +37,8 @@ def recurrent(site: CallSite) -> list[KerasTensor]:
 
     zeros = every_step and version.bidirectional_zeros if len(directions) > 1 else config.get("zero_output_for_mask")
     layer = _layer(network, cell.get("recurrent_dropout") or 0, bool(zeros) if x.mask else None)
+    if version.is_frozen([not site.entry.frozen, True]):  # by a model around it
+        layer = freeze(layer)
     rate = cell.get("dropout")
     sequences = [site.add(Dropout(rate, variational=True), x.wire, suffix="dropout") if rate else x.wire]
     sequences += [x.mask] if x.mask else []

@@ -20,11 +20,11 @@ from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.compose.members import masked
 from funcrnn.interop.errors import Refusal, warn
 from funcrnn.interop.network.example import Signature
+from funcrnn.interop.network.sample_rate import sample_rate_of
 from funcrnn.interop.onnx.write.convert import Converter, Value
 from funcrnn.interop.onnx.write.graph import OnnxValue
 from funcrnn.interop.onnx.write.rules.complex import Pair
 from funcrnn.interop.onnx.write.timeline import OnnxTimeline
-from funcrnn.quantized import dequantized
 from funcrnn.retiming import Steps, steps_of, unmarked
 
 OPSET, IR_VERSION = 17, 8
@@ -46,6 +46,7 @@ class Export:
     signature: Signature
     takes_lengths: bool
     takes_state: bool
+    only_scans: bool
 
     def first_state(self, xs: PyTree) -> State:
         x = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], *leaf.shape[2:]), leaf.dtype), xs)
@@ -60,14 +61,17 @@ class Export:
         rows, steps = jax.tree.leaves(xs)[0].shape[:2]
         mask = None if lengths is None else jnp.arange(steps, dtype=lengths.dtype)[:, None] < lengths[None]
         settings = {"resets": None, "key": None, "checkpoint": None, "backend": "scan", "backward": "autodiff"}
-        timeline = OnnxTimeline(rows, steps, 0, False, mask, **settings, has_gaps=_may_mask(self.layer))
+        own: dict[str, Any] = {"has_gaps": _may_mask(self.layer), "only_scans": self.only_scans}
+        timeline = OnnxTimeline(rows, steps, 0, False, mask, **settings, **own)
         xs = masked(timeline, jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), xs))
         ys, state = timeline.run(self.layer, self.params, xs, state)
         return jax.tree.map(_batch_first, ys), state
 
 
-def onnx_model(layer: Layer, params: Params, signature: Signature, *, lengths: bool, takes_state: bool) -> Any:
-    export = Export(layer, _in_float32(params), signature, lengths, takes_state)
+def onnx_model(
+    layer: Layer, params: Params, signature: Signature, *, lengths: bool, takes_state: bool, scan: bool
+) -> Any:
+    export = Export(layer, _in_float32(params), signature, lengths, takes_state, scan)
     graph = Converter({id(leaf): name.lstrip(".") for name, leaf in _by_name("", export.params).items()})
     jaxpr, arguments, (ys, last) = _traced(export)
 
@@ -86,8 +90,10 @@ def onnx_model(layer: Layer, params: Params, signature: Signature, *, lengths: b
     helper = graph.onnx.helper
     options = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION, "producer_name": "funcrnn"}
     model = helper.make_model(graph.finish(inputs, outputs), **options)
-    if takes_state:
-        helper.set_model_props(model, _first_values(export))
+    metadata = _first_values(export) if takes_state else {}
+    if rate := sample_rate_of(layer):
+        metadata["sample_rate"] = str(rate)
+    helper.set_model_props(model, metadata)
     return model
 
 
@@ -167,12 +173,15 @@ def _in_float32(params: Params) -> Params:
             return leaf
         return jnp.asarray(leaf, jnp.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else None)
 
-    arrays = [leaf for leaf in jax.tree.leaves(dequantized(params)) if isinstance(leaf, jax.Array | np.ndarray)]
+    def stored_size(array: Any) -> int:
+        return 4 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype.itemsize
+
+    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array | np.ndarray)]
     if any(jax.dtypes.result_type(array) == np.float64 for array in arrays):
         warn("the ONNX model computes in float32, not float64; cast the parameters to float32 to get the same outputs")
-    if 4 * (count := sum(array.size for array in arrays)) > MAX_BYTES:
-        raise Refusal(f"one ONNX file holds at most 2 GiB, and the model has {count:,} parameters")
-    return jax.tree.map(converted, dequantized(params))
+    if (size := sum(array.size * stored_size(array) for array in arrays)) > MAX_BYTES:
+        raise Refusal(f"one ONNX file holds at most 2 GiB, and the model's parameters take {size:,} bytes")
+    return jax.tree.map(converted, params)
 
 
 def _by_name(root: str, tree: PyTree) -> dict[str, Any]:

@@ -7,23 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.lax import index_in_dim
 
 from funcrnn.built_in import members
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.compose.direction import Bidirectional
-from funcrnn.compose.learned_state import NAME, LearnedState
 from funcrnn.compose.members import entries, masked
-from funcrnn.interop.errors import Refusal
-from funcrnn.interop.network.layers import CELLS, NOISE_WRAPPERS, to_network
-from funcrnn.interop.network.recurrence import Recurrence
 from funcrnn.interop.onnx import layout
 from funcrnn.interop.onnx.write.primitive import operator
+from funcrnn.interop.onnx.write.stock import StockCell, node_weights, stock_cell
 from funcrnn.layers.base import Stateless
 from funcrnn.layers.conv import Conv
+from funcrnn.quantized import dequantized
+from funcrnn.sequence.padding import Mixing
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.timeline import Unrolling
+from funcrnn.sequence.traced import TracedFunction
 from funcrnn.values import by_row
 
 Results = tuple[PyTree, State]
@@ -35,10 +34,12 @@ class OnnxTimeline(Unrolling):
 
     Attributes:
         has_gaps: whether a mask may be other than one of `lengths`, which is all that a recurrent node takes.
+        only_scans: whether a stock cell is a scan too.
         finished: the results of the members, by their `names`, that a bidirectional node has already computed.
     """
 
     has_gaps: bool = False
+    only_scans: bool = False
     finished: dict[tuple[str, ...], Results] = dataclasses.field(default_factory=dict)
 
     def run(self, layer: Layer, params: Params, xs: PyTree, state: State) -> Results:
@@ -55,6 +56,9 @@ class OnnxTimeline(Unrolling):
         state = self._first_state(cell, params, xs, state)
         if stock := self._stock(cell, params):
             return self._node([stock], xs, [state])[0]
+        params = dequantized(params)  # once, and not at each step
+        if self.mask is not None and self._mixes_rows(cell, params, xs, state):
+            return super().loop(cell, params, xs, state)  # which fills the padded rows exactly as `unroll` does
 
         def step(state: State, inputs: tuple[PyTree, Any]) -> tuple[State, PyTree]:
             y, new = call_step(cell, params, inputs[0], state, None)
@@ -67,35 +71,31 @@ class OnnxTimeline(Unrolling):
         return masked(self, ys), state
 
     def _first_state(self, cell: Cell, params: Params, xs: PyTree, state: State) -> State:
-        x = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), xs)
-        return first_state(cell, params, x, state, self.rows, None)
+        return first_state(cell, params, _like_a_step(xs), state, self.rows, None)
 
-    def _stock(self, cell: Any, params: Params) -> Recurrence | None:
-        """The cell as ONNX's own, if it is one. Without a key, these wrappers change no step."""
-        while type(cell) in (LearnedState, *NOISE_WRAPPERS):
-            cell = cell.layer
-        if type(cell) not in CELLS.values() or (self.has_gaps and self.mask is not None):
+    def _mixes_rows(self, cell: Cell, params: Params, xs: PyTree, state: State) -> bool:
+        step = TracedFunction(lambda x, state: call_step(cell, params, x, state, None), _like_a_step(xs), state)
+        return Mixing.of(step, self.rows).anywhere
+
+    def _stock(self, cell: Any, params: Params) -> StockCell | None:
+        if self.only_scans or (self.has_gaps and self.mask is not None):
             return None
-        try:
-            network: Any = to_network(cell, {name: params[name] for name in params if name != NAME}, "ONNX")
-        except (Refusal, jax.errors.TracerArrayConversionError):
-            return None
-        return network if layout.has_node(network) else None
+        return stock_cell(cell, params)
 
     def _with_both_directions(self, layer: Bidirectional, params: Params, xs: PyTree, state: State) -> OnnxTimeline:
         cells: dict[str, Any] = {"forward": layer.forward_layer, "backward": layer.backward_layer}
         own = entries(layer, cells, params, state)
         stock: list[Any] = [self._stock(cell, own[name][0]) for name, cell in cells.items()]
-        if self.reverse or not all(stock) or not layout.fit_one_node(*stock):
+        if self.reverse or not all(stock) or not layout.fit_one_node(*(cell.network for cell in stock)):
             return self
         states = [self._first_state(cell, own[name][0], xs, own[name][1]) for name, cell in cells.items()]
         results = zip(cells, self._node(stock, xs, states), strict=True)
         return dataclasses.replace(self, finished={(*self.names, name): result for name, result in results})
 
-    def _node(self, cells: list[Recurrence], xs: jax.Array, states: list[State]) -> list[Results]:
+    def _node(self, cells: list[StockCell], xs: jax.Array, states: list[State]) -> list[Results]:
         """One RNN, GRU or LSTM node, and the results of each of its directions."""
-        node, size = layout.to_node(cells, backwards=self.reverse), cells[0].size
-        weights = {role: np.asarray(array, np.float32) for role, array in node.weights.items()}
+        node, size = layout.to_node([cell.network for cell in cells], backwards=self.reverse), cells[0].network.size
+        weights = node_weights(node, cells)
         firsts = [jnp.stack(parts) for parts in zip(*map(jax.tree.leaves, states), strict=True)]
         lengths = "" if self.mask is None else self.mask.sum(0, jnp.int32)
         inputs = [xs, weights["W"], weights["R"], weights.get("B", ""), lengths, *firsts]
@@ -104,7 +104,7 @@ class OnnxTimeline(Unrolling):
             node.operator,
             inputs + ([weights["P"]] if "P" in weights else []),
             [(shape, firsts[0].dtype) for shape in shapes],
-            name=".".join(self.names) or cells[0].kind,
+            name=".".join(self.names) or cells[0].network.kind,
             **node.attributes,
         )
         results = []
@@ -114,3 +114,7 @@ class OnnxTimeline(Unrolling):
             last = last if self.mask is None else by_row(self.mask.any(0), last, state)
             results.append((index_in_dim(ys, direction, 1, False), last))
         return results
+
+
+def _like_a_step(xs: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), xs)
