@@ -47,7 +47,7 @@ def lower_stream(
     outputs = [_buffer(var, name, None) for var, name in zip(graph.outputs[states:], output_names, strict=True)]
     held = [_parts(whole(buffer), var) for buffer, var in zip(kept, carry, strict=True)]
     state = [
-        [whole(ir.Buffer(var.shape, part.dtype, name_of[var])) for part in parts]
+        [b.temporary(var.shape, part.dtype, name_of[var]) for part in parts]
         for parts, var in zip(held, carry, strict=True)
     ]
     time = ir.Axis()
@@ -59,7 +59,7 @@ def lower_stream(
     with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body)):
         x = [list(map(b.copy, value)) for value in now(inputs, xs)]  # so that an output may overwrite it
         step = StepGraph((*known, *carry, *xs), tuple(nodes), graph.outputs)
-        new, ys = split(b.run(step, [*constants, *state, *x]), states)
+        new, ys = split(b.run(step, [*constants, *state, *x], owned=flat(state)), states)
         b.write_all(ys, now(outputs, graph.outputs[states:]))
         b.assign(flat(state), flat(new))
     b.write_all(state, held)

@@ -68,6 +68,10 @@ MODELS = {
         fr.stack(fr.conv1d(4, 2, dilation=2), fr.pool(2), fr.bidirectional(fr.lstm(2)), fr.last(), fr.affine(2)),
         ["LSTM"],
     ),
+    "layers before last": (
+        fr.stack(fr.bidirectional(fr.gru(2)), fr.dropout(0.1), fr.residual(fr.affine(4)), fr.layer_norm(), fr.last()),
+        ["GRU"],
+    ),
     "strides": (
         fr.stack(
             fr.conv1d(4, 3, stride=2, groups=2, padding="same"),

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import pathlib
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +12,7 @@ import numpy as np
 
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
-from funcrnn.engine.runtime import compiler
+from funcrnn.engine.runtime import compiler, loader
 from funcrnn.engine.targets.c.source import Machine
 from funcrnn.engine.targets.export.constants import Packed, packed
 from funcrnn.engine.targets.export.kernel import Kernel, c_type, kernel, scratch_name
@@ -39,6 +37,12 @@ void funcrnn_frame({parameters}) {{
   __builtin_ia32_ldmxcsr(mode | 0x8040);
   loop({arguments});
   __builtin_ia32_ldmxcsr(mode);
+#elif defined(__aarch64__)
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  __asm__ volatile("msr fpcr, %0" : : "r"(mode | 1 << 24) : "memory");
+  loop({arguments});
+  __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 #else
   loop({arguments});
 #endif
@@ -78,7 +82,7 @@ class CompiledFrame:
             lines="\n".join([*lines, *own.lines]),
             arguments=", ".join(parameters),
         )
-        self._function = _loaded(found.library(source))
+        self._function = loader.Library(found.library(source)).function("funcrnn_frame")
         self._results = results
         self._pointers = [(ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_buffer for shape, dtype in results]
 
@@ -129,15 +133,3 @@ def _scratch(own: Kernel) -> tuple[int, list[str]]:
         else f"  {c_type(dtype)} *{scratch_name(dtype)} = (void *)(scratch + {offset});"
         for (dtype, length), offset in zip(own.scratch.items(), offsets, strict=True)
     ]
-
-
-def _loaded(library: bytes) -> Any:
-    try:
-        with tempfile.TemporaryDirectory(prefix="funcrnn-") as folder:
-            path = pathlib.Path(folder, "frame.so")
-            path.write_bytes(library)
-            function = ctypes.CDLL(str(path)).funcrnn_frame
-    except OSError as error:
-        raise compiler.CompilerError(f"what the C compiler built does not load ({error}); set TMPDIR") from None
-    function.restype = None
-    return function
