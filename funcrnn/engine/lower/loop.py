@@ -82,7 +82,7 @@ class TensorLowering:
             graph = loop.body.between(
                 [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled]
             )
-            results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known])
+            results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known], owned=flat(state))
             new, ys, terms = split(results, len(state), len(outputs))
             b.write_all(ys, now(outputs, cut.stacked, time))
             for total, term in zip(totals, flat(terms), strict=True):

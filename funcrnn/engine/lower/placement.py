@@ -118,6 +118,8 @@ class Placement:
         loop, own = self._loop, sum(var.aval.size for var in (*node.inputs, *node.outputs) if var in self._loop.varying)
         if node.outputs[0] not in loop.carried or node.outputs[0] in self._terms:
             return False
+        if any(var in loop.carried and var.aval.size > 8 * node.outputs[0].aval.size for var in node.inputs):
+            return node.name != "dot_general"
         readers = {reader for var in loop.body.downstream(node.outputs) for reader in loop.body.readers.get(var, ())}
         return any(var in loop.carried and var.aval.size > 8 * own for reader in readers for var in reader.inputs)
 
