@@ -1,4 +1,4 @@
-"""funcrnn's layers as C files, ONNX models, PyTorch state dicts and Keras weights."""
+"""funcrnn's layers as C files, ONNX models, PyTorch state dicts, Keras weights, and modules of Flax and Equinox."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import pathlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from funcrnn.atomic import write_atomically
@@ -135,3 +136,67 @@ def to_keras(layer: Layer, params: Params) -> list[np.ndarray]:
     arrays = weight_list(network)
     warn_of_namesakes(network, "Keras 3", KERAS_3)
     return [np.array(array) for array in arrays]
+
+
+def as_nnx(layer: Layer, xs: PyTree, *, rngs: Any, params: Params = None) -> Any:
+    """The layer as an `nnx.Module`, called as `ys, state = module(xs, state=None, **unroll_options)`.
+
+    Dropout is on, as in Flax's own layers, until `module.eval()`. It draws from a stream that is split off the
+    `dropout` stream of `rngs`. Each parameter is an `nnx.Param`, but for a frozen one, which no optimiser then changes.
+    `module.layer` and `module.params` are what `fr.save_model` and the exporters take.
+
+    Args:
+        xs: An example of the input, as for `unroll`.
+        rngs: An `nnx.Rngs`.
+        params: Trained parameters to start from, in place of new ones.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> from flax import nnx
+    >>> xs = jnp.ones((2, 5, 3))
+    >>> module = fr.interop.as_nnx(fr.stack(fr.gru(8), fr.dropout(0.1)), xs, rngs=nnx.Rngs(0))
+    >>> module(xs, lengths=jnp.array([5, 2]))[0].shape
+    (2, 5, 8)
+    """
+    nnx = require("flax.nnx", "`as_nnx`", "flax")
+    from funcrnn.interop.jax_libraries.in_nnx import NNXLayer
+
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"as_nnx takes Flax's own `rngs`, such as `nnx.Rngs(0)`; received a {type(rngs).__name__}.")
+    return NNXLayer(_with_init(layer, "as_nnx"), xs, rngs, params)
+
+
+def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array, params: Params = None) -> Any:
+    """The layer as an `eqx.Module`, called as `ys, state = module(xs, state=None, **unroll_options)`.
+
+    Dropout is on, as in Equinox's own layers, until `eqx.nn.inference_mode`. While it is on, a call needs `key=`.
+    The module takes a batch, or one sequence under `jax.vmap`. `module.layer` and `module.params` are what
+    `fr.save_model` and the exporters take.
+
+    A frozen parameter gets a gradient of zero. Equinox has no mark for it, so to keep weight decay off it too, mask the
+    decay with `fr.trainable(module.layer, module.params)`.
+
+    Args:
+        xs: An example of the input, as for `unroll`.
+        key: Draws the parameters.
+        params: Trained parameters to start from, in place of new ones.
+
+    >>> import funcrnn as fr, equinox as eqx, jax, jax.numpy as jnp
+    >>> xs = jnp.ones((2, 5, 3))
+    >>> module = fr.interop.as_equinox(fr.stack(fr.gru(8), fr.dropout(0.1)), xs, key=jax.random.key(0))
+    >>> eqx.nn.inference_mode(module)(xs)[0].shape
+    (2, 5, 8)
+    """
+    require("equinox", "`as_equinox`", "equinox")
+    from funcrnn.interop.jax_libraries.in_equinox import EquinoxLayer
+
+    layer = _with_init(layer, "as_equinox")
+    return EquinoxLayer(layer, xs, layer.init(key, xs) if params is None else params)
+
+
+def _with_init(layer: Layer, caller: str) -> Layer:
+    if not isinstance(layer, Layer):
+        raise TypeError(
+            f"{caller} takes a layer, such as `fr.lstm(8)`; received a {type(layer).__name__}. "
+            "A step function has no parameters or first state of its own: make it a subclass of `fr.Cell`."
+        )
+    return layer
