@@ -71,9 +71,11 @@ from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.wrappers import with_states
 from funcrnn.storage.checkpoint import Checkpoint, load, save
 from funcrnn.storage.model_file import load_model, save_model
+from funcrnn.train.evaluate import evaluate
 from funcrnn.train.fit import fit
 from funcrnn.train.history import History
-from funcrnn.train.inference import evaluate, predict
+from funcrnn.train.pinball import pinball
+from funcrnn.train.predict import predict
 from funcrnn.train.step import train_step
 
 if TYPE_CHECKING:
@@ -141,6 +143,7 @@ __all__ = [
     "mse",
     "pack_batches",
     "pad_sequences",
+    "pinball",
     "plot",
     "pool",
     "predict",

@@ -85,8 +85,8 @@ def _describe_ours(path: str) -> str:
     saved, history, model = checkpoint.read(path)
     parts = [name for name, part in saved._asdict().items() if part is not None]
     lines = [f"funcrnn: {', '.join(parts)}"]
-    for name, table in (history or {}).items():
-        if len(table["step"]):
+    for name in ("training", "validation") if history else ():
+        if len((table := history[name])["step"]):
             lines.append(f"{name} loss {table['loss'][-1]:.4g} at step {int(table['step'][-1]):,}")
     if saved.metadata is not None:
         lines.append(f"metadata: {json.dumps(saved.metadata, ensure_ascii=False):.1000}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -57,12 +58,17 @@ class Batches:
     ) -> None:
         if seed is not None:
             check_count("seed", seed, least=0)
-        self._plan, self._build, self._seed = plan, build, seed
-        self._entries = plan(None if seed is None else np.random.default_rng([seed, epoch]))
+        self._plan, self._build, self._seed, self._second_seed = plan, build, seed, 0
+        self._entries = self._planned(epoch)
 
     def for_epoch(self, epoch: int) -> Batches:
         """The same data, shuffled as in that epoch."""
-        return type(self)(self._plan, self._build, self._seed, epoch)
+        batches = copy.copy(self)
+        batches._entries = self._planned(epoch)
+        return batches
+
+    def _planned(self, epoch: int) -> Any:
+        return self._plan(None if self._seed is None else np.random.default_rng([self._seed, epoch, self._second_seed]))
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -83,6 +89,13 @@ class OrderedBatches(Batches):
     def in_order(self) -> Iterator[tuple[Batch, int]]:
         """Each batch, with the number of its rows that hold an example."""
         return ((self._build(entry), len(entry)) for entry in self._plan(None))
+
+
+def reshuffled(batches: Batches, second_seed: int) -> Batches:
+    """The same batches, with an order that follows from this number too. 0 leaves it as it is."""
+    batches = copy.copy(batches)
+    batches._second_seed = second_seed
+    return batches.for_epoch(0)
 
 
 def shuffled(count: int, rng: np.random.Generator | None) -> np.ndarray:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from funcrnn.data.arrays import check_not_grouped
 from funcrnn.data.batch import Batch, Batches
 
 END_OF_EPOCH = object()
@@ -35,6 +36,7 @@ def total_steps(source: Any, steps: int | None, epochs: int | None) -> int | Non
 
 
 def check_batches(name: str, source: Any) -> None:
+    check_not_grouped(source)
     if isinstance(source, Batch | Mapping | str) or not isinstance(source, Iterable):
         raise TypeError(f"{name} must be an iterable of batches; got a {type(source).__name__}. For one, pass [batch].")
     shapes = [getattr(item, "shape", None) for item in source] if type(source) is tuple else []

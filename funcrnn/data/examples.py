@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from funcrnn.data.arrays import as_array, is_pandas
+from funcrnn.data.arrays import as_array, check_not_grouped, is_pandas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +42,13 @@ class Examples:
 
 def read_examples(source: Iterable[Any], length: Callable[[Any], int] | None = None) -> Examples:
     """Without `length`, all the sequences of an example must be equally long."""
+    check_not_grouped(source)
     if isinstance(source, Mapping | str | bytes):
         raise TypeError(f"Pass an iterable with one entry for each example; got a {type(source).__name__}.")
     examples = list(source)
     if not examples:
         raise ValueError("There are no examples. If they came from a generator, it may have been used up already.")
-    named, structure = jax.tree.flatten_with_path(examples[0], is_leaf=_is_list_of_numbers)
+    named, structure = jax.tree.flatten_with_path(examples[0], is_leaf=is_list_of_numbers)
     rows = [_leaves(example, index, structure) for index, example in enumerate(examples)]
     leaves = {jax.tree_util.keystr(path): [row[i] for row in rows] for i, (path, _) in enumerate(named)}
     for name, arrays in leaves.items():
@@ -61,14 +62,14 @@ def read_examples(source: Iterable[Any], length: Callable[[Any], int] | None = N
     return Examples(structure, columns, lengths.astype(np.int32))
 
 
-def _is_list_of_numbers(node: Any) -> bool:
+def is_list_of_numbers(node: Any) -> bool:
     return isinstance(node, list) and (
-        not node or isinstance(node[0], numbers.Number | np.generic) or _is_list_of_numbers(node[0])
+        not node or isinstance(node[0], numbers.Number | np.generic) or is_list_of_numbers(node[0])
     )
 
 
 def _leaves(example: Any, index: int, structure: Any) -> list[np.ndarray]:
-    leaves, own = jax.tree.flatten(example, is_leaf=_is_list_of_numbers)
+    leaves, own = jax.tree.flatten(example, is_leaf=is_list_of_numbers)
     if own != structure:
         raise ValueError(f"Examples must be alike: example {index} is {own}, and example 0 is {structure}.")
     if any(isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf) for leaf in leaves):

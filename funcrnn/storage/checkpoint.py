@@ -112,7 +112,7 @@ def load(path: FilePath, params: Params = None, *, opt_state: PyTree = None, sta
     Traceback (most recent call last):
     ValueError: ... does not fit: its params/w is float32[2], where float32[3] is expected.
     """
-    return read(path, params=params, opt_state=opt_state, state=state)[0]
+    return shaped_like(path, read(path)[0], params=params, opt_state=opt_state, state=state)
 
 
 def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None, model: Any = None) -> None:
@@ -127,11 +127,8 @@ def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None, model:
         write_atomically(path, safetensors.numpy.save(arrays, {"funcrnn": json.dumps(header)}))
 
 
-def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
-    """The checkpoint, the history as NumPy arrays, and the architecture as JSON values or None.
-
-    Each part that is named in `likes` is compared with it.
-    """
+def read(path: FilePath) -> tuple[Checkpoint, Any, Any]:
+    """The checkpoint, the history as NumPy arrays, and the architecture as JSON values or None."""
     header, arrays = _read_file(path)
     try:
         # Asking for the field as well notices a later version that has turned into a 1.
@@ -146,13 +143,17 @@ def read(path: FilePath, **likes: PyTree) -> tuple[Checkpoint, Any, Any]:
         model = migration.upgraded(header.get("model"), header["format"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from None
+    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), model
+
+
+def shaped_like(path: FilePath, saved: Checkpoint, **likes: PyTree) -> Checkpoint:
+    """`saved`, with each part that is named in `likes` compared with that tree and put into its containers."""
     try:
-        for name, like in likes.items():
-            if like is not None:
-                parts[name] = tree_codec.shaped_like(like, parts.get(name), name)
+        given = {name: like for name, like in likes.items() if like is not None}
+        parts = {name: tree_codec.shaped_like(like, getattr(saved, name), name) for name, like in given.items()}
     except ValueError as error:
         raise ValueError(f"{path} does not fit: {error}.") from None
-    return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), model
+    return saved._replace(**parts)
 
 
 def is_ours(path: FilePath) -> bool:

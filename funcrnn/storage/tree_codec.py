@@ -117,7 +117,10 @@ _STORED_AS_THEY_ARE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 
 def _namedtuple_class(outline: dict[str, Any], fields: tuple[str, ...]) -> type:
     """The class itself if its module is imported already, else a stand-in. A file never causes an import or a call."""
-    found = getattr(sys.modules.get(outline["module"]), "__dict__", {}).get(outline["class"])
-    if isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", None) == fields:
-        return found
+    module = outline["module"]
+    # A public class of ours, such as `Batch`, may have been in another module when the file was written.
+    for place in (module, "funcrnn") if module.startswith("funcrnn.") else (module,):
+        found = getattr(sys.modules.get(place), "__dict__", {}).get(outline["class"])
+        if isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", None) == fields:
+            return found
     return collections.namedtuple(outline["class"], fields)

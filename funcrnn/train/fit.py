@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from funcrnn import devices
-from funcrnn.cell import Params, PyTree, State, check_key
-from funcrnn.data.batch import check_count
+from funcrnn.cell import Params, PyTree, State, check_key, takes_key
+from funcrnn.data.batch import Batches, reshuffled
 from funcrnn.data.epochs import check_batches, total_steps, walk
 from funcrnn.storage import architecture
 from funcrnn.storage.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.history import History
-from funcrnn.train.loop import TrainingLoop
+from funcrnn.train.loop import Schedule, TrainingLoop, why_not_finite
+from funcrnn.train.monitor import LOWEST_LOSS, Monitor, checked_monitor
 from funcrnn.train.progress import progress_bar
-from funcrnn.train.run import START, TrainingRun, resumed
-from funcrnn.train.run_file import claimed
+from funcrnn.train.resume import inherited_metadata, resumed
+from funcrnn.train.reuse import reusing_jit
+from funcrnn.train.run import START, TrainingRun
+from funcrnn.train.run_file import RunFile, claimed
 from funcrnn.train.several_steps import steps_in_a_call
-from funcrnn.train.step import train_step, validation_step
+from funcrnn.train.step import descent_step, validation_step
 from funcrnn.train.stopping import StopSignals
-from funcrnn.train.task import Task
+from funcrnn.train.task import Task, model_and_params, prepared
+from funcrnn.train.validation import Validation
+from funcrnn.values import is_key
 
 
 def fit(
@@ -42,6 +49,9 @@ def fit(
     validation: Iterable[PyTree] | None = None,
     validate_every: int | None = None,
     patience: int | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    monitor: str | tuple[str, str] = "loss",
+    class_weight: Mapping[int, float] | Sequence[float] | None = None,
     callback: Callable[[Params, History], Any] | None = None,
     report_every: int = 10,
     path: FilePath | None = None,
@@ -53,39 +63,54 @@ def fit(
 ) -> tuple[Params, History]:
     """Minimises `loss` with any optax optimiser. Returns the parameters and a history, which has a `.plot()`.
 
-        fr.fit("mse", model, optimizer, (xs, ys))      # a named loss and a model, which it initialises
+        fr.fit("mse", model, optimizer, (xs, ys))          # a named loss and a model, which it initialises
         fr.fit("mse", (model, params), optimizer, batches)
-        fr.fit(loss, params, optimizer, batches)       # any loss function
+        fr.fit(loss, params, optimizer, batches)           # any loss function of (params, batch)
+        fr.fit(loss, (model, params), optimizer, batches)  # the same; its file holds the model too
 
-    With a model, it passes on each batch's mask and resets, turns dropout on, and skips targets that are NaN.
+    With a model, it passes on each batch's mask and resets, turns dropout on, skips targets that are NaN, and leaves
+    frozen parameters as they are. Labels that the loss cannot mean are an error.
 
     Ctrl-C and a non-finite loss both end the run with a warning, and the last good parameters are saved and returned.
-    `history.stopped` says why it ended. With a `path`, SIGTERM saves the run and then exits the process.
+    `history.stopped` says why it ended. With a `path`, SIGTERM saves the run and then exits the process. A run that
+    takes no good step raises, and saves nothing.
 
     Args:
         loss: `loss(params, batch)` gives the mean over the batch's rows. Or it gives a dict: "loss"; "weight", the
-            number of terms in that mean, such as `mask.sum()`; and any other means to record. With a model, it is
-            "mse", "mae", "huber", "softmax_ce", "sigmoid_ce", or a function of (prediction, target) for each entry.
+            number of terms in that mean, such as `mask.sum()`; and any other means to record. With a model, it may
+            also be "mse", "mae", "huber", "softmax_ce" or "sigmoid_ce"; or a function of (prediction, target), such as
+            one of optax's or `fr.pinball`, that gives a value for each entry or for each example.
         params: The first parameters. Or a model, or the pair `(model, params)`, as `load_model` gives.
-        batches: Any iterable, gone through once an epoch, or a function from the epoch's number to one. With a
-            model, a batch holds `(inputs, targets)`; or pass one such pair with all the examples.
-        batch_size: For a pair with all the examples. By default, 32.
+        optimizer: Any optax optimiser, line searches included. Gradients of complex parameters are conjugated for it.
+        batches: Any iterable, gone through once an epoch, or a function from the epoch's number to one. Each batch is
+            copied, so a loader may reuse its buffer. With a model, a batch holds `(inputs, targets)` or
+            `(inputs, targets, weights)`; or pass one such tuple with all the examples.
+        batch_size: For a tuple with all the examples. By default, 32.
         steps, epochs: The run ends at whichever comes first, counted from its very start. With neither, one epoch.
         state: The first recurrent state. With it, `loss(params, batch, state)` returns `(loss, state)`, and the state
             is carried from batch to batch, with no gradient. Validation starts from this one each time.
-        key: With it, the loss gets a fresh `key=` at each step. In validation it gets None. With a model, it
-            also draws the first parameters, and is `jax.random.key(0)` by default.
+        key: With it, the loss gets `key=jax.random.fold_in(key, n)` at step n, counted from 0. In validation it gets
+            None. With a model, it seeds the first parameters, the shuffle and dropout, and is `jax.random.key(0)` by
+            default.
         clip: The largest global norm of the gradient.
         validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
-        patience: Stop after this many validations in a row with no new lowest loss, and return the best parameters.
+        patience: Stop after this many validations in a row with no new best, and return the best parameters.
             In a saved file they are `.result`; `.params` are the last ones, from which a run resumes.
+        metrics: With a model, more to record: functions of (prediction, target), by name, as in `evaluate`. In training
+            they are computed for each batch, and in validation over all the examples.
+        monitor: The entry of the validation that `patience` watches, with its direction: `("f1", "max")`. The name
+            alone will do for a loss, an error, an accuracy and their like.
+        class_weight: With a model, what each class's terms of the training loss are multiplied by. A class that is
+            left out has 1. As in Keras, it has no part in validation.
         callback: `callback(params, history)`, called at each report. A result of True stops the run.
         report_every: The steps between reports. Only a report, a validation or a save waits for the device.
-        path: A file to save to every `save_every` steps and at the end, with `metadata`. It must be new or funcrnn's
-            own. If the last save fails, the `OSError` has the run as its `history`.
-        resume: Go on from `path` if it exists, exactly as if the run had not been broken.
+        path: A file to save to every `save_every` steps and at the end. It must be new or funcrnn's own. Another model
+            that is in it is first copied to `NAME.old-1.safetensors`, or the next free number. If the last save fails,
+            the `OSError` has the run as its `history`.
+        resume: Go on from `path` if it exists, exactly as if the run had not been broken. The model must be the same.
+        metadata: Plain JSON values to save. By default, a run that resumes or fine-tunes keeps those of its file.
         mesh: Split each batch by rows over all its devices. Every process passes the same, whole batches.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar, on standard error or as a notebook's widget.
 
     >>> import funcrnn as fr, numpy as np
     >>> loss = lambda w, x: ((w * x - 3 * x) ** 2).mean()
@@ -94,78 +119,127 @@ def fit(
     (3.0, 'finished')
     """
     unlimited = steps is None and epochs is None
-    epochs = 1 if unlimited else epochs
-    task = Task.of(loss, params, batch_size)
-    batches, first = task.data("batches", batches, batch_size, 0)
-    validation, first_held_out = task.data("validation", validation, batch_size, None)
-    _check_data(batches, epochs, validation, validate_every=validate_every, patience=patience)
-    _check_counts(steps=steps, epochs=epochs, report_every=report_every, save_every=save_every)
+    schedule = Schedule(
+        steps=steps,
+        epochs=1 if unlimited else epochs,
+        report_every=report_every,
+        validate_every=validate_every,
+        save_every=save_every,
+        patience=patience,
+    )
+    monitor = checked_monitor(monitor)
+    _check_validation(validation, schedule, monitor)
     if path is None and resume:
         raise ValueError("`resume=True` needs `path`, the file that the run saves to.")
     if unlimited and patience:
         message = "With neither `epochs` nor `steps` the run ends after one epoch, whatever its `patience`."
         warnings.warn(f"{message} Pass an upper limit, such as `epochs=1000`.", RuntimeWarning, stacklevel=2)
-    plain_values(metadata=metadata)  # what cannot be saved is refused now, and not after the work
-    if path is not None and task.model is not None:
-        architecture.encode(task.model)
-    if task.model is not None:
-        init_key, key = jax.random.split(jax.random.key(0) if key is None else check_key(key))
-        task = task.started(init_key, first)
-    step, score = train_step(task.loss, optimizer, clip=clip, mesh=mesh), validation_step(task.loss, mesh)
-    state, held_out_state = task.first_state(first, state), task.first_state(first_held_out, state)
-    fresh = Checkpoint(task.params, optimizer.init(task.params), key, dict(START), state, metadata=metadata)
-    held_out = list(map(devices.copied, validation)) if isinstance(validation, Iterator) else validation
-    signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
 
-    def validate() -> None:
-        run.validate(score, signals.watching(cast(Any, held_out)), held_out_state, keep_best=bool(patience))
+    # What cannot be saved is refused now, and not after the work.
+    model, first_params = model_and_params(params)
+    plain_values(metadata=metadata)
+    stored_model = None if path is None or model is None else architecture.encode(model)
+
+    init_key, shuffle = None, 0
+    if model is not None:
+        key = jax.random.key(0) if key is None else check_key(key)
+        shuffle = _as_number(key)
+        init_key, key = jax.random.split(key)
+    options: Any = {"batch_size": batch_size, "metrics": metrics, "state": state}
+    task, data = prepared(loss, params, batches, init_key=init_key, seed=0, **options)
+    batches = reshuffled(data.batches, shuffle) if isinstance(data.batches, Batches) else data.batches
+    _check_batches(batches, schedule.epochs)
+    held_out = None if validation is None else _held_out(task, validation, state, mesh)
+
+    training_loss = task.training_loss(class_weight)
+    step = descent_step(training_loss, optimizer, clip=clip, mesh=mesh, trainable=task.trainable(), jit=reusing_jit)
+    start = Checkpoint(
+        params=task.params,
+        opt_state=optimizer.init(task.params),
+        key=key if model is None or takes_key(task.loss) else None,
+        position=dict(START),
+        state=task.first_state(data, state),
+        metadata=metadata,
+    )
+    history, file = History(start, model=model, monitor=monitor), None
 
     with claimed(path, mesh):
-        history = resumed(path, fresh, mesh, keep_best=bool(patience)) if resume and path else History(fresh)
-        history.model = task.model
-        run = TrainingRun(history, task.loss, step, steps_in_a_call(batches, first) if mesh is None else 1)
-        every, validating = (report_every, validate_every, save_every), None if held_out is None else validate
-        with progress_bar(progress, run.step, total_steps(batches, steps, epochs)) as bar, signals:
-            loop = TrainingLoop(run, *every, validating, patience, callback, path, mesh, bar, epochs, signals)
-            loop.train(walk(batches, run.now.position, epochs), math.inf if steps is None else steps)
-    for message in _bad_news(run, steps if epochs is None else None, path):
+        if path is not None:
+            holds_run = resume and os.path.exists(path)
+            if resume:
+                history, stored_model = resumed(path, history, stored_model, mesh, keep_best=bool(patience))
+            if not holds_run and metadata is None and first_params is not None:
+                history.checkpoint = start._replace(metadata=inherited_metadata(path, first_params))
+            file = RunFile(path, mesh, holds_run=holds_run, architecture=stored_model)
+        at_once = steps_in_a_call(batches, data.first) if mesh is None else 1
+        run = TrainingRun(history, loss=task.loss, step=step, at_once=at_once, metrics=task.metrics)
+        signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
+        try:
+            with progress_bar(progress, run.step, total_steps(batches, steps, schedule.epochs)) as bar, signals:
+                loop = TrainingLoop(
+                    run=run,
+                    schedule=schedule,
+                    validation=held_out,
+                    callback=callback,
+                    file=file,
+                    mesh=mesh,
+                    bar=bar,
+                    signals=signals,
+                )
+                loop.train(walk(batches, run.now.position, schedule.epochs))
+        except KeyboardInterrupt:
+            signals.pass_on()
+            raise
+        finally:
+            if file is not None and file.old_file is not None:
+                warnings.warn(f"{path} held another model, which is kept as {file.old_file}.", stacklevel=2)
+    for message in _bad_news(run, schedule, path):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     signals.pass_on()
     return history.checkpoint.result, history
 
 
-def _bad_news(run: TrainingRun, steps: int | None, path: FilePath | None) -> Iterator[str]:
+def _as_number(key: jax.Array) -> int:
+    """0 for `jax.random.key(0)`."""
+    return int.from_bytes(np.asarray(jax.random.key_data(key) if is_key(key) else key).tobytes(), "little")
+
+
+def _held_out(task: Task, source: Any, state: State, mesh: Mesh | None) -> Validation:
+    data = task.held_out(source)
+    check_batches("validation", data.batches)
+    batches = list(map(devices.copied, data.batches)) if isinstance(data.batches, Iterator) else data.batches
+    step = validation_step(task.loss, mesh, reusing_jit)
+    return Validation(step, batches, task.first_state(data, state), task.metrics)
+
+
+def _bad_news(run: TrainingRun, schedule: Schedule, path: FilePath | None) -> Iterator[str]:
+    history = run.history
     kept = "kept" if path is None else f"saved in {path}"
-    if run.history.checkpoint.best_params is not None:
+    if history.checkpoint.best_params is not None:
         kept += ", and the best ones are the checkpoint's `.result`"
-    if run.history.stopped == "non-finite":
-        cause = "the update is not finite" if math.isfinite(run.failed_loss) else f"the loss is {run.failed_loss}"
-        yield (
-            f"Training stopped at step {run.step + 1}: {cause}. The parameters from before it are {kept}. "
-            "Look for NaN in the data or for a token or class out of range, lower the learning rate, or clip the "
-            "gradient."
-        )
-    if run.history.stopped in ("interrupted", "terminated"):
-        yield f"Training was {run.history.stopped} after step {run.step}. The parameters are {kept}."
-    if not all(map(math.isfinite, run.history.validation["loss"])):
+    if history.stopped == "non-finite":
+        cause, advice = why_not_finite(run)
+        yield f"Training stopped at step {run.step + 1}: {cause}. The parameters from before it are {kept}. {advice}"
+    if history.stopped in ("interrupted", "terminated"):
+        yield f"Training was {history.stopped} after step {run.step}. The parameters are {kept}."
+    if not all(map(math.isfinite, history.validation["loss"])):
         yield "A validation loss was not finite. Look for NaN in its data, or for a token or class out of range."
-    if run.history.stopped == "finished" and run.step < (1 if steps is None else steps):
+    if history.stopped == "finished" and schedule.epochs is None and schedule.has_steps_after(run.step):
         yield f"The batches ran out after {run.step} steps. A generator gives one epoch: pass a list, or a function."
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None:
-            check_count(name, count)
-
-
-def _check_data(batches: Any, epochs: int | None, validation: Any, **needing_validation: int | None) -> None:
+def _check_batches(batches: Any, epochs: int | None) -> None:
     if not callable(batches):
         check_batches("batches", batches)
-    if isinstance(batches, Iterator) and isinstance(epochs, int) and epochs > 1:
+    if isinstance(batches, Iterator) and epochs is not None and epochs > 1:
         raise ValueError(f"An iterator gives one epoch, not {epochs}. Pass a list, or a function `epoch -> iterator`.")
-    _check_counts(**needing_validation)
-    if validation is not None:
-        check_batches("validation", validation)
-    elif given := [name for name, value in needing_validation.items() if value is not None]:
-        raise ValueError(f"`{given[0]}` needs `validation`, the batches to validate on.")
+
+
+def _check_validation(validation: Any, schedule: Schedule, monitor: Monitor) -> None:
+    given = {
+        "validate_every": schedule.validate_every,
+        "patience": schedule.patience,
+        "monitor": monitor != LOWEST_LOSS,
+    }
+    if validation is None and (names := [name for name, value in given.items() if value]):
+        raise ValueError(f"`{names[0]}` needs `validation`, the batches to validate on.")

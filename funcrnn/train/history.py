@@ -13,6 +13,7 @@ from typing import Any
 from funcrnn import display
 from funcrnn.cell import Layer
 from funcrnn.storage.checkpoint import Checkpoint
+from funcrnn.train.monitor import LOWEST_LOSS, Monitor
 
 Table = dict[str, list[Any]]
 _ROWS_SHOWN = 8
@@ -34,6 +35,7 @@ class History:
         stopped: Why the run ended: "finished", "patience", "callback", "interrupted", "terminated" or "non-finite".
             None until then.
         model: The model, if `fit` was given one.
+        monitor: The entry that `patience` watches, and "min" or "max".
 
     >>> import funcrnn as fr
     >>> _, history = fr.fit(lambda w, x: (w - x) ** 2, 0.0, fr.rmsprop(0.1), [1.0], steps=3, progress=False)
@@ -46,6 +48,7 @@ class History:
     validation: Table = dataclasses.field(default_factory=_empty_table)
     stopped: str | None = None
     model: Layer | None = None
+    monitor: Monitor = LOWEST_LOSS
 
     @property
     def step(self) -> int:
@@ -73,7 +76,8 @@ class History:
         losses = "".join(f", {name}={table['loss'][-1]:.4g}" for name, table in tables.items() if table["loss"])
         if self.checkpoint.best_params is not None:
             best = -1 - validations_since_best(self)
-            losses += f", best_step={self.validation['step'][best]}, best_loss={self.validation['loss'][best]:.4g}"
+            name = self.monitor[0]
+            losses += f", best_step={self.validation['step'][best]}, best_{name}={self.validation[name][best]:.4g}"
         return f"History(step={self.step}{losses}, stopped={self.stopped!r})"
 
     def _repr_html_(self) -> str:
@@ -93,13 +97,16 @@ class History:
 
 def append(table: Table, step: int, metrics: Mapping[str, Any]) -> None:
     """Adds a row. An entry that some rows lack is NaN in those, so the columns stay in line."""
-    for name in sorted({*table, *metrics} - {"step", "weight", "applied"}):
+    for name in sorted({*table, *metrics} - {"step"}):
         table.setdefault(name, [math.nan] * len(table["step"])).append(float(metrics.get(name, math.nan)))
     table["step"].append(step)
 
 
 def validations_since_best(history: History) -> int:
-    """0 if the latest validation loss is the lowest so far. A tie or a NaN is no improvement."""
-    losses = history.validation["loss"]
-    finite = [loss for loss in losses if math.isfinite(loss)]
-    return len(losses) - 1 - losses.index(min(finite)) if finite else len(losses)
+    """0 if the latest validation is the best so far. A tie or a NaN is no improvement."""
+    name, direction = history.monitor
+    values = history.validation.get(name, [])
+    finite = [value for value in values if math.isfinite(value)]
+    if not finite:
+        return len(values)
+    return len(values) - 1 - values.index(max(finite) if direction == "max" else min(finite))

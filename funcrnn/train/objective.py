@@ -13,7 +13,13 @@ from funcrnn.cell import Params, PyTree, State, takes_key
 from funcrnn.quantized import NO_GRADIENT, has_quantized
 
 Metrics = dict[str, Any]
-_RESERVED = ("step", "applied")
+RESERVED = ("step", "applied")
+
+# A model's loss has entries that are for `fit`, and not for the history. Their names start so.
+INTERNAL = "funcrnn:"
+FAULT = f"{INTERNAL}fault:"  # before the wording of a rule for the data. It is above 0 if the batch breaks that
+COUNT = f"{INTERNAL}count:"  # before the name of a mean that has its own number of terms, other than "weight"
+EXAMPLES = f"{INTERNAL}examples"  # arrays with a row for each example, for the metrics that are computed in NumPy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +92,35 @@ class Objective:
 
     def _pooled(self, metrics: Metrics, grads: PyTree) -> tuple[Metrics, PyTree]:
         """Means over the devices, each by its weight. One with only padding has a mean of 0/0, which is dropped."""
-        weight = metrics["weight"]
-        total = jax.lax.psum(weight, self.axes)
-        shares = jax.tree.map(
-            lambda x: jnp.where(weight == 0, 0, x * (weight / total)).astype(x.dtype), (metrics, grads)
-        )
-        metrics, grads = jax.lax.psum(shares, self.axes)
-        return metrics | {"weight": total}, grads
+
+        def mean(x: jax.Array, weight: jax.Array) -> jax.Array:
+            share = x * (weight / jax.lax.psum(weight, self.axes)) if self.axes else x
+            return jax.lax.psum(jnp.where(weight == 0, 0, share).astype(x.dtype), self.axes)
+
+        def pooled(name: str, value: Any) -> Any:
+            if name == EXAMPLES:
+                return jax.lax.all_gather(value, self.axes, tiled=True) if self.axes else value
+            if name == "weight" or name.startswith(INTERNAL):
+                return jax.lax.psum(value, self.axes)
+            return mean(value, weight_of(name, metrics))
+
+        grads = jax.tree.map(lambda grad: mean(grad, metrics["weight"]), grads)
+        return {name: pooled(name, value) for name, value in metrics.items()}, grads
+
+
+def weight_of(name: str, metrics: Metrics) -> Any:
+    """The number of terms in one of the means."""
+    return metrics.get(COUNT + name, metrics["weight"])
+
+
+def recorded(metrics: Metrics) -> list[str]:
+    """The names of the means, which go into a history."""
+    return [name for name in metrics if name not in ("weight", *RESERVED) and not name.startswith(INTERNAL)]
+
+
+def fault_in(metrics: Metrics) -> str | None:
+    """The rule that a batch broke, if any."""
+    return next((name.removeprefix(FAULT) for name in metrics if name.startswith(FAULT) and metrics[name]), None)
 
 
 def _as_pair(result: Any, state: State) -> tuple[Any, State]:
@@ -112,9 +140,10 @@ def _as_metrics(result: Any, batch: PyTree) -> Metrics:
         )
     rows = next((jnp.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)), 1)
     metrics = {"weight": rows, **(result if isinstance(result, Mapping) else {"loss": result})}
-    if "loss" not in metrics or any(name in metrics for name in _RESERVED):
-        raise ValueError(f"The loss's dict must have a 'loss', and neither of {_RESERVED}; got {list(result)}.")
+    if "loss" not in metrics or any(name in metrics for name in RESERVED):
+        raise ValueError(f"The loss's dict must have a 'loss', and neither of {RESERVED}; got {list(result)}.")
+    examples = {EXAMPLES: metrics.pop(EXAMPLES)} if EXAMPLES in metrics else {}
     for name, value in metrics.items():
         if jnp.ndim(value) or jnp.iscomplexobj(value):
             raise ValueError(f"The loss's {name!r} must be a real scalar, such as a mean; got {jax.typeof(value)}.")
-    return {name: jnp.asarray(value, jnp.result_type(value, jnp.float32)) for name, value in metrics.items()}
+    return {name: jnp.asarray(value, jnp.result_type(value, jnp.float32)) for name, value in metrics.items()} | examples

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import pathlib
+import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,10 +17,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from funcrnn import devices
-from funcrnn.atomic import check_writable
-from funcrnn.storage import architecture, checkpoint
+from funcrnn.atomic import check_writable, write_atomically
+from funcrnn.storage import checkpoint
 from funcrnn.storage.checkpoint import FilePath
 from funcrnn.train.history import History
+from funcrnn.train.monitor import LOWEST_LOSS
 
 
 @contextlib.contextmanager
@@ -39,33 +42,67 @@ def check_replaceable(path: FilePath) -> None:
         )
 
 
-def save_run(path: FilePath, history: History, mesh: Mesh | None) -> None:
-    """No process returns before the file is there."""
+class RunFile:
+    """Saves one run. The first save puts aside any other model that is in the file.
 
-    def write() -> None:
-        check_replaceable(path)
-        _write(path, history)
+    Attributes:
+        holds_run: Whether the file is this run's: it was resumed from there, or has saved there.
+        old_file: Where the other model was put.
+    """
 
-    _in_first_process(write, path, mesh)
+    def __init__(self, path: FilePath, mesh: Mesh | None, *, holds_run: bool, architecture: Any) -> None:
+        self.path, self.holds_run = path, holds_run
+        self.old_file: pathlib.Path | None = None
+        self._mesh, self._architecture = mesh, architecture
+
+    def save(self, history: History) -> None:
+        """No process returns before the file is there."""
+
+        def write() -> None:
+            check_replaceable(self.path)
+            if not self.holds_run and checkpoint.is_ours(self.path):
+                self.old_file = _copied_aside(self.path)
+            self._write(self.path, history)
+
+        _in_first_process(write, self.path, self._mesh)
+        self.holds_run = True
+
+    def rescued(self, error: OSError, history: History) -> OSError:
+        """The error for a last save that failed. It holds the history, which also goes to the temporary folder."""
+        message = f"The run could not be saved: {error}\n"
+        message += "The parameters are in this error's `history.checkpoint.result`."
+        with contextlib.suppress(OSError):
+            if jax.process_index() == 0:
+                copy = os.path.join(tempfile.mkdtemp(prefix="funcrnn-"), os.path.basename(self.path))
+                self._write(copy, history)
+                message += f" The run was also saved as {copy}: move that file to a safe place."
+        failure: Any = type(error)(message)
+        failure.errno, failure.history = error.errno, history
+        return failure
+
+    def _write(self, path: FilePath, history: History) -> None:
+        tables: dict[str, Any] = {"training": history.training, "validation": history.validation}
+        if history.monitor != LOWEST_LOSS:
+            name, direction = history.monitor
+            tables["monitor"] = {name: [1 if direction == "max" else -1]}
+        arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
+        checkpoint.write(path, history.checkpoint, arrays, self._architecture)
 
 
-def rescued(error: OSError, path: FilePath, history: History) -> OSError:
-    """The error for a last save that failed. It holds the history, which also goes to the temporary folder."""
-    message = f"The run could not be saved: {error}\nThe parameters are in this error's `history.checkpoint.result`."
-    with contextlib.suppress(OSError):
-        if jax.process_index() == 0:
-            _write(copy := os.path.join(tempfile.mkdtemp(prefix="funcrnn-"), os.path.basename(path)), history)
-            message += f" The run was also saved as {copy}: move that file to a safe place."
-    failure: Any = type(error)(message)
-    failure.errno, failure.history = error.errno, history
-    return failure
+def _copied_aside(path: FilePath) -> pathlib.Path:
+    """Copies `model.safetensors` to `model.old-1.safetensors`, or to the next number that is free or holds the same."""
+    target = pathlib.Path(path).resolve()
+    content = target.read_bytes()
 
+    def holds_same(other: pathlib.Path) -> bool:
+        return other.is_file() and other.stat().st_size == len(content) and other.read_bytes() == content
 
-def _write(path: FilePath, history: History) -> None:
-    tables = {"training": history.training, "validation": history.validation}
-    arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
-    model = None if history.model is None else architecture.encode(history.model)
-    checkpoint.write(path, history.checkpoint, arrays, model)
+    names = (target.with_name(f"{target.stem[:200]}.old-{number}{target.suffix}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name) or holds_same(name))
+    write_atomically(copy, content)
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(target, copy)
+    return copy
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 from funcrnn.cell import Params, PyTree, State
 from funcrnn.data.batch import Batch, OrderedBatches
 from funcrnn.train.objective import Metrics
+from funcrnn.train.reuse import reusing_jit
 
 _MOST_STEPS, _MOST_BYTES = 10, 1 << 21
 
@@ -25,8 +26,9 @@ def steps_in_a_call(batches: Any, first: Batch | None) -> int:
 
 
 def over_batches(step: Callable[..., Any], most: int) -> Callable[..., tuple[Params, PyTree, State, Metrics, Any]]:
-    """`step`, for a list of up to `most` batches. Each metric gains a first axis, and a last result is `enabled`.
+    """`step`, for a list of up to `most` batches. A last result is `enabled`.
 
+    Unless `most` is 1, each metric gains a first axis.
     Any number of batches runs the same compiled loop, so the result does not depend on where a run pauses.
     """
 
@@ -34,7 +36,7 @@ def over_batches(step: Callable[..., Any], most: int) -> Callable[..., tuple[Par
         *results, metrics = step(params, opt_state, batches[0], *rest)
         return *results, metrics, metrics["applied"]
 
-    @jax.jit
+    @reusing_jit
     def loop(count: Any, stacked: PyTree, key: Any, carry: Any) -> Any:
         def take(k: Any, params: Params, opt_state: PyTree, state: State, enabled: Any) -> Any:
             own = key and dataclasses.replace(key, step=key.step + jnp.uint32(k))
@@ -46,7 +48,7 @@ def over_batches(step: Callable[..., Any], most: int) -> Callable[..., tuple[Par
 
         *results, metrics, enabled = jax.eval_shape(take, count, *carry)
         carry = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), carry, (*results, enabled))
-        columns = jax.tree.map(lambda like: jnp.zeros(most, like.dtype), metrics)
+        columns = jax.tree.map(lambda like: jnp.zeros((most, *like.shape), like.dtype), metrics)
         (*results, enabled), columns = jax.lax.fori_loop(jnp.zeros_like(count), count, body, (carry, columns))
         return *results, columns, enabled
 

@@ -21,6 +21,8 @@ from funcrnn.data.batch import Batch
 from funcrnn.train.objective import Metrics, Objective
 from funcrnn.values import is_key
 
+Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +61,35 @@ def train_step(
     >>> float(w), float(metrics["loss"])
     (2.0, 16.0)
     """
+    return descent_step(loss, optimizer, clip=clip, mesh=mesh, trainable=None, jit=jax.jit)
+
+
+def descent_step(
+    loss: Callable[..., Any], optimizer: Any, *, clip: float | None, mesh: Mesh | None, trainable: PyTree, jit: Jit
+) -> Callable[..., tuple[Params, PyTree, State, Metrics]]:
+    """`train_step`. `trainable` is None, or has a flag for each parameter: those that are False stay as they are."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax one, such as `fr.rmsprop(1e-3)`; got {type(optimizer).__name__}.")
     if clip is not None and not clip > 0:
         raise ValueError(f"clip must be a positive norm, or None for no clipping; got {clip}.")
     takes_extras = isinstance(optimizer, optax.GradientTransformationExtraArgs)
 
+    def if_trainable(these: Params, others: Params) -> Params:
+        return (
+            these if trainable is None else jax.tree.map(lambda flag, a, b: a if flag else b, trainable, these, others)
+        )
+
+    @functools.wraps(loss, updated=())
+    def with_frozen(params: Params, *arguments: Any, **keywords: Any) -> Any:
+        """So a frozen parameter costs no gradient, and has no part in the norm that `clip` bounds."""
+        return loss(if_trainable(params, jax.lax.stop_gradient(params)), *arguments, **keywords)
+
     def descend(objective: Objective, params: Params, opt_state: PyTree, enabled: Any) -> tuple[Any, State]:
         metrics, state, grads = objective.differentiate(params)
         grads = jax.tree.map(jnp.conj, grads if clip is None else _clipped(grads, clip))
         extras = {"value": metrics["loss"], "grad": grads, "value_fn": objective.as_function()} if takes_extras else {}
         updates, next_opt_state = optimizer.update(grads, opt_state, params, **extras)
-        next_params = optax.apply_updates(params, updates)
+        next_params = if_trainable(optax.apply_updates(params, updates), params)  # weight decay needs no gradient
         chex.assert_trees_all_equal_shapes(*jax.tree.map(jnp.asarray, (params, next_params)))
         applied = enabled & jnp.isfinite(metrics["loss"]) & _still_finite(params, next_params)
         params, opt_state, state = optax.tree.where(
@@ -78,7 +97,7 @@ def train_step(
         )
         return (params, opt_state, metrics | {"applied": applied}), state
 
-    compiled = _compiled(descend, loss, mesh)
+    compiled = _compiled(descend, loss if trainable is None else with_frozen, mesh, jit)
 
     def step(
         params: Params, opt_state: PyTree, batch: PyTree, state: State = None, key: Any = None, enabled: Any = np.True_
@@ -89,20 +108,19 @@ def train_step(
     return step
 
 
-def validation_step(loss: Callable[..., Any], mesh: Mesh | None) -> Callable[..., tuple[Metrics, State]]:
+def validation_step(loss: Callable[..., Any], mesh: Mesh | None, jit: Jit) -> Callable[..., tuple[Metrics, State]]:
     """`metrics, state = step(params, batch, state)`, with no key."""
-    compiled = _compiled(Objective.evaluate, loss, mesh)
+    compiled = _compiled(Objective.evaluate, loss, mesh, jit)
     return lambda params, batch, state: compiled((params,), batch, state, None)
 
 
-def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], mesh: Mesh | None) -> Any:
+def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], mesh: Mesh | None, jit: Jit) -> Any:
     """Compiles `body(objective, *shared) -> (shared results, state)`, with the batch and the state split by rows."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
 
     empty_rows = _EmptyRowWarning()
 
-    @functools.partial(jax.jit, static_argnums=0)
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         key = key.key() if isinstance(key, StepKey) else key
 
@@ -116,13 +134,15 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
         # Unchecked, a loss that works on one device works here as it is, and its gradient stays on its device.
         return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, batch, state, key)
 
+    compiled = functools.cache(lambda axes: jit(functools.partial(run, axes)))
+
     def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         batch = devices.copied(batch)
         if mesh is None:
-            results = run((), shared, batch, state, key)
+            results = compiled(())(shared, batch, state, key)
         else:
             axes = devices.dividing_axes((batch, state), mesh)
-            results = run(axes, devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
+            results = compiled(axes)(devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
         empty_rows.check(batch)
         return results
 

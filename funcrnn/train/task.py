@@ -1,61 +1,158 @@
-"""The two forms that `fit` and `evaluate` take: a loss function with parameters, or a named loss with a model."""
+"""The forms that `fit` and `evaluate` take, as one loss function with its parameters and its batches."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from funcrnn.cell import Layer, Params, State
+from funcrnn.cell import Layer, Params, PyTree, State, takes_key
+from funcrnn.compose.freezing import trainable
 from funcrnn.data.batch import Batch
-from funcrnn.data.pairs import pair_batches, with_first
+from funcrnn.data.inputs import on_every_step
+from funcrnn.data.pairs import as_pair, as_pairs, pair_batches, with_first
 from funcrnn.layers.losses import MSE, SoftmaxCE
-from funcrnn.train.supervised import model_loss
+from funcrnn.train.losses import checked_loss, optax_name
+from funcrnn.train.metrics import MetricFunctions, checked_metrics
+from funcrnn.train.pinball import Pinball
+from funcrnn.train.supervised import ModelLoss, checked_class_weight
 
 BATCH_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
+class Data:
+    """Batches as the loss takes them. `first` is the first of them, if they are a model's inputs and targets."""
+
+    batches: Any
+    first: Batch | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Task:
-    """`params` is None for a `model` that has none yet."""
+    """`loss` is a function of `(params, batch)`: the user's own, or a `ModelLoss`."""
 
     loss: Callable[..., Any]
     params: Params
-    model: Layer | None
+    model: Layer | None = None
+    batch_size: int = BATCH_SIZE
 
-    @classmethod
-    def of(cls, loss: Any, params: Any, batch_size: int | None) -> Task:
-        if isinstance(params, Layer):
-            return cls(model_loss(loss, params), None, params)
-        if type(params) is tuple and len(params) == 2 and isinstance(params[0], Layer):
-            return cls(model_loss(loss, params[0]), params[1], params[0])
-        if isinstance(loss, str | MSE | SoftmaxCE) or not callable(loss):
-            raise TypeError(
-                "The first two arguments are a loss function and its parameters, or a loss's name and a model: "
-                f'`"mse", model` or `"mse", (model, params)`. Received {type(loss).__name__} and '
-                f"{type(params).__name__}."
+    @property
+    def metrics(self) -> MetricFunctions:
+        return self.loss.metrics if isinstance(self.loss, ModelLoss) else ()
+
+    def trainable(self) -> PyTree:
+        """A flag for each parameter, or None if all of them train."""
+        flags = None if self.model is None else trainable(self.model, self.params)
+        if jax.tree.leaves(flags) and not any(jax.tree.leaves(flags)):
+            raise ValueError(
+                "Every parameter of the model is frozen. To train it, pass `fr.freeze(model, frozen=False)`."
             )
-        if batch_size is not None:
-            raise TypeError("`batch_size` is for a model and whole arrays. A loss function takes batches ready-made.")
-        return cls(loss, params, None)
+        return None if all(jax.tree.leaves(flags)) else flags
 
-    def data(self, name: str, source: Any, batch_size: int | None, seed: int | None) -> tuple[Any, Batch | None]:
-        """The batches that the loss takes. With a model, also the first of them."""
-        if self.model is None or source is None:
-            return source, None
-        batches, first = with_first(pair_batches(name, source, BATCH_SIZE if batch_size is None else batch_size, seed))
-        self.model.check_values(first.data[0], first.mask)
-        return batches, first
+    def training_loss(self, class_weight: Any) -> Callable[..., Any]:
+        if class_weight is None:
+            return self.loss
+        if not isinstance(self.loss, ModelLoss):
+            raise TypeError(
+                "`class_weight` is for a model and a loss of its outputs. Your own loss weighs its own terms."
+            )
+        return dataclasses.replace(self.loss, class_weight=checked_class_weight(class_weight, self.loss.loss))
 
-    def started(self, key: jax.Array, first: Batch | None) -> Task:
-        if self.model is None or first is None or self.params is not None:
-            return self
-        return dataclasses.replace(self, params=self.model.init(key, first.data[0]))
+    def held_out(self, source: Any) -> Data:
+        if self.model is None:
+            return Data(source)
+        return self.data(*with_first(pair_batches("validation", source, self.batch_size, None)))
 
-    def first_state(self, first: Batch | None, given: State) -> State:
+    def data(self, batches: Any, first: Any) -> Data:
+        if self.model is None or not isinstance(self.loss, ModelLoss):
+            return Data(batches)
+        first = as_pair(first)
+        self.model.check_values(on_every_step(first.data[0])[0], first.mask)
+        return Data(as_pairs(batches), first)
+
+    def first_state(self, data: Data, given: State) -> State:
         """Batches with resets may continue one another, so a model's state is carried through them."""
-        if given is not None or self.model is None or first is None or first.resets is None:
+        if given is not None or self.model is None or data.first is None or data.first.resets is None:
             return given
-        return self.model.initial_state(self.params, jax.tree.map(lambda x: x[:, 0], first.data[0]))
+        return self.model.initial_state(self.params, jax.tree.map(lambda x: x[:, 0], data.first.data[0]))
+
+
+def model_and_params(given: Any) -> tuple[Layer | None, Params]:
+    """The parameters are None for a model that has none yet."""
+    if isinstance(given, Layer):
+        return given, None
+    is_pair = type(given) is tuple and len(given) == 2 and isinstance(given[0], Layer)
+    return given if is_pair else (None, given)
+
+
+def prepared(
+    loss: Any,
+    given: Any,
+    source: Any,
+    *,
+    batch_size: int | None,
+    metrics: Any,
+    state: State,
+    init_key: jax.Array | None = None,
+    seed: int | None = None,
+) -> tuple[Task, Data]:
+    """From the first arguments of `fit` or `evaluate`. `seed` shuffles whole arrays."""
+    model, params = model_and_params(given)
+    if model is None:
+        _check_without_model(loss, params, batch_size, metrics)
+        return Task(loss, params), Data(source)
+    loss, functions = checked_loss(loss), checked_metrics(metrics)
+    batch_size = BATCH_SIZE if batch_size is None else batch_size
+    batches, first = with_first(pair_batches("batches", source, batch_size, seed))
+    if params is None:
+        if init_key is None:
+            raise TypeError("`evaluate` needs the model's parameters too: pass `(model, params)`.")
+        params = model.init(init_key, on_every_step(as_pair(first).data[0])[0])
+    if isinstance(loss, str) or not _takes_batches(loss, params, first, state):
+        loss = ModelLoss.of(loss, model, functions)
+    elif functions:
+        raise TypeError(_OWN_METRICS)
+    task = Task(loss, params, model, batch_size)
+    return task, task.data(batches, first)
+
+
+_OWN_METRICS = (
+    "`metrics` are for a model and a loss of its outputs. A loss of `(params, batch)` returns its own, in a dict such "
+    'as {"loss": ..., "accuracy": ...}.'
+)
+
+
+def _check_without_model(loss: Any, params: Params, batch_size: int | None, metrics: Any) -> None:
+    if isinstance(loss, str | MSE | SoftmaxCE | Pinball) or not callable(loss):
+        raise TypeError(
+            "The first two arguments are a loss function and its parameters, or a loss's name and a model: "
+            f'`"mse", model` or `"mse", (model, params)`. Received {type(loss).__name__} and '
+            f"{type(params).__name__}."
+        )
+    if batch_size is not None:
+        raise TypeError("`batch_size` is for a model and whole arrays. A loss function takes batches ready-made.")
+    if metrics is not None:
+        raise TypeError(_OWN_METRICS)
+
+
+def _takes_batches(loss: Callable[..., Any], params: Params, batch: Any, state: State) -> bool:
+    """Whether a loss that comes with a model is of `(params, batch)`, and not of `(prediction, target)`.
+
+    The names of its arguments may say so. If not, it is tried: a loss of predictions fails on a tree of parameters.
+    """
+    if optax_name(loss) or isinstance(loss, Pinball):
+        return False
+    if {"params", "batch"} & set(list(inspect.signature(loss).parameters)[:2]):
+        return True
+    arguments = params, jax.tree.map(np.asarray, batch), *([] if state is None else [state])
+    keywords = {"key": None} if takes_key(loss) else {}
+    try:
+        jax.eval_shape(lambda arguments: loss(*arguments, **keywords), arguments)
+    except Exception:  # the step reports any fault that it has as a loss of predictions
+        return False
+    return True

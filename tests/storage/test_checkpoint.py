@@ -203,3 +203,9 @@ def test_each_format_opens_whole(version):
     assert saved.position["step"] == 300 and saved.metadata["recipe"]["hidden"] == 8
     assert len(jax.tree.leaves((saved._replace(position=None, metadata=None), history))) == len(tensors)
     np.testing.assert_array_equal(saved.params["lstm_0"]["u"], tensors["params/lstm_0/u"])
+
+
+def test_our_named_tuples_come_back_though_their_modules_have_moved():
+    saved = fr.load(pathlib.Path(__file__).with_name("format_2_named_tuples.safetensors")).params
+    assert (type(saved["batch"]), type(saved["checkpoint"])) == (fr.Batch, fr.Checkpoint)
+    assert saved["batch"].data.tolist() == [[5, 6], [7, 0]] and saved["checkpoint"].result.tolist() == [2]

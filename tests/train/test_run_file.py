@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.support import assert_close
-from tests.train.test_fit import BATCHES, by_hand, fit
+from tests.support import assert_close, random_params
+from tests.train.test_fit import BATCHES, SGD, by_hand, fit
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_a_second_run_in_this_process_is_refused_under_any_name(path):
     (link := path.with_name("link")).symlink_to(path)
     with pytest.raises(BlockingIOError, match="Another run is saving to"):
         fit(path=path, report_every=4, callback=lambda *_: fit(path=link))
-    assert fit(path=link)[1].step == 4
+    assert fit(path=link, resume=True)[1].step == 4
 
 
 LEAVES_A_WORKER_BEHIND = """
@@ -123,3 +124,91 @@ def test_a_live_process_keeps_others_off_and_a_killed_one_does_not(path):
         other.wait()
         assert fit(path=path)[1].step == 4
     assert os.listdir(path.parent) == [path.name]
+
+
+XS = np.random.default_rng(0).normal(size=(8, 3, 2)).astype(np.float32)
+MODEL = fr.stack(fr.last(), fr.affine(2), fr.tanh())
+PARAMS = random_params(MODEL, XS)
+
+
+def fit_model(model, data=(XS, XS[:, 0]), loss="mse", **options):
+    return fr.fit(loss, model, SGD, data, progress=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("data", "loss", "message"),
+    [
+        ((XS * np.nan, XS[:, 0]), "mse", "no good step.*at step 1, the loss is nan"),
+        ((XS, XS[:, 0] * np.nan), "mse", "no good step.*every target NaN"),
+        ([(XS, np.zeros(8, int)), (XS, np.full(8, 2))], "softmax_ce", "classes are 0 to 1"),
+    ],
+)
+def test_a_run_with_no_good_step_or_with_wrong_labels_raises_and_leaves_the_file(path, data, loss, message):
+    fr.save_model(path, MODEL, PARAMS)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        fit_model(MODEL, data, loss, path=path, epochs=10**6, save_every=2)
+    assert path.read_bytes() == before and os.listdir(path.parent) == [path.name]
+
+
+def test_nor_is_a_run_saved_that_had_no_batch_or_was_stopped_at_once(path):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(ValueError, match="no batches"):
+        fit(batches=[], path=path)
+    with pytest.raises(KeyboardInterrupt):
+        fit(batches=interrupted, path=path)
+    assert not os.listdir(path.parent)
+
+
+def test_each_model_that_is_replaced_is_kept_and_one_that_is_resumed_is_not(path):
+    fr.save_model(path, MODEL, PARAMS)
+    contents = []
+    for number in (1, 2):
+        contents.append(path.read_bytes())
+        with pytest.warns(UserWarning, match=rf"kept as .*run\.old-{number}\.safetensors"):
+            fit(path=path, steps=number + 1, save_every=1)
+    fit(path=path, resume=True)
+    assert [file.read_bytes() for file in sorted(path.parent.iterdir()) if file != path] == contents
+
+
+@pytest.mark.filterwarnings("ignore:.*held another model")
+def test_fine_tuning_keeps_the_metadata_and_a_new_model_does_not(path):
+    fr.save_model(path, MODEL, PARAMS, metadata={"mean": 3})
+    fit_model(fr.load_model(path), path=path)
+    assert fr.load(path).metadata == {"mean": 3}
+    fit_model(fr.load_model(path), path=path, metadata={"mean": 4})
+    assert fr.load(path).metadata == {"mean": 4}
+    fit_model(MODEL, path=path)
+    assert fr.load(path).metadata is None
+
+
+def test_only_the_same_architecture_resumes(path):
+    fit_model(MODEL, path=path)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="another architecture"):
+        fit_model(fr.stack(fr.last(), fr.affine(2), fr.sigmoid()), path=path, resume=True, epochs=2)
+    assert path.read_bytes() == before
+    assert fit_model(fr.load_model(path), path=path, resume=True, epochs=2)[1].step == 2
+
+
+def test_a_loss_of_ones_own_saves_a_whole_model(path):
+    batches = [{"xs": XS, "ys": XS[:, 0]}]
+
+    def loss(p, b):
+        return ((fr.unroll(MODEL, p, b["xs"])[0] - b["ys"]) ** 2).mean()
+
+    params, _ = fit_model((MODEL, PARAMS), batches, loss, path=path)
+    assert fr.load_model(path)[0] == MODEL
+    assert_close([params, fr.load_model(path)[1]], [fit_model((MODEL, PARAMS))[0]] * 2)
+    fit_model(PARAMS, batches, loss, path=path, resume=True, epochs=2)
+    assert fr.load_model(path)[0] == MODEL
+
+
+def test_the_best_parameters_are_resumed_only_by_the_monitor_that_chose_them(path):
+    options = {"validation": BATCHES, "patience": 9, "path": path, "resume": True}
+    fit(**options, epochs=1, monitor=("loss", "max"))
+    with pytest.raises(ValueError, match=r"chosen by `monitor=.*max"):
+        fit(**options, epochs=2)
+    assert "best_step=4" in repr(fit(**options, epochs=2, monitor=("loss", "max"))[1])

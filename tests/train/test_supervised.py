@@ -89,7 +89,6 @@ def test_classes_may_be_missing_or_distributions():
         there = np.arange(21) >= (5 if isinstance(targets, pd.Series) else 0)
         expected = {"loss": losses[there].mean(), "accuracy": (logits.argmax(1) == classes)[there].mean()}
         assert fr.evaluate("softmax_ce", IDENTITY, (XS, targets)) == pytest.approx(expected, 1e-5)
-    assert np.isnan(fr.evaluate("softmax_ce", IDENTITY, (XS, classes - 1))["loss"])
 
 
 def test_a_loss_at_each_step_follows_the_shortened_mask():
@@ -148,7 +147,7 @@ def test_predict_takes_every_form_and_keeps_the_order():
     labelled = fr.evaluate("mse", (MODEL, PARAMS), (RAGGED, expected + 2), batch_size=21)
     assert labelled["loss"] == pytest.approx(4)
     series = np.float32([0, 1, 2, np.nan, np.nan, 5, 6, 7])
-    assert fr.predict(*IDENTITY, fr.window_batches(series, 4, 2))[:, 0].tolist() == [1, 2, 2, 0, 5, 6]
+    assert fr.predict(*IDENTITY, fr.window_batches(series, 4, 2))[:, 0].tolist() == [1, 2, 2, 2, 5, 6]
 
 
 def test_any_number_of_examples_compiles_once(caplog):
@@ -201,6 +200,74 @@ def test_predict_refuses_batches_that_have_lost_their_order():
         fr.predict(MODEL, PARAMS, fr.bucket_batches(RAGGED, 4))
 
 
-def test_softmax_twice_gets_a_warning():
-    with pytest.warns(RuntimeWarning, match="takes logits"):
-        fr.evaluate("softmax_ce", (fr.stack(fr.last(), fr.softmax()), {}), (XS, np.zeros(21, int)))
+@pytest.mark.optimised
+@pytest.mark.parametrize("cell", [fr.lstm(5), fr.bidirectional(fr.gru(3))], ids=["lstm", "bidirectional"])
+def test_fit_with_xlas_optimisations_is_the_plain_loop(cell):
+    model, optimizer = fr.stack(cell, fr.last(), fr.affine(2)), optax.sgd(0.1, momentum=0.9)
+    start, classes = random_params(model, XS), (XS[:, 0, 0] > 0).astype(int)
+    found, _ = fr.fit("softmax_ce", (model, start), optimizer, (RAGGED, classes), epochs=3, progress=False)
+
+    @jax.jit
+    @jax.grad
+    def gradient(params):
+        logits, _ = fr.unroll(model, params, XS, lengths=LENGTHS, backend="scan", backward="autodiff")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, classes).mean()
+
+    params, opt_state = start, optimizer.init(start)
+    for _ in range(3):
+        updates, opt_state = optimizer.update(gradient(params), opt_state)
+        params = optax.apply_updates(params, updates)
+    assert_close(found, params, 1e-4)
+
+
+@pytest.mark.parametrize("data", [(XS, XS[:, 0]), fr.window_batches(XS.reshape(-1, 2), 32, 3)], ids=["pair", "windows"])
+def test_the_key_changes_the_shuffle(data):
+    def losses(**key):
+        return fr.fit("mse", IDENTITY, optax.sgd(0.0), data, batch_size=8, progress=False, **key)[1].training["loss"]
+
+    assert losses() == losses(key=jax.random.key(0)) != losses(key=jax.random.key(1)) == losses(key=jax.random.key(1))
+
+
+def test_what_is_frozen_stays_under_weight_decay_and_has_no_part_in_the_clipped_norm():
+    model = fr.stack(fr.last(), body=fr.freeze(fr.affine(3)), head=fr.affine(2))
+    start, optimizer = random_params(model, XS), optax.chain(optax.add_decayed_weights(0.5), optax.sgd(1.0))
+    params, _ = fr.fit("mse", (model, start), optimizer, (XS, 100 * XS[:, 0]), clip=0.1, progress=False)
+    assert_close(params["body"], start["body"], 0)
+    descent = jax.tree.map(lambda new, old: new - old / 2, params["head"], start["head"])
+    assert optax.tree.norm(descent) == pytest.approx(0.1, 1e-4)
+    with pytest.raises(ValueError, match="Every parameter"):
+        fr.fit("mse", fr.freeze(model), optimizer, (XS, XS[:, 0]))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_inputs_with_no_time_join_each_step_or_the_last(ragged):
+    size, kind = RNG.normal(size=(21, 2)).astype(np.float32), RNG.integers(0, 3, 21)
+    nodes = {"scaled": fr.elem_mul(), "end": fr.last(), "table": fr.embedding(3, 2), "sum": fr.combiner((1.0, 1.0))}
+    wires = ["x, size -> scaled -> end", "kind -> table", "end, table -> sum"]
+    model = fr.graph(nodes, wires, inputs=["x", "size", "kind"], outputs="sum")
+    inputs = {"x": RAGGED if ragged else XS, "size": size, "kind": kind}
+    params, history = fr.fit("mse", model, optax.sgd(0.0), (inputs, 0 * size), progress=False)
+    (table,) = params["table"].values()
+    expected = XS[np.arange(21), LENGTHS - 1 if ragged else -1] * size + np.asarray(table)[kind]
+    assert history.training["loss"] == pytest.approx([(expected**2).mean()], 1e-5)
+    assert_close(fr.predict(model, params, inputs), expected)
+    assert_close(fr.predict(model, params, {name: part[4] for name, part in inputs.items()}), expected[4])
+
+
+def test_predict_carries_each_column_across_its_gaps():
+    frame = pd.DataFrame(XS[0], pd.date_range("2020-01-01", periods=6))
+    frame.iloc[0, 0] = frame.iloc[2, 1] = frame.iloc[4:, 0] = np.nan
+    expected = np.asarray(fr.unroll(MODEL, PARAMS, frame.ffill().to_numpy()[1:])[0])
+    assert_close(fr.predict(MODEL, PARAMS, frame), expected)
+    assert_close(fr.predict(MODEL, PARAMS, fr.window_batches(frame, 4, 6, horizon=0))[0], expected)
+    with_an_empty_one = fr.predict(MODEL, PARAMS, [frame, frame * np.nan])
+    assert_close(with_an_empty_one[0], expected)
+    assert np.isnan(with_an_empty_one[1]).all()
+    (each_step,) = fr.predict(fr.activation("identity"), {}, [frame])
+    np.testing.assert_array_equal(each_step, np.where(np.arange(6)[:, None], frame.ffill(), np.nan))
+    with pytest.raises(ValueError, match="Dates are missing"):
+        fr.predict(MODEL, PARAMS, frame.drop(frame.index[3]))
+
+
+def test_a_model_that_reads_nan_itself_gets_it():
+    assert fr.predict(fr.stack(jnp.nan_to_num), {}, np.float32([1, np.nan]))[:, 0].tolist() == [1, 0]

@@ -1,0 +1,132 @@
+"""Logits for a cross-entropy, from a model that may end in a sigmoid or a softmax and must not be squashed twice."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from funcrnn.cell import Layer
+from funcrnn.compose.direction import Reverse
+from funcrnn.compose.freezing import Frozen
+from funcrnn.compose.graph import LayerGraph
+from funcrnn.compose.members import NamedMembers
+from funcrnn.layers.activation import Activation
+from funcrnn.layers.affine import Gate
+from funcrnn.layers.dropout import Dropout
+from funcrnn.layers.function import Function
+from funcrnn.layers.pool import Last, Pool
+
+_SQUASHING: dict[str, Callable[[Any], Array]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
+_IDENTITY = Activation("identity")
+_PROBE = np.array([[-30, 0.5, 30], [2, -1, 0]], np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Readout:
+    """What to run for a loss, and how to read its result.
+
+    Attributes:
+        layer: The model; or, if `removed`, the model without its last function. That keeps the gradient of an example
+            which is so wrong that its probability rounds to 0 or 1.
+        squashing: "sigmoid" or "softmax" if the loss applies that, and the model gives probabilities. Otherwise None.
+    """
+
+    layer: Layer
+    squashing: str | None = None
+    removed: bool = False
+
+    def for_loss(self, ys: Array) -> Array:
+        if self.squashing is None or self.removed:
+            return ys
+        limits = jnp.finfo(ys.dtype)
+        logs = jnp.log(jnp.maximum(ys, limits.tiny))
+        return logs if self.squashing == "softmax" else logs - jnp.log(jnp.maximum(1 - ys, limits.epsneg))
+
+    def as_predicted(self, ys: Array) -> Array:
+        """What the whole model gives."""
+        return _SQUASHING[self.squashing](ys) if self.squashing and self.removed else ys
+
+
+def readout(model: Layer, squashing: str | None) -> Readout:
+    """`squashing` is the function that the loss applies to its logits, if any."""
+    ending = None if squashing is None else _ending(model)
+    if ending is None:
+        return Readout(model)
+    if ending.function == squashing and ending.without is not None:
+        return Readout(ending.without, squashing, removed=True)
+    return Readout(model, squashing)
+
+
+class _Ending(NamedTuple):
+    """The function that makes a layer's outputs probabilities, and the layer without it where there is such a one."""
+
+    function: str
+    without: Layer | None
+
+
+def _ending(layer: Layer) -> _Ending | None:
+    if isinstance(layer, Activation | Function):
+        function = _squashing_of(layer)
+        return None if function is None else _Ending(function, _IDENTITY)
+    if isinstance(layer, Gate):
+        return _Ending("sigmoid", None)
+    if isinstance(layer, NamedMembers):
+        return _ending_among_members(layer)
+    if isinstance(layer, Reverse | Frozen) or layer.kind == "time_distributed":
+        wrapper: Any = layer
+        inner = _ending(wrapper.layer)
+        if inner is not None and inner.without is not None:
+            return inner._replace(without=layer.map_members(lambda _: inner.without))
+        return inner
+    return None
+
+
+def _ending_among_members(layer: NamedMembers) -> _Ending | None:
+    members, can_remove = dict(layer.members), True
+    for name, is_shared in _way_back(layer):
+        member = members[name]
+        can_remove &= not is_shared and not isinstance(member, Pool)  # a mean of probabilities has no logits before it
+        if isinstance(member, Last | Dropout | Pool) or (isinstance(member, Activation) and member == _IDENTITY):
+            continue
+        found = _ending(member)
+        if found is None:
+            return None
+        if found.without is None or not can_remove:
+            return found._replace(without=None)
+        return found._replace(
+            without=dataclasses.replace(layer, members=tuple((members | {name: found.without}).items()))
+        )
+    return None
+
+
+def _way_back(layer: NamedMembers) -> Iterator[tuple[str, bool]]:
+    """The members that the output comes through, from the last, each with whether something else reads it too."""
+    if not isinstance(layer, LayerGraph):
+        yield from zip(reversed(dict(layer.members)), itertools.repeat(False))
+        return
+    feeds, sources = dict(layer.wiring.feeds), layer.wiring.outputs
+    while len(sources) == 1 and sources[0].node in feeds and sources[0].port is None and not sources[0].delay:
+        name = sources[0].node
+        yield name, sum(read.node == name for read in layer.wiring.reads) > 1
+        sources = feeds[name]
+
+
+def _squashing_of(layer: Activation | Function) -> str | None:
+    """ "sigmoid", "softmax", or "other" for any other function that gives probabilities. It is told by its values."""
+    if isinstance(layer, Activation) and layer.name in _SQUASHING and layer.clip is None:
+        return layer.name
+    try:
+        ys = np.asarray(layer.step({}, jnp.asarray(_PROBE))[0], np.float32)
+    except Exception:  # it may need other inputs than these, and then it is no plain activation
+        return None
+    for name, function in _SQUASHING.items():
+        if ys.shape == _PROBE.shape and np.allclose(ys, function(_PROBE), rtol=1e-5, atol=1e-12):
+            return name
+    return "other" if ys.size and 0 <= ys.min() < 0.5 < ys.max() <= 1 else None
