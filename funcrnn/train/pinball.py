@@ -41,6 +41,6 @@ class Pinball:
                 f"With {count} quantiles, the model must give {count} numbers for each target, on its last axis; it "
                 f"gives {describe(prediction)} for targets of {describe(target)}."
             )
-        errors = target[..., None] - jnp.reshape(prediction, (*target.shape, count))
+        errors = jnp.expand_dims(target, -1) - jnp.reshape(prediction, (*target.shape, count))
         levels = jnp.broadcast_to(jnp.asarray(self.quantiles, errors.dtype), errors.shape)
         return jnp.maximum(levels * errors, (levels - 1) * errors).mean(-1)
