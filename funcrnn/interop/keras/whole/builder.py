@@ -42,7 +42,7 @@ class BuiltNode(NamedTuple):
     ports: int
 
 
-class GraphBuilder:
+class ModelBuilder:
     def __init__(self) -> None:
         self.nodes: dict[str, BuiltNode] = {}
         self.inputs: list[str] = []

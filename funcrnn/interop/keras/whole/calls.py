@@ -37,7 +37,7 @@ class Reference(NamedTuple):
     port: int = 0
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """`options` has the keywords and, by position, the arguments that are no tensors."""
 
     entry: DeclaredLayer
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 class CallGraph(NamedTuple):
     inputs: dict[Reference, Shape | None]
-    calls: dict[CallName, Call]
+    calls: dict[CallName, LayerCall]
     outputs: list[Reference]
 
     def needed(self) -> list[CallName]:
@@ -62,7 +62,7 @@ class CallGraph(NamedTuple):
                 pending += needs[name]
         return [name for name in graphlib.TopologicalSorter(needs).static_order() if name in needs]
 
-    def mask_operations(self, call: Call) -> set[str]:
+    def mask_operations(self, call: LayerCall) -> set[str]:
         """The classes of whatever computes the mask that a call is given."""
         pending, kinds = list(references(call.options.get("mask"))), {}
         while pending:
@@ -71,7 +71,7 @@ class CallGraph(NamedTuple):
                 pending += self.calls[name].inputs if kinds[name] in MASK_COMBINERS else []
         return set(kinds.values())
 
-    def comparison(self, call: Call) -> tuple[Reference, float] | None:
+    def comparison(self, call: LayerCall) -> tuple[Reference, float] | None:
         """The tensor and the number, if the call is given the mask of where the two differ."""
         sources = list(references(call.options.get("mask")))
         for _ in range(2):  # `NotEqual`, under an `Any` for features
@@ -106,7 +106,7 @@ def _sequential(model: DeclaredLayer, entries: list[DeclaredLayer]) -> CallGraph
     last = first = Reference(named[0] if named else "input")
     calls = {}
     for position, entry in enumerate(entry for entry in entries if not _is_input(entry)):
-        calls[entry.names[-1], position + 1] = Call(entry, [last], {})
+        calls[entry.names[-1], position + 1] = LayerCall(entry, [last], {})
         last = Reference(entry.names[-1], position + 1)
     return CallGraph({first: _declared_shape(model)}, calls, [last])
 
@@ -130,7 +130,7 @@ def _functional(model: DeclaredLayer, entries: list[DeclaredLayer]) -> CallGraph
     return CallGraph(inputs, calls, outputs)
 
 
-def _call(entry: DeclaredLayer, node: Any) -> Call:
+def _call(entry: DeclaredLayer, node: Any) -> LayerCall:
     if isinstance(node, dict):  # Keras 3
         arguments, options = node["args"], dict(node["kwargs"])
         options |= {k: value for k, value in enumerate(arguments) if not any(references(value))}
@@ -143,7 +143,7 @@ def _call(entry: DeclaredLayer, node: Any) -> Call:
         inputs += references(options.get("initial_state"))
     if not inputs:
         raise Refusal(f"layer {'/'.join(entry.names)!r} is called on no tensor")
-    return Call(entry, inputs, options)
+    return LayerCall(entry, inputs, options)
 
 
 def _is_input(entry: DeclaredLayer) -> bool:

@@ -13,8 +13,8 @@ from funcrnn.interop.keras import model as keras_model
 from funcrnn.interop.keras.layout import LayerConfig
 from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.builder import GraphBuilder, KerasTensor
-from funcrnn.interop.keras.whole.calls import MASK_COMBINERS, MASK_SOURCES, MODELS, Call, CallGraph, call_graph
+from funcrnn.interop.keras.whole.builder import KerasTensor, ModelBuilder
+from funcrnn.interop.keras.whole.calls import MASK_COMBINERS, MASK_SOURCES, MODELS, CallGraph, LayerCall, call_graph
 from funcrnn.interop.keras.whole.layers import CONVERTERS, EACH_STEP, NOISE
 from funcrnn.interop.keras.whole.merges import MERGES, merge
 from funcrnn.interop.keras.whole.recurrent import recurrent
@@ -94,7 +94,7 @@ def _part(
     stored: StoredModel, entry: DeclaredLayer, shapes: dict[str, Shape], *, sequences: bool, outermost: bool = False
 ) -> tuple[Part, list[KerasTensor]]:
     """A layer or a model as one of ours, and its outputs."""
-    builder, inputs = GraphBuilder(), []
+    builder, inputs = ModelBuilder(), []
     for name, shape in shapes.items():
         source, tokens = builder.add_input(name), sequences and len(shape) == 1
         wire = builder.add(f"{name}_shape", (InputShape(shape, tokens=tokens) if sequences else Last(), {}), source)
@@ -108,7 +108,7 @@ def _part(
     return builder.finish([output.wire for output in outputs]), outputs
 
 
-def _keep_needed_shapes(builder: GraphBuilder, inputs: list[KerasTensor], outermost: bool) -> None:
+def _keep_needed_shapes(builder: ModelBuilder, inputs: list[KerasTensor], outermost: bool) -> None:
     """An input's shape stays in the model only where it does not follow from the parameters."""
     used = {type(node.layer) for node in builder.nodes.values()}
     if outermost and OnTensors in used:
@@ -165,7 +165,9 @@ def _with_mask_of(x: KerasTensor, y: KerasTensor) -> KerasTensor:
     return y._replace(mask=y.mask or x.mask) if y.has_time and y.shape[0] == x.shape[0] else y
 
 
-def _inputs(site: CallSite, graph: CallGraph, call: Call, results: dict[Any, list[KerasTensor]]) -> list[KerasTensor]:
+def _inputs(
+    site: CallSite, graph: CallGraph, call: LayerCall, results: dict[Any, list[KerasTensor]]
+) -> list[KerasTensor]:
     """A call's tensors, with the masks that the layer will see."""
     inputs = [results[source[:2]][source.port] for source in call.inputs]
     if call.options.get("training") is True and site.kind not in NOISE:

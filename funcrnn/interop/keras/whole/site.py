@@ -11,7 +11,7 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray
 from funcrnn.interop.keras.model import DeclaredLayer
 from funcrnn.interop.keras.versions import KerasVersion
-from funcrnn.interop.keras.whole.builder import GraphBuilder, KerasTensor
+from funcrnn.interop.keras.whole.builder import KerasTensor, ModelBuilder
 from funcrnn.interop.network.recurrence import Network
 from funcrnn.interop.network.tensors import OnTensors
 
@@ -29,7 +29,7 @@ class StoredModel:
 
 @dataclasses.dataclass(frozen=True)
 class CallSite:
-    builder: GraphBuilder
+    builder: ModelBuilder
     stored: StoredModel
     entry: DeclaredLayer
     name: str
