@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Layer, Params, PyTree, State, takes_key
 from funcrnn.compose.freezing import trainable
 from funcrnn.data.batch import Batch
@@ -112,13 +114,24 @@ def prepared(
     if params is None:
         if init_key is None:
             raise TypeError("`evaluate` needs the model's parameters too: pass `(model, params)`.")
-        params = model.init(init_key, on_every_step(as_pair(first).data[0])[0])
+        params = _first_params(model, init_key, on_every_step(as_pair(first).data[0])[0])
     if isinstance(loss, str) or not _takes_batches(loss, params, first, state):
         loss = ModelLoss.of(loss, model, functions)
     elif functions:
         raise TypeError(_OWN_METRICS)
     task = Task(loss, params, model, batch_size)
     return task, task.data(batches, first)
+
+
+def _first_params(model: Layer, key: jax.Array, xs: PyTree) -> Params:
+    """An `init` of the user's may need real values, so only ours is compiled."""
+    return _compiled_init(model, key, xs) if is_built_in(model) else model.init(key, xs)
+
+
+# It runs once, so it is not worth optimising: an LSTM's then takes 0.4 s, against 1.1 s optimised or step by step.
+@functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+def _compiled_init(model: Layer, key: jax.Array, xs: PyTree) -> Params:
+    return model.init(key, xs)
 
 
 _OWN_METRICS = (
