@@ -62,12 +62,14 @@ from funcrnn.layers.pool import Last as last
 from funcrnn.layers.pool import pool
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
+from funcrnn.sequence.accelerate import accelerate
 from funcrnn.sequence.bptt import Gradients, bptt
 from funcrnn.sequence.compile_step import compile_step
 from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.generate import generate
 from funcrnn.sequence.scan import explain_scan, scan
 from funcrnn.sequence.unroll import unroll
+from funcrnn.sequence.while_loop import while_loop
 from funcrnn.sequence.wrappers import with_states
 from funcrnn.storage.checkpoint import Checkpoint, load, save
 from funcrnn.storage.model_file import load_model, save_model
@@ -95,6 +97,7 @@ __all__ = [
     "RMSPropState",
     "SLSTMState",
     "Timeline",
+    "accelerate",
     "activation",
     "affine",
     "affine_recurrent",
@@ -173,6 +176,7 @@ __all__ = [
     "train_step",
     "trainable",
     "unroll",
+    "while_loop",
     "window",
     "window_batches",
     "with_states",

@@ -15,11 +15,11 @@ MAY_IMPORT = {
     "display": set(),
     "quantized": set(),
     "values": set(),
-    "handwritten": {"cell"},
+    "handwritten": {"built_in", "cell"},
     "retiming": {"cell", "display"},
     "layers": {"cell", "display", "retiming"},
     "cells": {"cell", "display", "layers"},
-    "compose": {"cell", "display", "retiming", "layers"},
+    "compose": {"built_in", "cell", "display", "retiming", "layers"},
     "engine": {"atomic", "decompositions"},
     "sequence": {"built_in", "cell", "display", "retiming", "handwritten", "engine"},
     "optim": {"cell"},
@@ -47,7 +47,11 @@ def test_a_room_imports_only_what_it_may(room):
     rooms = {[*name.split("."), "__init__"][1] for name in imported if name.split(".")[0] == "funcrnn"} - {room}
     rooms -= {"quantized", "values"}  # about arrays, which any room may meet
     assert rooms <= ({*MAY_IMPORT, *ON_TOP[: ON_TOP.index(room)]} - {"engine"} if room in ON_TOP else MAY_IMPORT[room])
-    assert not [name for name in imported if name.startswith("jax._src")]
+
+
+def test_one_module_uses_jaxs_private_parts():
+    users = [source.name for source in PACKAGE.rglob("*.py") if "jax._src" in source.read_text("utf-8")]
+    assert users == ["internals.py"]
 
 
 ENGINE_FROM_THE_BOTTOM = [
@@ -63,7 +67,10 @@ ENGINE_FROM_THE_BOTTOM = [
     "choose",
     "primitive",
     "run",
+    "intercept",
     "scan",
+    "while_loop",
+    "accelerate",
 ]
 ENGINE_KEPT_APART = {"autodiff": {"program", "runtime"}, "lower": {"autodiff"}, "targets": {"autodiff"}}
 

@@ -33,7 +33,7 @@ from funcrnn.engine.targets import c, cpu
 from funcrnn.engine.targets.cpu import products
 from funcrnn.engine.targets.xla.chunks import in_chunks
 from funcrnn.engine.targets.xla.hoisted import HoistedScan
-from funcrnn.engine.targets.xla.scan import scan
+from funcrnn.engine.targets.xla.scan import on_scan
 
 NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
@@ -88,6 +88,8 @@ def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
 
 def why_plain_scan(loop: Loop) -> str | None:
     """Why, on a CPU, a user's scan had better stay `lax.scan` itself. It builds nothing, and runs while tracing."""
+    if loop.body.effects:
+        return side_effects(loop.body)
     if missing := cpu.unavailable():
         return _warn_once(missing)
     if worth.suits_interpreter(loop):
@@ -137,8 +139,7 @@ def describe(name: str, loop: Loop | str, platform: str, devices: int) -> LoopRe
         except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
             reason = "the step has no gradient: " + str(error).strip().partition("\n")[0]
             return LoopReport(name, forward.name, "scan", forward.reason, reason, False, (forward.compiled, False))
-        has_cotangent = [True] * sum(loop.split_results(derivative.inexact)[1])
-        backward = choose(derivative.backward(has_cotangent), platform, obstacle)
+        backward = choose(derivative.backward(), platform, obstacle)
     handwritten, compiled = loop.reverse_mode is not loop.body, (forward.compiled, backward.compiled)
     return LoopReport(name, forward.name, backward.name, forward.reason, backward.reason, handwritten, compiled)
 
@@ -175,17 +176,17 @@ def _find_rows(loop: Loop) -> tuple[list[int | None], bool]:
 
 
 def _scan(loop: Loop, platform: str, reason: str) -> Choice:
-    return Choice("scan", reason, _on_xla(loop, platform, functools.partial(scan, loop)))
+    return Choice("scan", reason, on_scan(loop, fill=platform == "cpu"))
 
 
 def _hoisted(loop: Loop, platform: str, name: str, reason: str | None) -> Choice | None:
-    if loop.snapshots or loop.replayed or (hoisted := HoistedScan(loop)).split.remakes_weights:
+    if loop.snapshots or loop.replayed:
         return None
-    return Choice(name, reason, _on_xla(loop, platform, in_chunks(hoisted.loop, hoisted.split.steps_at_once, hoisted)))
-
-
-def _on_xla(loop: Loop, platform: str, run: FlatFunction) -> FlatFunction:
-    return under_maps(loop, with_unwritten_filled(loop, run) if platform == "cpu" else run)
+    inside, levels = with_maps_inside(loop)
+    if (hoisted := HoistedScan(inside)).split.remakes_weights:
+        return None
+    run = around_mapped(loop, levels, in_chunks(hoisted.loop, hoisted.split.steps_at_once, hoisted))
+    return Choice(name, reason, with_unwritten_filled(loop, run, loop.maps) if platform == "cpu" else run)
 
 
 def _on_cpu(loop: Loop) -> Choice:

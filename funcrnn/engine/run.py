@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.engine import choose
 from funcrnn.engine.graph.avals import reshaped
@@ -40,7 +41,7 @@ class LoopCall:
     """A step with its operands.
 
     `handwritten` is the same step with hand-written backward passes in it, or None. With `bare`, and the "scan"
-    backend, nothing but `lax.scan` is used.
+    backend, nothing but `lax.scan` is used. `rows_apart` promises that rows never meet, so that any may be skipped.
     """
 
     step: Step
@@ -54,10 +55,11 @@ class LoopCall:
     reverse: bool
     backend: str
     bare: bool = False
+    rows_apart: bool = False
 
     def __call__(self) -> tuple[Any, Any]:
         """The last carry, and the ys."""
-        from funcrnn.engine.primitive.loop import loop_p  # on first use: `jax.extend` is slow to import
+        from funcrnn.engine.primitive import loop_p  # on first use: `jax.extend` is slow to import
 
         run = self._on_one_mesh()
         traced = run._trace()
@@ -122,8 +124,9 @@ class LoopCall:
             steps=self.steps,
             reverse=self.reverse,
             backend=self.backend,
-            active=None if self.inputs.active is None else 0,
+            active=0 if self.inputs.active is not None and self.rows_apart else None,
             reverse_mode=reverse_mode,
+            has_rows=True,
         )
         return loop, [*captured, *operands], results
 
@@ -143,7 +146,7 @@ class LoopCall:
         )
         length = None if leaves else self.steps  # scan takes a symbolic length only from its inputs
         with jax.disable_jit(jax.config.jax_disable_jit and self.steps != 0):  # pyright: ignore[reportAttributeAccessIssue]
-            carry, ys = jax.lax.scan(
+            carry, ys = scan(
                 lambda carry, x: self.step(self.constants, carry, x), self.carry, inputs, length, self.reverse
             )
         return carry, jax.tree.map(lambda y: jnp.moveaxis(y, 0, self.time_axis), ys)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+from funcrnn.engine.graph.jaxprs import with_inner_nodes
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.placement import large_states
@@ -17,6 +18,8 @@ _TIMES_LARGER, _LARGE_ROW = 4, 256
 
 def why_not_compile(loop: Loop) -> str | None:
     """Why `lax.scan` is as good, or None."""
+    if any(node.name in ("while", "scan") for node in with_inner_nodes(loop.body.nodes)):
+        return None
     work = loop.steps * math.prod(level.size for level in loop.maps) * sum(var.aval.size for var in loop.varying)
     if loop.steps == 1 or (loop.steps < _FEWEST_STEPS and work < _LEAST_WORK):
         return "the loop is too short to gain from being compiled"

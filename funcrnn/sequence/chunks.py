@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.cell import PyTree, State
 
@@ -42,5 +43,5 @@ def run_in_chunks(
         rest_start + length * jnp.arange(count, dtype=jnp.int32),
         jax.tree.map(split, cut(rest_start, count * length)),
     )
-    state, ys = jax.lax.scan(jax.checkpoint(chunk(length, False), prevent_cse=False), state, pieces, reverse=reverse)
+    state, ys = scan(jax.checkpoint(chunk(length, False), prevent_cse=False), state, pieces, reverse=reverse)
     return jax.tree.map(join, first_ys, ys), state

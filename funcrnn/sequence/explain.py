@@ -24,6 +24,7 @@ _MEANINGS = {
     "scan": "lax.scan",
     "chunked": "chunked form",
     "batched": "all steps at once",
+    "none": "no gradient",
 }
 
 
@@ -79,7 +80,7 @@ class Explanation:
             source = "hand-written" if loop.handwritten else "from jax.vjp"
             paths = zip((loop.forward, loop.backward), loop.compiled, strict=True)
             forward, backward = (_MEANINGS[path] + made * compiled for path, compiled in paths)
-            return printable(loop.name), forward, f"{backward}, {source}"
+            return printable(loop.name), forward, backward if loop.backward == "none" else f"{backward}, {source}"
 
         return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.cell import PyTree, State
 from funcrnn.engine.autodiff.sparsity import zero_values
-from funcrnn.engine.graph.jaxprs import opened
-from funcrnn.engine.graph.loop import pick
-from funcrnn.engine.graph.nodes import GraphNode, Var
-from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
+from funcrnn.engine.graph.jaxprs import has_custom_vjp, scan_counts, with_rules_in_sight
+from funcrnn.engine.graph.loop import pick, split
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
 
@@ -29,29 +30,69 @@ def guarded(
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return step(x, state)  # a step that is being debugged must see its values
     traced = TracedFunction(step, x, state)
-    graph = traced.graph
-    if any(node.name in REMAT_CALLS for node in graph.nodes):
-        graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
+    graph = with_rules_in_sight(traced.graph)
     axes = RowAxes(graph, dict.fromkeys(traced.arguments, 0), mask.shape[0])
-    of_rows = graph.downstream(traced.arguments)
+    guard = _Guard(graph, axes, traced.arguments, traced.captured, mask, valid, exact)
     seen_by_others = set(graph.upstream(axes.meeting(graph.nodes, graph.outputs)))
-    shared = {var for var in graph.downstream(v for v in traced.captured if v.is_inexact) - of_rows if var.is_inexact}
+    return traced.structure.unflatten(guard.run(traced.operands, seen_by_others))
 
-    def apply(node: GraphNode, *operands: Any) -> Sequence[Any]:
-        values = list(operands)
-        if of_rows.isdisjoint(node.inputs):
-            if node.name == "custom_vjp_call" and not shared.isdisjoint(node.inputs) and not _is_linear(node, values):
-                values = _with_gradient_only_if(mask.any(), values)
-            return node.apply(*values)
-        pairs = zip(node.inputs, values, strict=True)
-        values = [jax.lax.select(valid, a, jax.lax.stop_gradient(a)) if var in shared else a for var, a in pairs]
-        if node.name != "custom_vjp_call" or node in seen_by_others or node in axes.mixing:
-            return node.apply(*values)
-        if exact and not shared.isdisjoint(node.inputs):
-            return _with_masked_rule(node, axes, mask, values)
-        return node.apply(*_masked(node.inputs, values, axes, mask, jax.lax.stop_gradient))
 
-    return traced.structure.unflatten(graph(*traced.operands, apply=apply))
+@dataclasses.dataclass(frozen=True)
+class _Guard:
+    """For a step, or for a branch or a body in it. Its inputs are `of_rows` or `shared` by all rows."""
+
+    graph: StepGraph
+    axes: RowAxes
+    of_rows: Collection[Var]
+    shared: Collection[Var]
+    mask: jax.Array
+    valid: jax.Array
+    exact: bool
+
+    def run(self, operands: Sequence[Any], seen_by_others: Container[GraphNode] = ()) -> list[Any]:
+        graph, axes, mask = self.graph, self.axes, self.mask
+        of_rows = graph.downstream(self.of_rows)
+        shared = {var for var in graph.downstream(v for v in self.shared if v.is_inexact) - of_rows if var.is_inexact}
+
+        def apply(node: GraphNode, *operands: Any) -> Sequence[Any]:
+            values, has_rule = list(operands), has_custom_vjp([node])
+            if of_rows.isdisjoint(node.inputs):
+                if has_rule and not shared.isdisjoint(node.inputs) and not _is_linear(node, values):
+                    values = _with_gradient_only_if(mask.any(), values)
+                return node.apply(*values)
+            for i, var in enumerate(node.inputs):
+                if var in shared:
+                    values[i] = jax.lax.select(self.valid, values[i], jax.lax.stop_gradient(values[i]))
+            if not has_rule or node in seen_by_others or node in axes.mixing:
+                return node.apply(*values)
+            if node in axes.bodies:
+                return self._inside(node, values)
+            if self.exact and node.name == "custom_vjp_call" and not shared.isdisjoint(node.inputs):
+                return _with_masked_rule(node, axes, mask, values)
+            return node.apply(*_masked(node.inputs, values, axes, mask, jax.lax.stop_gradient))
+
+        return graph(*operands, apply=apply)
+
+    def _inside(self, node: GraphNode, values: list[Any]) -> Sequence[Any]:
+        """A `cond` or a `scan`, with guards in its bodies. No backend looks for their sums, so these are exact."""
+        guards = []
+        for body, axes in self.axes.bodies[node]:
+            of_rows = [var for var in body.inputs if var in axes.of]
+            shared = [var for var in body.inputs if var not in axes.of]
+            guards.append(_Guard(body, axes, of_rows, shared, self.mask, self.valid, exact=True))
+        if node.name == "cond":
+            if platforms := node.params.get("branches_platforms"):
+                pairs = zip(platforms, guards, strict=True)
+                runs = {name: guard.run for names, guard in pairs for name in names or ["default"]}
+                return jax.lax.platform_dependent(values[1:], **runs)
+            return jax.lax.switch(values[0], [guard.run for guard in guards], values[1:])
+        constants, first, xs = split(values, *scan_counts(node))
+
+        def step(carry: list[Any], now: list[Any]) -> Any:
+            return tuple(split(guards[0].run([*constants, *carry, *now]), len(first)))
+
+        last, ys = scan(step, first, xs, node.params["length"], node.params["reverse"])
+        return [*last, *ys]
 
 
 def _masked(
@@ -83,6 +124,8 @@ def _rule_of(node: GraphNode, values: list[Any], cotangents: Sequence[Any]) -> T
 
 def _is_linear(node: GraphNode, values: list[Any]) -> bool:
     """Whether its backward pass is seen to be linear, so that a step of nothing but padding adds nothing."""
+    if node.name != "custom_vjp_call":
+        return False
     try:
         rule = _rule_of(node, values, [var.aval for var in node.outputs])
     except Exception:  # a rule that refuses, as it will again if a gradient is taken

@@ -68,6 +68,7 @@ def run_loop(call: Unrolling, cell: Cell, params: Params, xs: PyTree, state: Sta
         reverse=call.reverse,
         backend=call.backend,
         bare=call.backward == "autodiff",
+        rows_apart=not mixing.anywhere,
     )
     if call.observer is not None:
         call.observer(call.names or (cell.kind,), run)

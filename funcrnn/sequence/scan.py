@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.lax import scan as lax_scan  # by name, since a user may put ours in its place
 
 from funcrnn.engine.choose import BACKENDS, LoopReport
 from funcrnn.engine.graph.loop import Loop, split
 from funcrnn.engine.run import NO_JIT
-from funcrnn.engine.scan import UserScan
 from funcrnn.sequence.arguments import chunk_length
 from funcrnn.sequence.chunks import run_in_chunks
 from funcrnn.sequence.explain import Explanation, placement
@@ -29,6 +29,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
     backend: str = "auto",
     checkpoint: int | bool | None = None,
@@ -53,18 +54,21 @@ def scan(
         length: the number of steps, if there are no `xs`.
         reverse: run from the last step to the first.
         unroll: used only if `lax.scan` runs.
+        _split_transpose: the same. Flax passes it.
         backend: as for `unroll`.
         checkpoint: as for `unroll`: the gradient keeps the carry only once in this many steps, or about √T if True.
 
     Returns:
         The last carry, and the `y` of every step.
     """
+    from funcrnn.engine.scan import run_scan  # on first use: `jax.extend` is slow to import
+
     check_choice("backend", backend, BACKENDS)
     chunk_length(checkpoint, 0)
-    call = functools.partial(jax.lax.scan, f, init, xs, length, reverse, unroll)
+    call = functools.partial(lax_scan, f, init, xs, length, reverse, unroll, _split_transpose)
     if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
         return call()
-    return UserScan(call, backend)(functools.partial(_in_chunks, checkpoint) if checkpoint else None)
+    return run_scan(call, backend, functools.partial(_in_chunks, checkpoint) if checkpoint else None)
 
 
 def _in_chunks(checkpoint: int | bool, loop: Loop, run: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
@@ -87,6 +91,7 @@ def explain_scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
     *,
     backend: str = "auto",
     checkpoint: int | bool | None = None,
@@ -101,6 +106,8 @@ def explain_scan(
     >>> print(fr.explain_scan(step, jnp.eye(3), jnp.ones((100, 3, 3))).reasons[0])  # doctest: +ELLIPSIS
     step: `eigh` is not an operation of the fused loop (...:2); use `cholesky` or `solve` if one of them will do
     """
+    from funcrnn.engine.scan import describe_scan  # on first use: `jax.extend` is slow to import
+
     check_choice("backend", backend, BACKENDS)
     chunk_length(checkpoint, 0)
     platform, devices = placement((init, xs))
@@ -111,8 +118,8 @@ def explain_scan(
     reports = []
 
     def describe(leaves: list[Any]) -> None:
-        traced = UserScan(functools.partial(jax.lax.scan, f, *rebuilt(leaves), length, reverse, unroll), backend)
-        reports.append(traced.describe(name, platform, devices))
+        call = functools.partial(lax_scan, f, *rebuilt(leaves), length, reverse, unroll)
+        reports.append(describe_scan(call, name, backend, platform, devices))
 
     jax.eval_shape(describe, abstract)
     return Explanation(platform, tuple(reports))

@@ -48,6 +48,18 @@ def with_an_inner_loop(w, x, h):
     return h, h
 
 
+def with_penalties_in_a_branch(w, x, h):
+    return jax.lax.cond(w[0, 0] > 0, with_penalties, lambda w, x, h: (h, h), w, x, h)
+
+
+def with_penalties_in_loops(w, x, h):
+    def twice(h, _):
+        return jax.lax.fori_loop(0, 2, lambda _, h: with_penalties_in_a_branch(w, x, h)[1], h), None
+
+    h, _ = fr.scan(twice, h, length=2, backend="compiled")
+    return h, h
+
+
 def total(step, w, xs, h, **options):
     return (fr.unroll(step, w, xs, h, **options)[0] ** 2).sum()
 
@@ -78,6 +90,12 @@ def test_padded_steps_add_nothing(step, reverse):
     for path in PATHS[step is with_an_inner_loop :]:
         options = {"lengths": LENGTHS, "reverse": reverse, **path}
         assert_close(differentiated(lambda *a, options=options: total(step, *a, **options)), expected)
+
+
+@pytest.mark.parametrize("step", [with_penalties_in_a_branch, with_penalties_in_loops])
+def test_a_rule_inside_a_branch_or_a_loop_sees_no_padding(step):
+    actual = differentiated(lambda *a: total(step, *a, lengths=LENGTHS))
+    assert_close(actual, differentiated(row_by_row(step)))
 
 
 @pytest.mark.long

@@ -5,19 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from funcrnn.engine.autodiff.flow import flow_of
 from funcrnn.engine.autodiff.residuals import choose_residuals
-from funcrnn.engine.autodiff.sparsity import idle_results, zero_values
+from funcrnn.engine.autodiff.sparsity import zero_values
+from funcrnn.engine.autodiff.writes import with_cheap_writes
 from funcrnn.engine.graph.avals import reshaped, zeros
-from funcrnn.engine.graph.jaxprs import opened, trace
-from funcrnn.engine.graph.loop import FlatFunction, Loop, merge, pick, split
-from funcrnn.engine.graph.nodes import StepGraph, Var
+from funcrnn.engine.graph.jaxprs import ClosesOverTracer, opened, trace
+from funcrnn.engine.graph.loop import Loop, merge, pick, split
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
+from funcrnn.engine.graph.patches import with_small_gradients
 
 _CACHE_BYTES = 8 << 20
 RowFinder = Callable[[Loop], tuple[Sequence[int | None], bool]]
@@ -37,35 +40,39 @@ class Derivative:
 
     Attributes:
         forward: the loop, with the residuals after its own ys.
-        inexact: which of the loop's results have derivatives.
+        moving: which of the loop's results have derivatives.
     """
 
     def __init__(self, loop: Loop, wrt: Sequence[bool], find_rows: RowFinder | None, large: Sequence[int] = ()) -> None:
-        self.loop, self.wrt = loop, tuple(wrt)
+        flow = flow_of(loop, wrt)
+        self.loop, self.wrt, self.moving = loop, flow.operands, flow.results
         ys = loop.body.outputs[loop.carries :]
-        self.inexact = [*loop.split_operands(wrt)[1], *(var.is_inexact for var in ys)]
-        self._joint = joint = self._trace_joint()
+        joint, turn = _without_marks(self._trace_joint(), len(loop.body.inputs))
         self._primals, self._cotangents = split(joint.inputs, len(loop.body.inputs))
         results, self._gradients = split(joint.outputs, len(loop.body.outputs))
-        _, carry, xs = loop.split_operands(self._primals)
+        carry = loop.split_operands(self._primals)[1]
+
+        # The backward loop may repeat forward work, but not its effects.
+        first, second = split(joint.nodes, turn)
+        self._once = [var for node in first if node.effects for var in node.outputs]
+        self._joint = dataclasses.replace(joint, nodes=(*map(_without_effect, first), *second))
 
         self._compiled = find_rows is None
-        self._replayed = {carry[i]: results[i] for i in large}
-        self._residuals = self._choose_residuals(carry, xs)
-        if large and 2 * sum(var.nbytes for var in self._residuals) > sum(var.nbytes for var in self._replayed):
-            self._replayed = {}
-            self._residuals = self._choose_residuals(carry, xs)
-        stored = joint.between(self._primals, [*results, *self._residuals, *self._replayed])
+        self._residuals, self._replayed = self._choose_what_to_keep({carry[i]: results[i] for i in large})
+        kept = [*results, *self._residuals, *self._replayed]
+        forward_effects = dataclasses.replace(joint, nodes=(*first, *map(_without_effect, second)))
+        stored = forward_effects.between(self._primals, kept, effects=True)
         self._time_axes = list(map(self._time_axis_for, self._residuals))
         forward = dataclasses.replace(
             loop,
             body=stored,
             y_axes=(*loop.y_axes, *self._time_axes, *[0] * len(self._replayed)),
             reverse_mode=None,
+            repeated=None,
             residuals=len(self._residuals) + len(self._replayed),
             snapshots=len(self._replayed),
         )
-        row_axes, rows_are_apart = find_rows(forward) if find_rows else ([None] * len(forward.ys), False)
+        row_axes, rows_are_apart = find_rows(forward) if find_rows else ([None] * len(forward.ys), True)
         self._row_axes = row_axes[len(ys) : len(ys) + len(self._residuals)]
 
         def rows_first(*operands: Any) -> list[Any]:
@@ -90,7 +97,9 @@ class Derivative:
 
     def _trace_joint(self) -> StepGraph:
         """`(operands, cotangents) -> (results, gradients)`, for one step."""
-        step, count = self.loop.reverse_mode, len(self.wrt)
+        body, count = self.loop.body, len(self.wrt)
+        is_hand_written = self.loop.reverse_mode is not body
+        step = self.loop.reverse_mode if is_hand_written else functools.partial(with_cheap_writes, body)
         assert step is not None
 
         def joint(*arguments: Any) -> list[Any]:
@@ -98,83 +107,83 @@ class Derivative:
 
             def differentiable(*chosen: Any) -> tuple[list[Any], Sequence[Any]]:
                 results = step(*merge(self.wrt, chosen, operands))
-                return pick(results, self.inexact), results
+                return pick(results, self.moving), results
 
             _, pull_back, results = jax.vjp(differentiable, *pick(operands, self.wrt), has_aux=True)
+            cotangents = list(map(jax.lax.copy_p.bind, cotangents))  # These mark where the backward pass begins.
             return [*results, *pull_back(cotangents)]
 
-        body = self.loop.body
-        cotangents = [reshaped(var.aval, var.shape) for var in pick(body.outputs, self.inexact)]
+        cotangents = [reshaped(var.aval, var.shape) for var in pick(body.outputs, self.moving)]
         try:
             return trace(joint, [*(var.aval for var in body.inputs), *cotangents])
-        except (ValueError, NotImplementedError, AssertionError) as error:
-            if step is not body:  # a fault in a hand-written pass
+        except ClosesOverTracer:
+            raise
+        except Exception as error:  # Forward mode may still work, so this waits until a gradient is asked for.
+            if is_hand_written:
                 raise
             raise NoGradient(str(error)) from error
 
-    def _choose_residuals(self, carry: list[Var], xs: list[Var]) -> list[Var]:
+    def _choose_what_to_keep(self, large: dict[Var, Var]) -> tuple[list[Var], dict[Var, Var]]:
+        """The residuals, and the large states, with their next values, that are replayed from snapshots instead."""
+        plain = self._choose_residuals({})
+        # A ring buffer is large too, but its gradient needs only the few numbers that a step has read.
+        large = {state: following for state, following in large.items() if 2 * _bytes(plain) > state.nbytes}
+        if large and 2 * _bytes(residuals := self._choose_residuals(large)) <= _bytes(large):
+            return residuals, large
+        return plain, {}
+
+    def _choose_residuals(self, replayed: dict[Var, Var]) -> list[Var]:
         joint = self._joint
+        _, carry, xs = self.loop.split_operands(self._primals)
         backward = joint.downstream(self._cotangents)
-        known = joint.downstream((*carry, *xs)) - backward - {*xs, *self._replayed}
+        known = joint.downstream((*carry, *xs, *self._once)) - backward - {*xs, *replayed}
         effects = [var for node in joint.nodes if node.effects for var in node.inputs]
-        needed = joint.frontier([*self._gradients, *effects, *self._replayed.values()], known)
+        needed = joint.frontier([*self._gradients, *effects, *replayed.values()], known)
         free = {*joint.inputs, *joint.producer} - known
-        choose = functools.partial(choose_residuals, joint, needed, set(carry), free, replayed=self._replayed)
+        choose = functools.partial(choose_residuals, joint, needed, set(carry), free, replayed=replayed)
         residuals = choose(compiled=self._compiled)
-        times = math.prod((self.loop.steps, *(m.size for m in self.loop.maps)))
-        past_cache = self._compiled and times * sum(var.nbytes for var in residuals) > _CACHE_BYTES
+        times = math.prod((self.loop.steps, *(level.size for level in self.loop.maps)))
+        past_cache = self._compiled and times * _bytes(residuals) > _CACHE_BYTES
         return choose(compiled=True, dear=True) if past_cache else residuals
 
-    def without_idle_rules(self, given: Sequence[bool]) -> Loop | None:
-        """The loop with no gradient through the results that get none, if a `custom_vjp` leads to nothing else.
-
-        JAX does not call such a rule, and it might send a gradient back although it receives none. `given` marks the
-        inexact results that have a cotangent.
-        """
-        loop, step = self.loop, self.loop.reverse_mode
-        if step is None or not (stopped := idle_results(loop, merge(self.inexact, given, self.inexact))):
-            return None
-
-        def stopping(function: FlatFunction) -> FlatFunction:
-            return lambda *a: [jax.lax.stop_gradient(r) if i in stopped else r for i, r in enumerate(function(*a))]
-
-        body = trace(stopping(loop.body), [var.aval for var in loop.body.inputs])
-        return dataclasses.replace(loop, body=body, reverse_mode=body if step is loop.body else stopping(step))
-
-    def backward(self, has_cotangent: Sequence[bool]) -> Loop:
+    def backward(self, live: Sequence[bool] | None = None) -> Loop:
         """The loop `(constants, dcarry, (xs, residuals, dys)) -> (dcarry, dxs, dconstants)`, with no maps.
 
-        The replayed states follow `dcarry`. It takes the cotangents of only those inexact ys that `has_cotangent`
-        marks; the others are zero.
+        The replayed states follow `dcarry`. It has cotangents only for the results that `live` marks, by default all
+        that have derivatives. The others are zero at every step.
         """
-        loop = self.loop
+        loop, live = self.loop, self.moving if live is None else live
         constants, _, xs = loop.split_operands(self._primals)
         on_constants, on_carry, on_xs = loop.split_operands(self.wrt)
+        live_carry, live_ys = split(pick(live, self.moving), sum(on_carry))
         dcarry, dys = split(self._cotangents, sum(on_carry))
         dconstants, next_dcarry, dxs = split(self._gradients, sum(on_constants), sum(on_carry))
-        dcarry += self._replayed
+        dcarry = [*pick(dcarry, live_carry), *self._replayed]
+        next_dcarry = [*pick(next_dcarry, live_carry), *self._replayed.values()]
+        dys = pick(dys, live_ys)
+
         read = [*constants, *dcarry, *xs, *self._residuals, *dys]
-        graph = self._joint.between(read, [*next_dcarry, *self._replayed.values(), *dxs, *dconstants], effects=True)
-        vanishing: list[Var] = []
-        if absent := [dy for dy, has in zip(dys, has_cotangent, strict=True) if not has]:
+        absent = [var for var in self._cotangents if var not in read]
+        graph = self._joint.between([*read, *absent], [*next_dcarry, *dxs, *dconstants], effects=True)
+        vanishing = absent
+        if absent:
             graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
             given = set(read)
-            vanishing = [var for var in zero_values(graph, self._cotangents, absent) if var not in given]
+            vanishing = [*absent, *(var for var in zero_values(graph, self._cotangents, absent) if var not in given)]
             graph = graph.between([*read, *vanishing], graph.outputs, effects=True)
 
         def step(*operands: Any) -> list[Any]:
             shared, residuals, given = split(operands, len(constants) + len(dcarry) + len(xs), len(self._residuals))
-            cotangents = merge(has_cotangent, given, (zeros(dy.aval) for dy in dys))
             residuals = [jnp.moveaxis(r, 0, a) if a else r for r, a in zip(residuals, self._row_axes, strict=True)]
-            return graph(*shared, *residuals, *cotangents, *(zeros(var.aval) for var in vanishing))
+            return graph(*shared, *residuals, *given, *(zeros(var.aval) for var in vanishing))
 
-        if any(self._row_axes) or not all(has_cotangent):
+        if any(self._row_axes) or absent:
             stored = self.forward.body.outputs[len(loop.body.outputs) :][: len(self._residuals)]
-            body = trace(step, [var.aval for var in (*constants, *dcarry, *xs, *stored, *pick(dys, has_cotangent))])
+            body = trace(step, [var.aval for var in (*constants, *dcarry, *xs, *stored, *dys)])
         else:
             body = graph
-        dy_axes = pick(pick(loop.y_axes, loop.split_results(self.inexact)[1]), has_cotangent)
-        return dataclasses.replace(
+        dy_axes = pick(loop.y_axes, loop.split_results(live)[1])
+        backward = dataclasses.replace(
             loop,
             body=body,
             carries=len(dcarry),
@@ -187,4 +196,24 @@ class Derivative:
             replayed=len(self._replayed),
             maps=(),
             reverse_mode=None,
+            repeated=None,
         )
+        return with_small_gradients(backward)
+
+
+def _without_marks(joint: StepGraph, operands: int) -> tuple[StepGraph, int]:
+    """The graph without the copies of its cotangents, and the number of nodes that came before those."""
+    cotangents = set(joint.inputs[operands:])
+    marks = [node for node in joint.nodes if not cotangents.isdisjoint(node.inputs)]
+    copies = {node.inputs[0]: node.outputs[0] for node in marks}
+    inputs = tuple(copies.get(var, var) for var in joint.inputs)
+    nodes = tuple(node for node in joint.nodes if node not in marks)
+    return StepGraph(inputs, nodes, joint.outputs), joint.nodes.index(marks[0]) if marks else len(nodes)
+
+
+def _bytes(variables: Iterable[Var]) -> int:
+    return sum(var.nbytes for var in variables)
+
+
+def _without_effect(node: GraphNode) -> GraphNode:
+    return dataclasses.replace(node, effects=frozenset()) if node.effects else node

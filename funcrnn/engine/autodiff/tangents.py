@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from funcrnn.engine.autodiff.flow import TangentFlow
 from funcrnn.engine.graph.avals import reshaped
 from funcrnn.engine.graph.jaxprs import trace
 from funcrnn.engine.graph.loop import Loop, merge, pick, split
@@ -21,32 +22,35 @@ def with_tangents(loop: Loop, wrt: Sequence[bool], primals: Sequence[Item], tang
     return [item for own, moving in groups for item in (*own, *moving)]
 
 
-def tangent_loop(loop: Loop, wrt: Sequence[bool], inexact: Sequence[bool]) -> Loop:
-    """Its results are the carry, and then the tangents of those results of `loop` that are marked `inexact`."""
+def tangent_loop(loop: Loop, flow: TangentFlow) -> Loop:
+    """Its results are the carry, and then the tangents of those results of `loop` that have one."""
+    wrt = flow.operands
     on_constants, on_carry, on_xs = loop.split_operands(wrt)
     sizes = loop.constants, sum(on_constants), loop.carries, sum(on_carry), len(on_xs)
 
     def step(*operands: Any) -> list[Any]:
-        groups = split(operands, *sizes)
-        primals, tangents = ([a for group in groups[start::2] for a in group] for start in (0, 1))
+        constants, dconstants, carry, dcarry, xs, dxs = split(operands, *sizes)
+        primals = [*constants, *carry, *xs]
 
         def differentiable(*chosen: Any) -> tuple[list[Any], list[Any]]:
             results = loop.body(*merge(wrt, chosen, primals))
-            return pick(results, inexact), results[: loop.carries]
+            return pick(results, flow.results), results[: loop.carries]
 
-        _, moved, carry = jax.jvp(differentiable, pick(primals, wrt), tangents, has_aux=True)
+        _, moved, carry = jax.jvp(differentiable, pick(primals, wrt), [*dconstants, *dcarry, *dxs], has_aux=True)
         return [*carry, *moved]
 
-    avals = [reshaped(var.aval, var.shape) for var in loop.body.inputs]
+    avals = [var.aval for var in loop.body.inputs]
+    tangents = [reshaped(aval, aval.shape) for aval in pick(avals, wrt)]
     return dataclasses.replace(
         loop,
-        body=trace(step, with_tangents(loop, wrt, avals, pick(avals, wrt))),
+        body=trace(step, with_tangents(loop, wrt, avals, tangents)),
         constants=sum(sizes[:2]),
         carries=sum(sizes[2:4]),
         x_axes=(*loop.x_axes, *pick(loop.x_axes, on_xs)),
-        y_axes=tuple(pick(loop.y_axes, inexact[loop.carries :])),
+        y_axes=tuple(pick(loop.y_axes, flow.results[loop.carries :])),
         backend="auto",
         active=None,
         maps=(),
         reverse_mode=None,
+        repeated=None,
     )

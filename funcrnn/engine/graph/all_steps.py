@@ -9,16 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.engine.graph.avals import accumulator_dtype, allowing_wide_types, typed_like, zeros
-from funcrnn.engine.graph.jaxprs import with_inner_nodes
+from funcrnn.engine.graph.jaxprs import inner_nodes, is_in_lax, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
-from funcrnn.engine.graph.operations import FACTORISATIONS
+from funcrnn.engine.graph.operations import ALL_CALLS, FACTORISATIONS, FUSIBLE
+from funcrnn.engine.graph.patches import Patch
 from funcrnn.engine.graph.sums import SumPlan, widened
 
 Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
 """A backend's own `dot_general(a, b, dimension_numbers)`, at the operands' full precision. It gives None to decline."""
+_MAPPED_BY_THEIR_PARTS = ALL_CALLS | {"funcrnn_loop"}
 
 
 class AllSteps:
@@ -134,15 +137,11 @@ class AllSteps:
     def _total_scatter(self, node: GraphNode) -> jax.Array:
         """One scatter of every step's updates: an embedding's gradient."""
         target, indices, updates = node.inputs
-        numbers = node.params["dimension_numbers"]
-        numbers = numbers._replace(
-            update_window_dims=tuple(i + 1 for i in numbers.update_window_dims),
-            scatter_indices_batching_dims=tuple(i + 1 for i in numbers.scatter_indices_batching_dims),
+        patch = Patch(
+            self.stacked(indices, 0), self.stacked(updates, 0), node.params["dimension_numbers"], node.params["mode"]
         )
-        dtype = accumulator_dtype(target.dtype)
-        start = self.once(target).astype(dtype) * self._loop.steps
-        added = self.stacked(updates, 0).astype(dtype)
-        return jax.lax.scatter_add(start, self.stacked(indices, 0), added, numbers, mode=node.params["mode"])
+        start = self.once(target).astype(accumulator_dtype(target.dtype)) * self._loop.steps
+        return patch.of_stacked().added_to(start)
 
     def _total_step_by_step(self, node: GraphNode, term: Var) -> jax.Array:
         """For a term too large to stack."""
@@ -152,7 +151,7 @@ class AllSteps:
             results = node.apply(*(current[i] if i in current else self.once(v) for i, v in enumerate(node.inputs)))
             return total + results[node.outputs.index(term)].astype(total.dtype), None
 
-        return jax.lax.scan(add, zeros(term.aval).astype(accumulator_dtype(term.dtype)), changing)[0]
+        return scan(add, zeros(term.aval).astype(accumulator_dtype(term.dtype)), changing)[0]
 
 
 def _with_time(product: GraphNode, times: Sequence[int | None]) -> list[list[tuple[int, ...]]]:
@@ -166,15 +165,15 @@ def _with_time(product: GraphNode, times: Sequence[int | None]) -> list[list[tup
 def _at_every_step(
     node: GraphNode, arrays: Sequence[Any], axes: Sequence[int | None], out_axes: Sequence[int]
 ) -> list[Any]:
-    """By `vmap`, unless that changes the result or has no rule (a callback)."""
+    """By `vmap` where that is sure to give the same, at no greater cost. Otherwise one step after another."""
     nodes, mapped = with_inner_nodes([node]), jax.vmap(node.apply, axes, out_axes)
 
     def in_turn(*arrays: Any) -> list[Any]:
         changing = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-        results = jax.lax.map(lambda now: node.apply(*(now.get(i, a) for i, a in enumerate(arrays))), changing)
+        _, results = scan(lambda _, now: ((), node.apply(*(now.get(i, a) for i, a in enumerate(arrays)))), (), changing)
         return [jnp.moveaxis(result, 0, axis) for result, axis in zip(results, out_axes, strict=True)]
 
-    if not any(map(_draws_otherwise_when_mapped, nodes)):
+    if all(map(_can_be_mapped, nodes)):
         with contextlib.suppress(NotImplementedError):
             # On a CPU a large batch of these waits for XLA's other threads, so several at once can wait for ever.
             if any(inner.primitive.name in FACTORISATIONS for inner in nodes):
@@ -183,7 +182,16 @@ def _at_every_step(
     return in_turn(*arrays)
 
 
-def _draws_otherwise_when_mapped(node: GraphNode) -> bool:
-    """Only Threefry is known to give each key of a batch its own draws; `rbg` uses the first key for all."""
+def _can_be_mapped(node: GraphNode) -> bool:
+    if node.name == "cond":
+        # Every branch would run at every step. One that is guarded may never end, or be dear and seldom taken.
+        return all(inner.name in FUSIBLE for inner in inner_nodes(node))
+    if node.name == "while":
+        # The body would also run on the last state of the steps that have finished, where an inner one may never end.
+        return not any(inner.name == "while" for inner in inner_nodes(node))
+    # Only Threefry is known to give each key of a batch its own draws; `rbg` uses the first key for all.
     keys = [var.dtype for var in node.inputs if jnp.issubdtype(var.dtype, jax.dtypes.prng_key)]
-    return node.name == "rng_bit_generator" or any(str(dtype) != "key<fry>" for dtype in keys)
+    if node.name == "rng_bit_generator" or any(str(dtype) != "key<fry>" for dtype in keys):
+        return False
+    # A callback, or another library's primitive, may mean something else when it is mapped.
+    return is_in_lax(node.primitive) or node.name in FUSIBLE or node.name in _MAPPED_BY_THEIR_PARTS

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.graph.avals import shaped_like
+from funcrnn.engine.graph.bodies import bodies_in, is_jaxpr
+from funcrnn.engine.graph.internals import defining_function
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
-from funcrnn.engine.graph.operations import ALL_CALLS, PLAIN_CALLS
+from funcrnn.engine.graph.operations import ALL_CALLS, PLAIN_CALLS, REMAT_CALLS
 
 # Their only effect is to name an axis of `shard_map`.
 _MESH_CASTS = frozenset({"pvary", "psum_invariant"})
@@ -43,13 +45,6 @@ def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> t
     return _from_jaxpr(closed.jaxpr, variables, tuple(captured)), list(captured.values())
 
 
-def trace_program(function: Callable[[], Sequence[Any]]) -> tuple[StepGraph, list[Any]]:
-    """The graph of a flat function of no arguments, and all that it closes over."""
-    closed = jax.make_jaxpr(function)()
-    variables = tuple(Var(var.aval) for var in closed.jaxpr.constvars)
-    return _from_jaxpr(closed.jaxpr, variables, variables), list(closed.consts)
-
-
 def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     """The same function with these calls inlined (so without their derivative rules) and nothing done twice."""
     nodes: list[GraphNode] = []
@@ -57,8 +52,16 @@ def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     for node in graph.nodes:
         outputs = _append(nodes, _reading(node, renamed), calls)
         renamed.update(zip(node.outputs, outputs, strict=True))
-    nodes, outputs = _without_repeats(nodes, [renamed.get(var, var) for var in graph.outputs])
+    outputs = [renamed.get(var, var) for var in graph.outputs]
+    if "custom_vjp_call" in calls:  # Until then, two equal branches may differ in their derivative rules.
+        nodes, outputs = _without_repeats(nodes, outputs)
     return StepGraph(graph.inputs, tuple(nodes), ()).between(graph.inputs, outputs, effects=True)
+
+
+def with_rules_in_sight(graph: StepGraph) -> StepGraph:
+    """The same function and derivative, in which only branches and JAX's own loops still hide a `custom_vjp`."""
+    hiding = {*REMAT_CALLS, "funcrnn_loop"}
+    return opened(graph, PLAIN_CALLS | hiding) if has_custom_vjp(n for n in graph.nodes if n.name in hiding) else graph
 
 
 def fingerprint(graph: StepGraph) -> Hashable:
@@ -75,13 +78,24 @@ def fingerprint(graph: StepGraph) -> Hashable:
 
 def graph_of(jaxpr: Any) -> StepGraph:
     """The graph of a jaxpr, closed or not, that is a parameter of a node."""
-    return _from_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), _constants_of(jaxpr), ())
+    inner, constants = getattr(jaxpr, "jaxpr", jaxpr), _constants_of(jaxpr)
+    if len(constants) == len(inner.constvars):
+        return _from_jaxpr(inner, constants, ())
+    unbound = tuple(Var(var.aval) for var in inner.constvars)  # The node passes them among its operands.
+    return _from_jaxpr(inner, unbound, unbound)
+
+
+def inlined(jaxpr: Any, arguments: Sequence[Var]) -> tuple[list[GraphNode], Sequence[Var]]:
+    """The nodes of a jaxpr with no constants that reads these values, and its results."""
+    nodes: list[GraphNode] = []
+    return nodes, _inline(nodes, jaxpr, arguments, PLAIN_CALLS)
 
 
 def inner_nodes(node: GraphNode) -> list[GraphNode]:
     """All the nodes in a node's bodies and branches."""
-    jaxprs = [leaf for leaf in jax.tree.leaves(list(node.params.values())) if hasattr(leaf, "eqns")]
-    return with_inner_nodes(inner for jaxpr in jaxprs for inner in graph_of(jaxpr).nodes)
+    loop = node.params.get("loop") if node.name == "funcrnn_loop" else None
+    bodies = [loop.body] if loop else map(graph_of, bodies_in(node.params))
+    return with_inner_nodes(inner for body in bodies for inner in body.nodes)
 
 
 def with_inner_nodes(nodes: Iterable[GraphNode]) -> list[GraphNode]:
@@ -154,7 +168,10 @@ def _is_partitionable(eqn: Any) -> bool:
 def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> Sequence[Var]:
     if node.name == "device_put" and all(device is None for device in node.params["devices"]):
         return node.inputs  # Solvers such as `cg` pass their arguments through it, to nowhere.
-    body = _body_of(node) if node.primitive.name in calls else None
+    if node.primitive.name in calls:
+        body = _body_of(node)
+    else:
+        body = _definition_of(node) if "custom_vjp_call" in calls else None
     if body is None:
         nodes.append(node)
         return node.outputs
@@ -162,6 +179,10 @@ def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> S
 
 
 def _body_of(call: GraphNode) -> Any:
+    if call.name == "funcrnn_loop":
+        loop = call.params["loop"]
+        plain = jax.make_jaxpr(call.primitive.in_plain_jax(loop))  # pyright: ignore[reportAttributeAccessIssue]
+        return plain(*(shaped_like(var.aval) for var in call.inputs)) if loop.reverse_mode is loop.body else None
     if call.name != "call_hi_primitive":
         return call.params.get("jaxpr", call.params.get("call_jaxpr"))
     # Later versions of JAX write `searchsorted` and others as such primitives, which expand into ordinary ones.
@@ -169,6 +190,37 @@ def _body_of(call: GraphNode) -> Any:
         return None
     expand = functools.partial(call.primitive.to_lojax, **call.params)
     return jax.make_jaxpr(expand)(*(shaped_like(var.aval) for var in call.inputs))
+
+
+def _definition_of(node: GraphNode) -> Any:
+    """What another library's primitive is compiled as, if it is written in JAX. This too drops its other rules."""
+    if node.name == "custom_vmap_call":
+        return node.params["call"]
+    if is_in_lax(node.primitive) or node.name.startswith("funcrnn_"):
+        return None
+    function = defining_function(node.primitive)
+    home = getattr(getattr(function, "func", function), "__module__", None) or ""
+    is_plain = all(isinstance(var.aval, jax.core.ShapedArray) for var in (*node.inputs, *node.outputs))
+    if function is None or home.startswith("jax.") or not is_plain or node.effects:
+        return None
+
+    def compiled(*operands: Any) -> list[Any]:
+        results = function(*operands, **node.params)
+        return list(results) if node.primitive.multiple_results else [results]
+
+    traced = jax.make_jaxpr(compiled)(*(shaped_like(var.aval) for var in node.inputs))
+    return None if traced.effects else traced
+
+
+def is_in_lax(primitive: Any) -> bool:
+    """Whether `jax.lax` offers it, or it is one of JAX's own that draw random numbers or add gradients."""
+    return primitive in _lax_primitives() or primitive.name.startswith("random_") or primitive.name == "add_any"
+
+
+@functools.cache
+def _lax_primitives() -> frozenset[Any]:
+    modules = jax.lax, jax.lax.linalg
+    return frozenset(value for module in modules for name, value in vars(module).items() if name.endswith("_p"))
 
 
 def _reading(node: GraphNode, renamed: dict[Var, Var]) -> GraphNode:
@@ -192,7 +244,7 @@ def operation_of(node: GraphNode) -> Hashable:
 
 def frozen(value: Any) -> Hashable:
     """A parameter or a constant, in a form that compares by value."""
-    if hasattr(value, "eqns"):
+    if is_jaxpr(value):
         return fingerprint(graph_of(value))
     if isinstance(value, dict):
         return tuple((name, frozen(item)) for name, item in sorted(value.items()))

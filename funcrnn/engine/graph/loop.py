@@ -43,8 +43,9 @@ class Loop:
         body: one step. Its sums are added up over all steps.
         constants, carries: how many of each the body takes.
         x_axes, y_axes: where the time axis is in each stacked input and output.
+        has_rows: whether it is a cell's, whose carry and ys all start with the `rows`. Otherwise those are a guess.
         active: the input that says which rows count at a step. Elsewhere the body holds the carry, and whatever it
-            outputs or adds to a sum is zero or goes unused, so a backend may skip the work.
+            outputs or adds to a sum is zero or goes unused, and no row meets another. So a backend may skip the work.
         unwritten: inputs that an earlier loop may have left as zeros where it skipped.
         maps: the `vmap`s around the loop, outermost first.
         reverse_mode: the body again, for `jax.vjp`, which gives the backward loop. None for a loop that is itself part
@@ -54,6 +55,7 @@ class Loop:
         snapshots: how many of the ys, from the last, are kept at one step in `SNAPSHOT_INTERVAL`, in running order.
         replayed: how many of the carries, from the last, are large states of the forward loop. They run the opposite
             way, from their snapshots, which are their operands. Their results are zeros.
+        repeated: for a loop whose one step is a bounded `while`, the body of that. It says where tangents go.
     """
 
     body: StepGraph
@@ -73,6 +75,8 @@ class Loop:
     stored: tuple[int, ...] = ()
     snapshots: int = 0
     replayed: int = 0
+    has_rows: bool = False
+    repeated: StepGraph | None = None
 
     def __repr__(self) -> str:
         return f"Loop({self.steps} steps of {len(self.body.nodes)} operations, reverse={self.reverse})"
@@ -107,8 +111,8 @@ class Loop:
 
     @functools.cached_property
     def carried(self) -> set[Var]:
-        """The values that depend on the carry."""
-        return self.body.downstream(self.carry)
+        """The values that depend on the carry, or on an effect, which must happen at each step in turn too."""
+        return self.body.downstream([*self.carry, *(v for n in self.body.nodes if n.effects for v in n.outputs)])
 
     @functools.cached_property
     def varying(self) -> set[Var]:
@@ -157,30 +161,19 @@ class Loop:
         own_sums = [level.size for level in self.maps if not level.shares_sums]
         lengths = [*[self.steps] * (len(ys) - self.snapshots), *[-(-self.steps // SNAPSHOT_INTERVAL)] * self.snapshots]
         shapes = [(*y.shape[:a], length, *y.shape[a:]) for y, a, length in zip(ys, self.y_axes, lengths, strict=True)]
-        return [
+        avals = [
             *(reshaped(var.aval, (*sizes, *var.shape)) for var in carry),
             *(reshaped(var.aval, (*sizes, *shape)) for var, shape in zip(ys, shapes, strict=True)),
             *(reshaped(var.aval, (*own_sums, *var.shape)) for var in sums),
         ]
-
-    def keeping(self, used: Sequence[bool]) -> Loop:
-        """The loop without the ys and sums that are not used."""
-        function = self.reverse_mode
-        body = self.body.between(self.body.inputs, pick(self.body.outputs, used), effects=True)
-        pruned = function and (lambda *operands: pick(function(*operands), used))
-        ys = self.split_results(used)[1]
-        return dataclasses.replace(
-            self,
-            body=body,
-            y_axes=tuple(pick(self.y_axes, ys)),
-            residuals=sum(ys[len(ys) - self.residuals :]),
-            snapshots=sum(ys[len(ys) - self.snapshots :]),
-            reverse_mode=body if function is self.body else pruned,
-        )
+        if self.has_rows:  # A cell's state is fed back in, and must not drift between weak and strong.
+            return avals
+        return [aval.update(weak_type=var.aval.weak_type) for aval, var in zip(avals, self.body.outputs, strict=True)]
 
     @functools.cached_property
     def fingerprint(self) -> Hashable:
-        names = [field.name for field in dataclasses.fields(self) if field.name not in ("body", "reverse_mode")]
+        functions = "body", "reverse_mode", "repeated"
+        names = [field.name for field in dataclasses.fields(self) if field.name not in functions]
         return jaxprs.fingerprint(self.body), *(getattr(self, name) for name in names)
 
 

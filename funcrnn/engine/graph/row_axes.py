@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts
+from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts, with_rules_in_sight
+from funcrnn.engine.graph.loop import split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var, dot_axes
 from funcrnn.engine.graph.operations import ALL_CALLS, ELEMENTWISE
 
@@ -30,13 +31,15 @@ class RowAxes:
     Attributes:
         of: each value's axis of rows. With a single row it is None: the whole value belongs to that row.
         mixing: the nodes that combine rows, or that are not known here and so may.
+        bodies: for a branching node or an inner loop that keeps the rows apart, its graphs with their own rows.
     """
 
     def __init__(self, graph: StepGraph, given: Mapping[Var, int | None], rows: int) -> None:
         self.of: dict[Var, int | None] = dict.fromkeys(graph.downstream(given)) if rows == 1 else dict(given)
         self.mixing: set[GraphNode] = set()
-        for node in graph.nodes if rows != 1 else ():
-            if any(var in self.of for var in node.inputs):
+        self.bodies: dict[GraphNode, list[tuple[StepGraph, RowAxes]]] = {}
+        for node in graph.nodes:
+            if any(var in self.of for var in node.inputs) and (rows != 1 or node.name in ("cond", "scan")):
                 self._follow(node, rows)
 
     def meeting(self, nodes: Sequence[GraphNode], results: Sequence[Var]) -> list[Var]:
@@ -55,6 +58,9 @@ class RowAxes:
         if node.name == "scan":
             self._follow_loop(node, rows)
             return
+        if node.name == "cond":
+            self._follow_branches(node, rows)
+            return
         axes = [self.of.get(var) for var in node.inputs]
         axis, *others = {axis_after(node, operand, axis, rows) for operand, axis in enumerate(axes) if axis is not None}
         if axis is None or others:
@@ -62,19 +68,40 @@ class RowAxes:
         else:
             self.of.update(dict.fromkeys(node.outputs, axis))
 
+    def _follow_branches(self, node: GraphNode, rows: int) -> None:
+        bodies = []
+        for jaxpr in node.params["branches"]:
+            branch = with_rules_in_sight(graph_of(jaxpr))
+            pairs = zip(branch.inputs, node.inputs[1:], strict=True)
+            bodies.append((branch, RowAxes(branch, {own: self.of[var] for own, var in pairs if var in self.of}, rows)))
+        found = [
+            {inner.of[branch.outputs[i]] for branch, inner in bodies if branch.outputs[i] in inner.of}
+            for i in range(len(node.outputs))
+        ]
+        if any(inner.mixing for _, inner in bodies) or any(len(axes) > 1 for axes in found):
+            self.mixing.add(node)
+        else:
+            self.of.update((var, axes.pop()) for var, axes in zip(node.outputs, found, strict=True) if axes)
+            self.bodies[node] = bodies
+
     def _follow_loop(self, node: GraphNode, rows: int) -> None:
-        body, (constants, carries) = graph_of(node.params["jaxpr"]), scan_counts(node)
-        pairs = [(own, var, self.of.get(var)) for own, var in zip(body.inputs, node.inputs, strict=True)]
-        given = {own: axis - (len(var.shape) > len(own.shape)) for own, var, axis in pairs if axis is not None}
-        carry = body.inputs[constants : constants + carries]
+        body, (constants, carries) = with_rules_in_sight(graph_of(node.params["jaxpr"])), scan_counts(node)
+        given: dict[Var, int | None] = {}
+        for own, var in zip(body.inputs, node.inputs, strict=True):
+            if var in self.of:
+                axis = self.of[var]
+                given[own] = None if axis is None else axis - (len(var.shape) > len(own.shape))
+        carry, (following, ys) = body.inputs[constants : constants + carries], split(body.outputs, carries)
         while -1 not in given.values() and not (inner := RowAxes(body, given, rows)).mixing:  # -1: it loops over rows
-            axes = [inner.of.get(var) for var in body.outputs]
-            carried = {var: axis for var, axis in zip(carry, axes, strict=False) if axis is not None}
+            carried = {var: inner.of[new] for var, new in zip(carry, following, strict=True) if new in inner.of}
             if any(given.get(var, axis) != axis for var, axis in carried.items()):
                 break
             if carried.keys() <= given.keys():
-                results = [*map(given.get, carry), *(axis if axis is None else axis + 1 for axis in axes[carries:])]
-                self.of.update((var, a) for var, a in zip(node.outputs, results, strict=True) if a is not None)
+                last, stacked = split(node.outputs, carries)
+                self.of.update((var, given[own]) for var, own in zip(last, carry, strict=True) if own in given)
+                axes = ((var, inner.of[y]) for var, y in zip(stacked, ys, strict=True) if y in inner.of)
+                self.of.update((var, None if axis is None else axis + 1) for var, axis in axes)
+                self.bodies[node] = [(body, inner)]
                 return
             given |= carried
         self.mixing.add(node)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.engine.graph.avals import accumulator_dtype, zeros
 from funcrnn.engine.graph.loop import FlatFunction, Loop
@@ -34,7 +35,7 @@ def in_chunks(loop: Loop, length: int, run: Callable[..., Sequence[Any]]) -> Fla
         state = carry, ys, [total.astype(accumulator_dtype(total.dtype)) for total in sums]
         rest = loop.steps % length
         starts = jnp.arange(0, loop.steps - rest, length)
-        state, _ = jax.lax.scan(lambda state, done: (advance(state, done, length), None), state, starts)
+        state, _ = scan(lambda state, done: (advance(state, done, length), None), state, starts)
         carry, ys, totals = advance(state, loop.steps - rest, rest) if rest else state
         return [*carry, *ys, *(total.astype(var.dtype) for total, var in zip(totals, loop.sums, strict=True))]
 

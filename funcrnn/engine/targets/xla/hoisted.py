@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
+from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.engine.graph.all_steps import AllSteps
 from funcrnn.engine.graph.loop import Loop
@@ -45,7 +45,7 @@ class HoistedScan:
                 return results[: loop.carries], results[loop.carries :]
 
             streamed = [values.stacked(var, 0) for var in self.split.streamed]
-            carry, stacked = jax.lax.scan(step, carry, streamed, loop.steps, loop.reverse, unroll=UNROLL)
+            carry, stacked = scan(step, carry, streamed, loop.steps, loop.reverse, unroll=UNROLL)
             for var, array in zip(self.split.stacked, stacked, strict=True):
                 values.provide(var, array, 0)
         ys = [values.stacked(var, axis) for var, axis in zip(loop.ys, loop.y_axes, strict=True)]

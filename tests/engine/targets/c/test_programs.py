@@ -67,7 +67,7 @@ def programs_of(name):
     (step, w, h, x), found, build = LOOPS[name], [], c.CompiledLoop
 
     def loss(w, h, xs):
-        return sum(a.sum() for a in fr.scan(functools.partial(step, w), h, xs, backend="compiled"))
+        return sum((a * a).sum() for a in fr.scan(functools.partial(step, w), h, xs, backend="compiled"))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "build", lambda _: None)
@@ -101,7 +101,16 @@ def check(name, cores, monkeypatch):
         tensors_oracle.run(program.body, arrays, {ir.STEPS: STEPS})
         compiled = c.CompiledLoop(program, *options)
         compiled.build()
-        assert_close(in_xla(functools.partial(compiled, steps=STEPS, lengths=lengths), operands), expected)
+        with jax.enable_x64():
+            actual = in_xla(functools.partial(compiled, steps=STEPS, lengths=lengths), operands)
+        assert_close(with_totals_joined(program, actual), with_totals_joined(program, expected))
+
+
+def with_totals_joined(program, arrays):
+    """The second part of a settled total is what the first rounded away, so only their sum means anything."""
+    settled = [np.float64(a) for a, b in zip(arrays, program.results, strict=True) if b.name == ir.SETTLED]
+    others = [a for a, b in zip(arrays, program.results, strict=True) if b.name != ir.SETTLED]
+    return others + [high + low for high, low in zip(settled[::2], settled[1::2], strict=True)]
 
 
 @pytest.mark.parametrize("name", LOOPS)

@@ -1,0 +1,129 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import funcrnn as fr
+from funcrnn.engine import while_loop as engine
+from tests.support import assert_close, normal
+
+W, TABLE = normal(0, 3, 3) / 2, normal(1, 300, 3)
+
+
+def by_scan(cond, body, init, *, max_steps):
+    """The oracle takes every step, and keeps those that count."""
+    return jax.lax.scan(lambda s, _: (jax.lax.cond(cond(s), body, lambda s: s, s), None), init, length=max_steps)[0]
+
+
+def rollout(loop, w, table, h, steps, max_steps=250):
+    """It reads a table, writes a log, and sums up something whose slope is undefined."""
+
+    def body(state):
+        i, h, log, ignored = state
+        h = 0.95 * h + 0.1 * jnp.sin(h @ w + table[i])
+        return i + 1, h, log.at[i].set(h), ignored + jnp.linalg.norm(h - jax.lax.stop_gradient(h))
+
+    _, h, log, _ = loop(lambda s: s[0] < steps, body, (0, h, jnp.zeros((300, 3)), 0.0), max_steps=max_steps)
+    return h.sum() + (log * TABLE).sum()
+
+
+def both(transform, *arguments):
+    return [jax.jit(transform(functools.partial(rollout, loop)))(*arguments) for loop in (fr.while_loop, by_scan)]
+
+
+@pytest.mark.parametrize("checkpoints", [3, 1024])
+def test_values_and_gradients_for_any_number_of_steps(checkpoints, monkeypatch):
+    monkeypatch.setattr(engine, "_MOST_CHECKPOINTS", checkpoints)
+    ours, theirs = (
+        jax.jit(jax.value_and_grad(functools.partial(rollout, loop), (0, 1, 2))) for loop in (fr.while_loop, by_scan)
+    )
+    for steps in (0, 1, 2, 4, 5, 10, 11, 37, 249, 250, 290):
+        assert_close(ours(W, TABLE, TABLE[0], steps), theirs(W, TABLE, TABLE[0], steps))
+    assert "while" not in ours.lower(W, TABLE, TABLE[0], 0).as_text().replace("while_loop", "")
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        pytest.param(lambda f: jax.vmap(jax.grad(f), (None, None, 0, 0)), id="gradient of each"),
+        pytest.param(lambda f: jax.grad(lambda *a: jax.vmap(f, (None, None, 0, 0))(*a).sum(), (0, 2)), id="of all"),
+    ],
+)
+def test_members_of_a_vmap_stop_at_their_own_steps(transform):
+    assert_close(*both(transform, W, TABLE, TABLE[:4], jnp.array([0, 3, 70, 400])))
+
+
+def root(loop, a):
+    return loop(lambda x: abs(x * x - a) > 1e-2, lambda x: 0.9 * x + 0.1 * a / x, a, max_steps=100)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        pytest.param(jax.jacfwd, id="forward"),
+        pytest.param(jax.hessian, id="hessian"),
+        pytest.param(lambda f: jax.grad(jax.grad(f)), id="reverse twice", marks=pytest.mark.long),
+        pytest.param(lambda f: jax.grad(jax.checkpoint(f)), id="checkpoint"),
+    ],
+)
+def test_other_derivatives(derivative):
+    assert_close(*(derivative(functools.partial(root, loop))(jnp.float32(7)) for loop in (fr.while_loop, by_scan)))
+
+
+def test_inside_a_scan():
+    def loss(scan, loop, gain):
+        return scan(lambda h, x: (root(loop, 1 + gain * h + x * x), None), 1.0, TABLE[:50, 0])[0]
+
+    pairs = (fr.scan, fr.while_loop), (jax.lax.scan, by_scan)
+    assert_close(*(jax.jit(jax.grad(functools.partial(loss, *pair)))(0.5) for pair in pairs))
+
+
+def test_a_member_that_has_stopped_where_the_step_is_undefined_sends_no_nan():
+    def spent(a):
+        return fr.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.sqrt(s[0])), (a, 0.0), max_steps=9)[1]
+
+    gradients = jax.grad(lambda a: jax.vmap(spent)(a).sum())(jnp.array([1.0, 4.0]))
+    assert_close(gradients, np.array([0.5, 0.5 * sum(np.arange(1, 5) ** -0.5)]))
+
+
+def test_a_large_bound_costs_little_memory():
+    def loss(h):
+        return fr.while_loop(lambda h: h.max() > 1, lambda h: jnp.sqrt(h) * 0.9, h, max_steps=10**6).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(jnp.ones(1000)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 100 * 4000
+
+
+def test_a_print_happens_once_for_each_step():
+    seen = []
+
+    def body(x):
+        jax.debug.callback(lambda x: seen.append(float(x)), x, ordered=True)
+        return x * x
+
+    def last(x):
+        return fr.while_loop(lambda x: x < 100, body, x, max_steps=50)
+
+    for derivative in (jax.grad, jax.jacfwd):
+        seen.clear()
+        assert derivative(last)(2.0) == 8 * 2**7
+        jax.effects_barrier()
+        assert seen == [2, 4, 16]
+
+
+def test_without_jit_the_bound_holds_too():
+    with jax.disable_jit():
+        assert fr.while_loop(lambda i: True, lambda i: i + 2, 0, max_steps=3) == 6
+
+
+@pytest.mark.parametrize("bound, error", [(-1, ValueError), (2**31, ValueError), (2.0, TypeError), (None, TypeError)])
+def test_a_bad_bound(bound, error):
+    with pytest.raises(error, match="max_steps must"):
+        fr.while_loop(lambda x: x > 0, jnp.sin, 1.0, max_steps=bound)
+
+
+def test_the_errors_are_those_of_lax_while_loop():
+    with pytest.raises(TypeError, match="boolean scalar"):
+        fr.while_loop(lambda x: x, jnp.sin, 1.0, max_steps=3)
