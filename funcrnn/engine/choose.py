@@ -29,7 +29,7 @@ from funcrnn.engine.lower.rows.lowering import RowLowering
 from funcrnn.engine.lower.rules.control import differs_from_cpu
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets import c, cpu
+from funcrnn.engine.targets import c, cpu, time
 from funcrnn.engine.targets.cpu import products
 from funcrnn.engine.targets.xla.chunks import in_chunks
 from funcrnn.engine.targets.xla.hoisted import HoistedScan
@@ -50,6 +50,7 @@ class Choice(NamedTuple):
     reason: str | None
     run: FlatFunction
     compiled: bool = False
+    in_time: bool = False
 
 
 class LoopReport(NamedTuple):
@@ -63,6 +64,8 @@ class LoopReport(NamedTuple):
     handwritten: bool = False
     compiled: tuple[bool, bool] = (False, False)
     """Whether the fused loop is generated C, or on a GPU the general kernel, forward and backward."""
+    in_time: tuple[bool, bool] = (False, False)
+    """Whether it is tried in parallel in time, forward and backward."""
 
 
 def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
@@ -138,10 +141,12 @@ def describe(name: str, loop: Loop | str, platform: str, devices: int) -> LoopRe
             return describe(name, str(reason), platform, devices)
         except Exception as error:  # JAX's, or that of a rule of the user's: `jax.grad` would raise it
             reason = "the step has no gradient: " + str(error).strip().partition("\n")[0]
-            return LoopReport(name, forward.name, "scan", forward.reason, reason, False, (forward.compiled, False))
+            compiled, in_time = (forward.compiled, False), (forward.in_time, False)
+            return LoopReport(name, forward.name, "scan", forward.reason, reason, False, compiled, in_time)
         backward = choose(derivative.backward(), platform, obstacle)
     handwritten, compiled = loop.reverse_mode is not loop.body, (forward.compiled, backward.compiled)
-    return LoopReport(name, forward.name, backward.name, forward.reason, backward.reason, handwritten, compiled)
+    paths = forward.name, backward.name, forward.reason, backward.reason
+    return LoopReport(name, *paths, handwritten, compiled, (forward.in_time, backward.in_time))
 
 
 def side_effects(body: StepGraph) -> str:
@@ -230,19 +235,22 @@ def _compiled(loop: Loop) -> Choice:
         compiled = c.CompiledLoop(lowering.program, lowering.private)
         if slower := loop.backend == "auto" and not loop.replayed and compiled.slower_than_scan():
             raise Unfit(slower)
-        compiled.build()
+        backend = time.built(lowering.program, compiled, _steps_at_once(loop, lowering), loop.reverse)
     except c.CompilerError as error:
         raise Unfit(_warn_once(str(error)) if loop.backend == "auto" else str(error)) from None
-    return _on_tensors(loop, levels, lowering, compiled, products.multiply)
+    return _on_tensors(loop, levels, lowering, backend, products.multiply)
 
 
 def _on_tensors(
     loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend, multiply: Multiply | None = None
 ) -> Choice:
-    at_once = loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
-    run = in_chunks(lowering.loop, at_once, functools.partial(lowering.run, compiled, multiply))
+    run = in_chunks(lowering.loop, _steps_at_once(loop, lowering), functools.partial(lowering.run, compiled, multiply))
     run = with_unwritten_filled(loop, around_mapped(loop, levels, run), loop.maps)
-    return Choice("fused", None, run, compiled=True)
+    return Choice("fused", None, run, compiled=True, in_time=isinstance(compiled, time.ParallelLoop))
+
+
+def _steps_at_once(loop: Loop, lowering: TensorLowering) -> int:
+    return loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
 
 
 def _interpreted(loop: Loop) -> Choice:

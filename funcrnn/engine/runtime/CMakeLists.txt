@@ -8,6 +8,7 @@ if(FUNCRNN_SANITIZE)
 endif()
 
 set(sources
+  time/ffi time/group time/in_order time/kernel time/rounds time/vectors
   library loader routines task
   ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")

@@ -12,10 +12,15 @@ import jax
 
 TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
 GENERATED = "funcrnn_generated_loop"
+PARALLEL = "funcrnn_parallel_loop"
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _FOLDERS = {"cpu": ("runtime",), "cuda": ("targets", "cuda")}
 _SYMBOLS = {
-    "cpu": {TARGETS["cpu"]: {"execute": "funcrnn_run"}, GENERATED: {"execute": GENERATED}},
+    "cpu": {
+        TARGETS["cpu"]: {"execute": "funcrnn_run"},
+        GENERATED: {"execute": GENERATED},
+        PARALLEL: {"execute": PARALLEL},
+    },
     "cuda": {TARGETS["cuda"]: {"initialize": "funcrnn_cuda_initialize", "execute": TARGETS["cuda"]}},
 }
 

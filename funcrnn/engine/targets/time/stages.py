@@ -1,0 +1,193 @@
+"""Sets apart the parts of a state that can never forget their start, so that the others can still run in parallel.
+
+In this step, `level` forgets, but `t` and `total` do not:
+
+    level = 0.9 * level + table[t % 7] * x
+    t = t + 1
+    total = total + log(level)
+
+A counter such as `t` is cheap to run *ahead*, alone, which gives each chunk its exact start. A total such as `total`
+runs *after* the chunks, in order, on terms that they pass on, so it is rounded just as in the plain loop. A wrong
+sorting here can only cost time: the chunks must still meet in every part that they carry.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.unfit import Unfit
+from funcrnn.engine.targets.time.flow import Flow, is_over_steps, is_stream, named, only_for, reads
+
+# How an operation keeps an operand in its result, and the places where that operand may stand.
+_KEEPS = {
+    **dict.fromkeys(("add", "accumulate"), ("add", (0, 1))),
+    "sub": ("add", (0,)),
+    "fma": ("add", (2,)),
+    **{name: (name, (0, 1)) for name in ("max", "min", "and", "or", "xor")},
+}
+
+
+class TimeStages(NamedTuple):
+    """Programs on the loop's own operands and results, and on those `passed` from `chunks` to `after`."""
+
+    ahead: ir.TensorProgram | None
+    chunks: ir.TensorProgram
+    after: ir.TensorProgram | None
+    passed: tuple[ir.Buffer, ...]
+
+
+class _Part(NamedTuple):
+    """Of the state. `held` is the temporary that has it from step to step."""
+
+    first: ir.Buffer
+    held: ir.Buffer
+    last: ir.Buffer
+
+
+def in_stages(program: ir.TensorProgram) -> TimeStages:
+    """For a program with no branch. Raises `Unfit` if nothing in its state may forget."""
+    flow = Flow(program.body)
+    pairs = zip(named(program.operands, "first"), named(program.results, "last"), strict=True)
+    parts = [_Part(first, flow.stores[last][0].loads[0].buffer, last) for first, last in pairs if last.size]
+    ahead, late = _sorted(parts, flow, set(filter(is_stream, program.operands)))
+    if all(part in ahead or part.held in late for part in parts):
+        raise Unfit("the state only counts or adds up, so it never forgets its start")
+
+    passing = _Passing(late, program)
+    body = passing.applied_to(program.body)
+    operands, passed = program.operands, tuple(passing.buffers)
+
+    def stage(results: Sequence[ir.Buffer], operands: Sequence[ir.Buffer]) -> ir.TensorProgram:
+        return only_for(results, body, operands, {part.first for part in parts if part.last in results})
+
+    late_results = [buffer for buffer in program.results if buffer in late]
+    return TimeStages(
+        stage([part.last for part in ahead], operands) if ahead else None,
+        stage([*(buffer for buffer in program.results if buffer not in late), *passed], operands),
+        stage(late_results, (*operands, *passed)) if late_results else None,
+        passed,
+    )
+
+
+def _sorted(parts: Sequence[_Part], flow: Flow, inputs: set[ir.Buffer]) -> tuple[list[_Part], set[ir.Buffer]]:
+    """The parts that run ahead, and all the buffers that are made after the chunks."""
+    sources = {part: flow.upstream([part.held]) for part in parts}
+    floats = {part.held for part in parts if part.held.dtype.kind == "f"}
+
+    def is_clock(part: _Part) -> bool:
+        """A count that wraps around, or a random key."""
+        return part.held.dtype.kind in "iu" and sources[part].isdisjoint(inputs | floats)
+
+    lasting = [part for part in parts if is_clock(part) or _accumulates(part.held, flow)]
+    others = {part.held for part in parts if part not in lasting}
+    needed = flow.upstream(others)
+    ahead = [
+        part
+        for part in lasting
+        if sources[part].isdisjoint(others) and (part.held in needed or sources[part].isdisjoint(inputs))
+    ]
+    return ahead, flow.downstream(part.held for part in lasting if part not in ahead)
+
+
+def _accumulates(held: ir.Buffer, flow: Flow) -> bool:
+    """Whether a step can only add to it, or only raise it, or the like. `max(s + x, 0)` does two, and forgets."""
+    cycle = flow.upstream([held]) & flow.downstream([held])
+    ways: set[str] = set()
+
+    def keeps(value: ir.Expression) -> bool:
+        if not isinstance(value, ir.Apply):
+            return isinstance(value, ir.Load) and value.buffer in cycle
+        places = [i for i, argument in enumerate(value.arguments) if reads(argument, cycle)]
+        if value.operation == "select":
+            if places in ([0, 1], [0, 2]):  # as in `where(x > best, x, best)`
+                ways.add("record")
+                return keeps(value.arguments[places[1]])
+            return places == [1, 2] and all(map(keeps, value.arguments[1:]))
+        way, allowed = _KEEPS.get(value.operation, ("", ()))
+        ways.add(way)
+        return len(places) == 1 and places[0] in allowed and keeps(value.arguments[places[0]])
+
+    made = (buffer for buffer in cycle if buffer.dtype == held.dtype)  # and not the conditions
+    stores = (store for buffer in made for store in flow.stores[buffer] if not _is_first_value(store))
+    return all(keeps(store.value) and not store.combine for store in stores) and len(ways) == 1
+
+
+def _is_first_value(store: ir.Store) -> bool:
+    return isinstance(store.value, ir.Load) and store.value.buffer.name == "first"
+
+
+class _Passing:
+    """Cuts the expressions that make the `late` buffers, where they stop depending on those.
+
+    So `total = fma(a, log(level), total)` becomes `passed[t] = log(level)` and `total = fma(a, passed[t], total)`.
+    """
+
+    def __init__(self, late: set[ir.Buffer], program: ir.TensorProgram) -> None:
+        self._late, self._operands = late, set(program.operands)
+        streams = (access for nest in ir.nests_of(program.body) for access in nest.accesses if is_stream(access.buffer))
+        self._time = next((access.indices[access.buffer.shape.index(None)] for access in streams), None)
+        self.buffers: list[ir.Buffer] = []
+
+    def applied_to(self, body: Sequence[ir.Instruction], once_a_step: bool = False) -> tuple[ir.Instruction, ...]:
+        parts: list[ir.Instruction] = []
+        for part in body:
+            if isinstance(part, ir.Repeat):
+                inner = self.applied_to(part.body, is_over_steps(part) and part.per == 1)
+                parts.append(dataclasses.replace(part, body=inner))
+            elif isinstance(part, ir.Nest) and part.stores[0].target.buffer in self._late:
+                parts += self._cut(part, once_a_step)
+            else:
+                parts.append(part)
+        return tuple(parts)
+
+    def _cut(self, nest: ir.Nest, once_a_step: bool) -> list[ir.Nest]:
+        """The nests that pass values on, and then the nest that reads them."""
+        nests: list[ir.Nest] = []
+        done: dict[ir.Expression, ir.Expression] = {}
+
+        def index(old: ir.Index) -> ir.Index:
+            terms = ((term if isinstance(term, ir.Axis) else visit(term), factor) for term, factor in old.terms)
+            return ir.Index(old.offset, tuple(terms))
+
+        def place(old: ir.Load) -> ir.Load:
+            return ir.Load(old.buffer, tuple(map(index, old.indices)))
+
+        def visit(old: ir.Expression) -> ir.Expression:
+            if old not in done:
+                done[old] = changed(old)
+            return done[old]
+
+        def changed(old: ir.Expression) -> ir.Expression:
+            if isinstance(old, ir.Load) and (old.buffer in self._late or old.buffer in self._operands):
+                return place(old)
+            if isinstance(old, ir.Apply) and reads(old, self._late):
+                return ir.Apply(old.operation, tuple(map(visit, old.arguments)), old.dtype)
+            if not any(isinstance(part, ir.Load) for part in ir.subexpressions([old])):
+                return old
+            if not once_a_step or self._time is None or reads(old, self._late):
+                raise Unfit("a running total cannot be set apart from the rest of the state")
+            nests.append(self._passed(old, nest, self._time))
+            target = nests[-1].stores[0].target
+            return ir.Load(target.buffer, self._indices(old, nest, self._time))
+
+        (store,) = nest.stores
+        late = ir.Nest(nest.axes, (ir.Store(place(store.target), visit(store.value), store.combine),))
+        return [*nests, late]
+
+    def _indices(self, value: ir.Expression, nest: ir.Nest, time: ir.Index) -> tuple[ir.Index, ...]:
+        return time, *map(ir.Index.of, _axes_of(value, nest))
+
+    def _passed(self, value: ir.Expression, nest: ir.Nest, time: ir.Index) -> ir.Nest:
+        axes = _axes_of(value, nest)
+        self.buffers.append(ir.Buffer((None, *(axis.extent for axis in axes)), value.dtype, "passed"))
+        store = ir.Store(ir.Load(self.buffers[-1], self._indices(value, nest, time)), value)
+        own = {axis: ir.Axis(axis.extent) for axis in axes}  # no two nests share an axis
+        return ir.Nest(tuple(own.values()), (ir.rewritten(store, {old: ir.Index.of(new) for old, new in own.items()}),))
+
+
+def _axes_of(value: ir.Expression, nest: ir.Nest) -> list[ir.Axis]:
+    used = ir.axes_in(ir.Load(nest.stores[0].target.buffer, (ir.Index.of(value),)))
+    return [axis for axis in nest.axes if axis in used]
