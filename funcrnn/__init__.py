@@ -30,6 +30,7 @@ from funcrnn.compose.direction import bidirectional
 from funcrnn.compose.freezing import freeze, trainable
 from funcrnn.compose.graph import graph
 from funcrnn.compose.learned_state import learned_state
+from funcrnn.compose.lengths import output_lengths
 from funcrnn.compose.paths import find_params, replace_params, summary
 from funcrnn.compose.quantize import quantize
 from funcrnn.compose.residual import residual
@@ -63,8 +64,10 @@ from funcrnn.layers.pool import pool
 from funcrnn.optim.config import RMSPropConfig
 from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_step
 from funcrnn.sequence.accelerate import accelerate
+from funcrnn.sequence.beam_search import beam_search
 from funcrnn.sequence.bptt import Gradients, bptt
 from funcrnn.sequence.compile_step import compile_step
+from funcrnn.sequence.ctc import ctc_decode
 from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.generate import generate
 from funcrnn.sequence.scan import explain_scan, scan
@@ -101,6 +104,7 @@ __all__ = [
     "activation",
     "affine",
     "affine_recurrent",
+    "beam_search",
     "bias",
     "bidirectional",
     "bptt",
@@ -109,6 +113,7 @@ __all__ = [
     "compile_step",
     "conv1d",
     "conv_lstm",
+    "ctc_decode",
     "drop_connect",
     "dropout",
     "elem_mul",
@@ -144,6 +149,7 @@ __all__ = [
     "min_lstm",
     "mlstm",
     "mse",
+    "output_lengths",
     "pack_batches",
     "pad_sequences",
     "pinball",

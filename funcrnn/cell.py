@@ -64,6 +64,11 @@ class Timeline(Protocol):
         """True when a recurrence must go through `loop`, since its states are watched or checkpointed."""
         ...
 
+    @property
+    def streams(self) -> bool:
+        """True when a later call may carry on from this one's state, so that a window must keep its last inputs."""
+        ...
+
     def loop(
         self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None
     ) -> tuple[PyTree, State]:
@@ -111,6 +116,7 @@ class Layer:
         takes_marks: Whether `over_time` gets its inputs with their marks (see `funcrnn.retiming`), and not as arrays.
         stepwise: Whether the layer treats each step alike, as long as it has no state. `last` then gets each
             direction's final step through it. True for a `Cell`.
+        streams: Whether it can be fed one step at a time. Unlike a cell, it need not give an output for each.
 
     >>> import funcrnn as fr
     >>> layer = fr.bidirectional(fr.gru(8))
@@ -121,6 +127,7 @@ class Layer:
     wrap_members: ClassVar[Any] = True
     takes_marks: ClassVar[Any] = False
     stepwise: Any = False
+    streams: Any = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -154,6 +161,15 @@ class Layer:
     def check_values(self, xs: PyTree, mask: Any) -> None:
         """Refuses inputs that are wrong by value. `unroll` calls it where `xs` and `mask` are concrete."""
 
+    def paces(self, incoming: PyTree) -> PyTree:
+        """How the steps of its outputs follow from those of its inputs: see `funcrnn.retiming.Pace`."""
+        if not self.stepwise:
+            raise TypeError(
+                f"It cannot be told how many steps {self!r} gives, since it may change them in any way. "
+                "Use only the part of the model that is made of cells, convolutions and pools."
+            )
+        return frozenset().union(*jax.tree.leaves(incoming))
+
 
 class Cell(Layer):
     """A layer that runs one step at a time: `y, state = cell.step(params, x, state)`.
@@ -184,6 +200,7 @@ class Cell(Layer):
 
     wrap_members = False
     stepwise = True
+    streams = True
     outputs_state: Any = False
 
     def step(self, params: Params, x: PyTree, state: State = None, *, key: jax.Array | None = None) -> tuple[Any, Any]:

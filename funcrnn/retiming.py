@@ -14,15 +14,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import PyTree, Timeline
 from funcrnn.display import describe
-from funcrnn.values import by_row, over_features
+from funcrnn.values import by_row, is_array, over_features
 
 Final = Callable[[bool], PyTree]
 """Computes a final from the `through_layers` of the `last` that asks. None stands for the last valid step."""
@@ -57,6 +58,35 @@ class Marked:
     @property
     def dtype(self) -> Any:
         return self.values.dtype
+
+
+class Pace(NamedTuple):
+    """A sequence whose step k is complete once the model has read its input number `delay + k * stride`, from 0.
+
+    `Layer.paces` gives each sequence a frozenset of these: one for each branch that has gone into it, and none if it
+    has no time.
+    """
+
+    delay: int = 0
+    stride: int = 1
+
+    def then(self, other: Pace) -> Pace:
+        return Pace(self.delay + other.delay * self.stride, self.stride * other.stride)
+
+    def count(self, length: Any) -> Any:
+        """The steps that come from `length` inputs, for a number or an array of them."""
+        return at_least_zero((length - self.delay + self.stride - 1) // self.stride)
+
+
+EVERY_STEP = frozenset({Pace()})
+
+
+def joined_paces(incoming: PyTree) -> frozenset[Pace]:
+    return frozenset().union(*jax.tree.leaves(incoming))
+
+
+def at_least_zero(number: Any) -> Any:
+    return number.clip(0) if is_array(number) else jax.core.max_dim(number, 0)
 
 
 def retimed(ys: PyTree, mask: Array | None = None, *, resets: Array | None = None, has_time: bool = True) -> PyTree:

@@ -15,7 +15,7 @@ from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked
 from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
 from funcrnn.layers.function import LayerLike, as_layer
-from funcrnn.retiming import final_step, on_common_steps, on_steps, with_final
+from funcrnn.retiming import final_step, joined_paces, on_common_steps, on_steps, with_final
 from funcrnn.values import check_choice, over_features
 
 Merge = str | Callable[[Any, Any], Any]
@@ -99,6 +99,9 @@ class Bidirectional(Composite):
         else:
             merged = timeline.member(None, _Merging(self.merge), {}, on_steps(both, steps), None)[0]
         return with_final(on_steps(merged, steps), final), present(states) or None
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return joined_paces([layer.paces(incoming) for layer in self._layers.values()])
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         for layer in self._layers.values():

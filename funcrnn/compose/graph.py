@@ -15,13 +15,15 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline, member_ke
 from funcrnn.compose import graph_display
 from funcrnn.compose.graph_values import at_node, check_every_port_used, named_inputs, packed, picked, stored
 from funcrnn.compose.graph_widths import delayed_types
-from funcrnn.compose.members import NamedMembers, entries, masked, member_noise, present
+from funcrnn.compose.members import NamedMembers, check_one_pace, entries, masked, member_noise, present
 from funcrnn.compose.shapes import as_sequence, one_step, output_like
 from funcrnn.compose.wiring import WireEnd, Wiring, check_known, parse_source, wired
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_sizes
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import sum_type
+from funcrnn.layers.windowed import carries_windows
+from funcrnn.retiming import EVERY_STEP, joined_paces
 
 
 def graph(
@@ -147,9 +149,32 @@ class LayerGraph(NamedMembers):
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if isinstance(self, Cell) and self.wiring.held:
             return timeline.loop(self, params, xs, state)
+        if carries_windows(state):
+            self._paces(EVERY_STEP, must_agree=True)
         ys, state = self.run(functools.partial(timeline.member, marks=True), params, xs, state)
         passes_input_on = any(source.node in self.wiring.inputs for source in self.wiring.outputs)
         return masked(timeline, ys) if passes_input_on else ys, state
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return self._paces(incoming, must_agree=False)
+
+    def _paces(self, incoming: PyTree, *, must_agree: bool) -> PyTree:
+        layers, everywhere = dict(self.members), joined_paces(incoming)
+        is_apart = not self.one_input and not isinstance(incoming, frozenset) and not self.wiring.held
+        found = self._inputs(incoming) if is_apart else dict.fromkeys(self.wiring.inputs, everywhere)
+
+        def read(source: WireEnd) -> PyTree:
+            """One set stands for all the items of an output. A graph with a delayed wire keeps its steps."""
+            own = found.get(source.node, everywhere)
+            return own if isinstance(own, frozenset) else picked(found, source)
+
+        for name, sources in self.wiring.feeds:
+            inputs = packed(tuple(map(read, sources)))
+            if must_agree:
+                check_one_pace(f"The node {name!r}", joined_paces(inputs))
+            found[name] = layers[name].paces(inputs)
+        outputs = tuple(map(read, self.wiring.outputs))
+        return outputs[0] if self.one_output else outputs
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         values, layers = self._inputs(xs), dict(self.members)

@@ -17,7 +17,7 @@ from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
 from funcrnn.layers.sliding import zero_unless
-from funcrnn.retiming import Marked, Steps
+from funcrnn.retiming import Marked, Pace, Steps
 
 
 class Composite(Builtin):
@@ -46,6 +46,10 @@ class NamedMembers(Composite):
     @property
     def takes_marks(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return not isinstance(self, Cell)
+
+    @property
+    def streams(self) -> bool:
+        return all(layer.streams for _, layer in self.members)
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, members=tuple((name, change(layer)) for name, layer in self.members))
@@ -86,6 +90,9 @@ class Wrapper(Composite):
 
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.layer.check_values(xs, mask)
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return self.layer.paces(incoming)
 
     def map_members(self, change: Callable[[Any], Any]) -> Self:
         return dataclasses.replace(self, layer=change(self.layer))
@@ -138,6 +145,16 @@ def masked(timeline: Timeline | Steps, ys: PyTree) -> PyTree:
     if mask is None:
         return ys
     return jax.tree.map(lambda y: y if isinstance(y, Marked) else zero_unless(mask, y), ys)
+
+
+def check_one_pace(where: str, paces: frozenset[Pace]) -> None:
+    """Sequences are joined step for step. In a stream, that needs each pair of steps to be complete at once."""
+    if len(paces) > 1:
+        each = " and ".join(f"every {stride} inputs from number {delay + 1}" for delay, stride in sorted(paces))
+        raise ValueError(
+            f"{where} cannot stream: it joins sequences whose steps come at different times, {each}. "
+            "Give the branches windows of one span and stride, or run the whole sequence in one call."
+        )
 
 
 def member_noise(key: Array, name: str, cell: Any, params: Params, x: PyTree, state: State) -> tuple[Cell, Params]:

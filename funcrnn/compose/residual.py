@@ -9,17 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, Timeline
-from funcrnn.compose.members import Wrapper, masked
+from funcrnn.compose.members import Wrapper, check_one_pace, masked
 from funcrnn.compose.wrappers import CellWrapper
 from funcrnn.display import describe
 from funcrnn.layers.function import LayerLike, as_layer
 from funcrnn.layers.products import output_type
 from funcrnn.layers.sliding import zero_unless
+from funcrnn.layers.windowed import carries_windows
 from funcrnn.retiming import (
+    EVERY_STEP,
     final_step,
     finals_on,
     has_final,
     has_valid_step,
+    joined_paces,
     on_common_steps,
     on_steps,
     with_final_passed_on,
@@ -45,7 +48,16 @@ class Residual(Wrapper):
     def takes_marks(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return not isinstance(self, Cell)
 
+    @property
+    def streams(self) -> bool:
+        return self.layer.streams
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return joined_paces((incoming, self.layer.paces(incoming)))
+
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        if carries_windows(state):
+            check_one_pace(repr(self), self.paces(EVERY_STEP))
         plain, steps = on_common_steps(timeline, xs)
         xs = on_steps(finals_on(plain, xs), steps)
         ys, state = timeline.member(None, self.layer, params, xs, state, marks=True)

@@ -13,11 +13,28 @@ from funcrnn.retiming import Marked
 
 
 def one_step(xs: PyTree) -> PyTree:
-    """A step of zeros for a batch of one, with the features of `xs`, which may lack its batch and time axes."""
+    """A step of zeros for a batch of one, with the features of `xs`, which may lack its batch and time axes.
+
+    Beside a batch of sequences, an input for the same rows whose second axis is not theirs has no time.
+    """
+
+    def spare_axes(leaf: Any) -> int:
+        return np.ndim(leaf) - jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
     leaves = jax.tree.leaves(xs)
-    spare = [np.ndim(leaf) - jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) for leaf in leaves]
-    leading = max(0, min(2, max(spare, default=0), *(np.ndim(leaf) for leaf in leaves)))
-    return jax.tree.map(lambda leaf: jnp.zeros((1, *np.shape(leaf)[leading:]), jnp.result_type(leaf)), xs)
+    sequences = [np.shape(leaf)[:2] for leaf in leaves if spare_axes(leaf) >= 2]
+
+    def is_timeless(leaf: Any) -> bool:
+        shape = np.shape(leaf)[:2]
+        return bool(sequences) and shape[:1] == sequences[0][:1] and shape not in sequences
+
+    timed = [leaf for leaf in leaves if not is_timeless(leaf)]
+    leading = max(0, min(2, max(map(spare_axes, timed), default=0), *map(np.ndim, timed)))
+
+    def step(leaf: Any) -> jax.Array:
+        return jnp.zeros((1, *np.shape(leaf)[1 if is_timeless(leaf) else leading :]), jnp.result_type(leaf))
+
+    return jax.tree.map(step, xs)
 
 
 def as_sequence(x: PyTree) -> PyTree:
@@ -45,6 +62,7 @@ class _SingleStep:
     has_time = True
     for_shapes = True
     needs_every_state = True
+    streams = False
 
     def loop(
         self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None

@@ -81,6 +81,11 @@ class Stack(NamedMembers):
         folded = dataclasses.replace(self, members=members)
         return folded.run(functools.partial(timeline.member, marks=True), params, xs, state)
 
+    def paces(self, incoming: PyTree) -> PyTree:
+        for _, layer in self.members:
+            incoming = layer.paces(incoming)
+        return incoming
+
     def check_values(self, xs: PyTree, mask: Any) -> None:
         self.members[0][1].check_values(xs, mask)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import chex
 import jax
@@ -14,11 +14,15 @@ from funcrnn.cell import Params, PyTree
 from funcrnn.display import describe
 from funcrnn.values import is_integer
 
-if TYPE_CHECKING:
-    from funcrnn.layers.base import Builtin
+
+class Checked(Protocol):
+    """What the messages need of a built-in layer."""
+
+    @property
+    def constructor(self) -> str: ...
 
 
-def check_sizes(layer: Builtin, **sizes: Any) -> None:
+def check_sizes(layer: Checked, **sizes: Any) -> None:
     for name, size in sizes.items():
         rule = f"{layer.constructor}: `{name}` must be an integer of 1 or more; received {size!r}."
         if not is_integer(size):
@@ -27,14 +31,14 @@ def check_sizes(layer: Builtin, **sizes: Any) -> None:
             raise ValueError(rule)
 
 
-def check_bound(layer: Builtin, name: str, bound: Any) -> None:
+def check_bound(layer: Checked, name: str, bound: Any) -> None:
     if bound is not None and not (is_number(bound) and bound > 0):
         raise ValueError(
             f"{layer.constructor}: `{name}` must be a number above 0, or None for no limit; received {bound!r}."
         )
 
 
-def check_rate(layer: Builtin, rate: Any) -> None:
+def check_rate(layer: Checked, rate: Any) -> None:
     rule = f"{layer.constructor}: `rate` is the probability of dropping, a plain number in [0, 1); received {rate!r}."
     if not is_number(rate):
         raise TypeError(rule)
@@ -46,7 +50,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def features(layer: Builtin, x: PyTree) -> int:
+def features(layer: Checked, x: PyTree) -> int:
     """The width of an input that has to be one floating array."""
     if not hasattr(x, "shape"):
         raise TypeError(f"{layer!r} takes one array; received {describe(x)}. {_instead_of(x)}")
@@ -71,7 +75,7 @@ def _instead_of(x: PyTree) -> str:
     return "To join several inputs, put `lambda xs: jnp.concatenate(xs, -1)` before it."
 
 
-def several(layer: Builtin, x: PyTree) -> tuple[Any, ...]:
+def several(layer: Any, x: PyTree) -> tuple[Any, ...]:
     """The inputs of a layer that takes a tuple of arrays."""
     least, most = layer.arity
     inputs = tuple(x) if isinstance(x, tuple | list) else (x,)
@@ -81,7 +85,7 @@ def several(layer: Builtin, x: PyTree) -> tuple[Any, ...]:
     return inputs
 
 
-def check_same_shapes(layer: Builtin, inputs: tuple[Any, ...]) -> None:
+def check_same_shapes(layer: Checked, inputs: tuple[Any, ...]) -> None:
     for port, x in enumerate(inputs):
         features(layer, x)
         if x.shape != inputs[0].shape:
@@ -91,7 +95,7 @@ def check_same_shapes(layer: Builtin, inputs: tuple[Any, ...]) -> None:
             )
 
 
-def check_width(layer: Builtin, x: PyTree, expected: int) -> None:
+def check_width(layer: Checked, x: PyTree, expected: int) -> None:
     if features(layer, x) != expected:
         raise ValueError(
             f"{layer!r} has parameters for {expected} input features; received {x.shape[-1]}, in a step of "
@@ -100,7 +104,7 @@ def check_width(layer: Builtin, x: PyTree, expected: int) -> None:
         )
 
 
-def check_params(layer: Builtin, params: Params, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+def check_params(layer: Checked, params: Params, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
     """`shapes` gives every parameter, with None for a size that depends on the input."""
     if not isinstance(params, Mapping) or params.keys() - {"keep"} != shapes.keys():
         received = sorted(params) if isinstance(params, Mapping) else describe(params)

@@ -17,14 +17,13 @@ from funcrnn.layers.initializers import Initializer, draw, glorot, zeros
 from funcrnn.layers.products import along_rows, dot, output_type, plus_bias, sum_type
 from funcrnn.layers.sliding import (
     Sliding,
-    WholeSequence,
     gathered,
     in_call_order,
     in_running_order,
     scattered,
-    slide,
     zero_unless,
 )
+from funcrnn.layers.windowed import Windowed
 from funcrnn.values import check_choice
 
 # Up to this kernel size, a depthwise convolution is a sum of shifted copies, which XLA fuses into one pass.
@@ -50,7 +49,8 @@ def conv1d(
     so a padded row equals that row alone.
 
     A causal convolution of stride 1 is a cell. Its state is the (kernel − 1) · dilation inputs that it still needs,
-    oldest first, so it streams and obeys resets. Any other needs the whole sequence, and refuses both.
+    oldest first, so it streams and obeys resets. A strided or "valid" one streams too: given the state of the last
+    call, a chunk gives the outputs that it completes. It refuses resets. A "same" one refuses both.
 
     Args:
         size: The number of output features.
@@ -136,21 +136,35 @@ class Conv(Builtin):
             ys = lax.conv_general_dilated(padded, w, [self.stride], "VALID", None, [self.dilation], layout, self.groups)
         return plus_bias(ys, params)
 
+    def one_output(self, params: Params, window: Array) -> Array:
+        """(B, size) in the type of the sums, from (B, span, D)."""
+        taps, w = window[:, :: self.dilation], jnp.asarray(params["w"])
+        if w.shape[1] == 1 and self.groups == self.size:
+            y = _depthwise(list(jnp.unstack(taps, axis=1)), w)
+        elif self.groups == 1:
+            y = dot(lax.collapse(taps, 1), lax.collapse(w, 0, 2))
+        else:
+            taps = taps.reshape(*taps.shape[:2], self.groups, w.shape[1])
+            blocks = w.reshape(*w.shape[:2], self.groups, -1).astype(taps.dtype)
+            y = lax.collapse(jnp.einsum("bkgd,kdgn->bgn", taps, blocks), 1)
+        return plus_bias(y, params)
 
-class WholeConv(Conv, WholeSequence):
+
+class WholeConv(Conv, Windowed):
     @property
-    def stepwise(self) -> bool:
-        return self.span == self.stride == 1
+    def sliding(self) -> Sliding:
+        return Sliding(self.span, self.stride, self.padding)
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        self.check_call(timeline, state)
         self.check_input(params, xs, 3)
+        return super().over_time(timeline, params, xs, state)
 
-        def reduce(padded: Array, valid: Array) -> Array:
-            return self.convolved(params, padded).astype(output_type(xs, params["w"]))
+    def over_windows(self, params: Params, padded: Array, valid: Array) -> Array:
+        return self.convolved(params, padded).astype(output_type(padded, params["w"]))
 
-        ys = slide(self, timeline, xs, Sliding(self.span, self.stride, self.padding), reduce)
-        return ys, self.finished(timeline, xs)
+    def of_window(self, params: Params, window: Array) -> Array:
+        wide = window.astype(sum_type(window, params["w"]))
+        return self.one_output(params, wide).astype(output_type(window, params["w"]))
 
 
 class CausalConv(Conv, Cell):
@@ -162,7 +176,7 @@ class CausalConv(Conv, Cell):
         state = self._checked_state(params, x, state)
         now = jnp.asarray(x).astype(sum_type(x, params["w"]))[:, None]
         window = now if state is None else jnp.concatenate([state, now], 1)
-        y = plus_bias(self._product(window[:, :: self.dilation], jnp.asarray(params["w"])), params)
+        y = self.one_output(params, window)
         return y.astype(output_type(x, params["w"])), None if state is None else window[:, 1:]
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
@@ -191,16 +205,6 @@ class CausalConv(Conv, Cell):
             return in_call_order(timeline, ys), kept[:, steps:]
         newest = mask.sum(1, jnp.int32, keepdims=True) + jnp.arange(self.span - 1, dtype=jnp.int32)[None]
         return in_call_order(timeline, scattered(ys, mask)), jnp.take_along_axis(kept, newest[..., None], 1)
-
-    def _product(self, taps: Array, w: Array) -> Array:
-        """For taps of (B, kernel, D)."""
-        if w.shape[1] == 1 and self.groups == self.size:
-            return _depthwise(list(jnp.unstack(taps, axis=1)), w)
-        if self.groups == 1:
-            return dot(lax.collapse(taps, 1), lax.collapse(w, 0, 2))
-        taps = taps.reshape(*taps.shape[:2], self.groups, w.shape[1])
-        blocks = w.reshape(*w.shape[:2], self.groups, -1).astype(taps.dtype)
-        return lax.collapse(jnp.einsum("bkgd,kdgn->bgn", taps, blocks), 1)
 
     def _checked_state(self, params: Params, x: Array, state: State) -> Any:
         first = self.initial_state(params, x)

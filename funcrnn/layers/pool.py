@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,9 @@ from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_sizes, features
 from funcrnn.layers.products import widened
-from funcrnn.layers.sliding import Sliding, WholeSequence, slide, zero_unless
-from funcrnn.retiming import final_step, retimed, steps_of
+from funcrnn.layers.sliding import Sliding, WholeSequence, zero_unless
+from funcrnn.layers.windowed import Windowed
+from funcrnn.retiming import final_step, has_valid_step, retimed, steps_of
 from funcrnn.values import by_row, check_choice, over_features
 
 
@@ -26,6 +29,7 @@ def pool(window: int | None = None, *, stride: int | None = None, kind: str = "m
         stride: The distance between pools; by default, `window`. Later members get the shorter mask.
         kind: "mean" or "max".
         padding: "valid" takes only whole windows. "same" gives ⌈T / stride⌉ steps, with fewer in the outer pools.
+            A "valid" pool streams: given the state of the last call, a chunk gives the pools that it completes.
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> xs = jnp.array([[1.0], [3.0], [5.0], [7.0]])
@@ -36,7 +40,7 @@ def pool(window: int | None = None, *, stride: int | None = None, kind: str = "m
 
 
 @settings
-class Pool(WholeSequence):
+class Pool(Windowed):
     window: int | None
     stride: int | None
     statistic: str
@@ -52,8 +56,11 @@ class Pool(WholeSequence):
             raise ValueError("pool: `stride` and `padding` need a `window`. With none, it pools the whole sequence.")
 
     @property
-    def stepwise(self) -> bool:
-        return self.window == self.stride == 1
+    def sliding(self) -> Sliding | None:
+        return None if self.window is None or self.stride is None else Sliding(self.window, self.stride, self.padding)
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return frozenset() if self.window is None else super().paces(incoming)
 
     def __repr__(self) -> str:
         given = [
@@ -65,12 +72,12 @@ class Pool(WholeSequence):
         return f"pool({', '.join(filter(None, given))})"
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        self.check_call(timeline, state)
         features(self, xs)
-        if self.window is None or self.stride is None:
-            ys = retimed(self._over_all(xs, timeline.mask, timeline.time_axis), has_time=False)
-        else:
-            ys = slide(self, timeline, xs, Sliding(self.window, self.stride, self.padding), self._over_windows)
+        if self.window is not None:
+            return super().over_time(timeline, params, xs, state)
+        self.check_call(timeline, state)
+        _warn_if_empty(self, timeline, xs)
+        ys = retimed(self._over_all(xs, timeline.mask, timeline.time_axis), has_time=False)
         return ys, self.finished(timeline, xs)
 
     def _over_all(self, xs: Array, mask: Array | None, axis: int) -> Array:
@@ -80,7 +87,7 @@ class Pool(WholeSequence):
             return zero_unless(counts > 0, by_row(valid, xs, -jnp.inf).max(axis, keepdims=True, initial=-jnp.inf))
         return _mean(zero_unless(valid, widened(xs)).sum(axis, keepdims=True), counts).astype(xs.dtype)
 
-    def _over_windows(self, padded: Array, valid: Array) -> Array:
+    def over_windows(self, params: Params, padded: Array, valid: Array) -> Array:
         def reduced(a: Array, start: float, operation: object) -> Array:
             window, stride = ((1, size, *[1] * (a.ndim - 2)) for size in (self.window, self.stride))
             return lax.reduce_window(a, start, operation, window, stride)  # pyright: ignore[reportArgumentType]
@@ -89,6 +96,15 @@ class Pool(WholeSequence):
             return reduced(by_row(valid, padded, -jnp.inf), -jnp.inf, lax.max)
         counts = reduced(valid.astype(jnp.float32), 0.0, lax.add)
         return _mean(reduced(widened(padded), 0.0, lax.add), counts).astype(padded.dtype)
+
+    def of_window(self, params: Params, window: Array) -> Array:
+        return window.max(1) if self.statistic == "max" else widened(window).mean(1).astype(window.dtype)
+
+
+def _warn_if_empty(layer: WholeSequence, timeline: Timeline, x: Any) -> None:
+    if x.shape[timeline.time_axis] == 0:
+        cause = "Is the input shorter than the window of a convolution or a pool?"
+        warnings.warn(f"{layer!r} has received no step, so it gives zeros. {cause}", stacklevel=1)
 
 
 def _mean(sums: Array, counts: Array) -> Array:
@@ -121,6 +137,21 @@ class Last(WholeSequence):
     takes_marks = True
 
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+        # After a window, a chunk may complete no step. Then the last one is an earlier chunk's, so it is kept.
+        keeps = timeline.streams and any(map(steps_of, jax.tree.leaves(xs)))
         for x in jax.tree.leaves(xs):
-            self.check_call(steps_of(x) or timeline, state)
-        return retimed(final_step(timeline, xs, through_layers=self.through_layers), has_time=False), None
+            self.check_call(steps_of(x) or timeline, None if keeps else state)
+            if state is None and steps_of(x):
+                _warn_if_empty(self, timeline, x)
+        ys = final_step(timeline, xs, through_layers=self.through_layers)
+        if not keeps:
+            return retimed(ys, has_time=False), None
+
+        def newest(x: Any, y: Array, earlier: Array) -> Array:
+            return by_row(has_valid_step(timeline, x), y, jnp.expand_dims(earlier, timeline.time_axis))
+
+        ys = ys if state is None else jax.tree.map(newest, xs, ys, state)
+        return retimed(ys, has_time=False), jax.tree.map(lambda y: y.squeeze(timeline.time_axis), ys)
+
+    def paces(self, incoming: PyTree) -> PyTree:
+        return frozenset()

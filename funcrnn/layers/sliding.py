@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import Array
 
 from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.layers.base import Builtin
-from funcrnn.retiming import Steps, retimed
+from funcrnn.retiming import Pace, Steps, at_least_zero, retimed
 from funcrnn.values import by_row, over_features
 
 
@@ -55,10 +53,13 @@ class Sliding(NamedTuple):
     def keeps_steps(self) -> bool:
         return self.stride == 1 and (self.padding != "valid" or self.span == 1)
 
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.span - 1 if self.padding == "valid" else 0, self.stride)
+
     def count(self, length: Any) -> Any:
         """The number of windows, for a number or an array of them."""
-        reach = self.span - 1 if self.padding == "valid" else 0
-        return _at_least_zero((length - reach + self.stride - 1) // self.stride)
+        return self.pace.count(length)
 
     def covered(self, count: Any) -> Any:
         return (count - 1) * self.stride + self.span
@@ -66,20 +67,20 @@ class Sliding(NamedTuple):
     def lead(self, length: Any) -> Any:
         """The padding before the first step."""
         if self.padding == "same":
-            return _at_least_zero(self.covered(self.count(length)) - length) // 2
+            return at_least_zero(self.covered(self.count(length)) - length) // 2
         return self.span - 1 if self.padding == "causal" else 0
 
 
 def slide(
-    layer: Builtin, timeline: Timeline, xs: Array, sliding: Sliding, reduce: Callable[[Array, Array], Array]
+    timeline: Timeline, xs: Array, mask: Array | None, sliding: Sliding, reduce: Callable[[Array, Array], Array]
 ) -> PyTree:
-    """`reduce(padded, valid)` takes (B, covered, ...) with (B, covered) booleans, and gives one step a window."""
-    xs, mask = in_running_order(timeline, (xs, timeline.mask))
+    """The outputs in the call's order, from `xs` and `mask` in running order.
+
+    `reduce(padded, valid)` takes (B, covered, ...) with (B, covered) booleans, and gives one step a window.
+    """
     rows, steps = xs.shape[:2]
     count = sliding.count(steps)
     if isinstance(count, int) and not count:
-        if steps and not timeline.for_shapes:
-            warnings.warn(f"{layer!r} needs {sliding.span} steps and received {steps}, so it gives none.", stacklevel=1)
         ys = reduce(jnp.zeros((rows, sliding.span, *xs.shape[2:]), xs.dtype), jnp.ones((rows, sliding.span), bool))
         return retimed(in_call_order(timeline, ys[:, :0]))
     covered = sliding.covered(count)
@@ -94,10 +95,10 @@ def slide(
         return in_call_order(timeline, scattered(ys, mask))
     times, counts = jnp.arange(count, dtype=jnp.int32)[None], sliding.count(lengths)
     if timeline.reverse:  # so that, in the call's order, the valid steps come first
-        ys, mask = _taken(ys, times - (count - counts)), times >= count - counts
+        ys, valid = _taken(ys, times - (count - counts)), times >= count - counts
     else:
-        mask = times < counts
-    return retimed(*in_call_order(timeline, (zero_unless(mask, ys), mask)))
+        valid = times < counts
+    return retimed(*in_call_order(timeline, (zero_unless(valid, ys), valid)))
 
 
 def in_running_order(timeline: Timeline, xs: PyTree) -> PyTree:
@@ -133,7 +134,3 @@ def _taken(xs: Array, times: Array) -> Array:
 
 def _padded(xs: Array, before: int, after: int) -> Array:
     return jax.lax.pad(xs, jnp.zeros((), xs.dtype), [(0, 0, 0), (before, after, 0), *[(0, 0, 0)] * (xs.ndim - 2)])
-
-
-def _at_least_zero(number: Any) -> Any:
-    return jnp.maximum(number, 0) if isinstance(number, Array) else jax.core.max_dim(number, 0)

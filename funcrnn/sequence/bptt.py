@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import CallArrays, CallSettings, as_layer, check_arguments, check_values
+from funcrnn.sequence.course import Probes
 from funcrnn.sequence.states import as_named
-from funcrnn.sequence.timeline import Probes
 from funcrnn.values import partition, vary, varying_axes
 
 
@@ -73,7 +73,7 @@ def bptt(
 def _backward_pass(
     layer: Layer, settings: CallSettings, params: Params, arrays: CallArrays, cotangents: Any, **hooks: Any
 ) -> Gradients:
-    _, state = jax.eval_shape(lambda: call.run(layer, settings, params, arrays, **hooks))
+    _, state = jax.eval_shape(lambda: call.run(layer, settings, params, arrays, streams=False, **hooks))
     time_axis = int(settings.batched and not settings.time_major)
 
     # Inside `shard_map`, the gradient of a probe that is the same on every device would be summed over them.
@@ -89,7 +89,7 @@ def _backward_pass(
 
     def forward(moving: list[Any]) -> Any:
         params, xs, *probes = rebuilt(moving)
-        results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes))
+        results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes), streams=False)
         pairs = _paired("d_outputs", results[0], cotangents[0]) + _paired(
             "d_state", results[1], as_named(results[1], cotangents[1])
         )

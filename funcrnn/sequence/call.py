@@ -14,14 +14,22 @@ from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.quantized import has_quantized, without_gradient
 from funcrnn.retiming import Steps, steps_of, unmarked
 from funcrnn.sequence.arguments import CallArrays, CallSettings, counted_steps
+from funcrnn.sequence.course import NO_PROBES, Probes
 from funcrnn.sequence.deferred import DeferredCheck, DeferredChecks
-from funcrnn.sequence.timeline import NO_PROBES, Probes, Unrolling
+from funcrnn.sequence.timeline import Unrolling
 
 Result = TypeVar("Result")
 
 
 def run(
-    layer: Layer, settings: CallSettings, params: Params, arrays: CallArrays, probes: Probes = NO_PROBES, **hooks: Any
+    layer: Layer,
+    settings: CallSettings,
+    params: Params,
+    arrays: CallArrays,
+    probes: Probes = NO_PROBES,
+    *,
+    streams: bool = True,
+    **hooks: Any,
 ) -> tuple[PyTree, State]:
     """`hooks` are an `Unrolling`'s `observer` and `checks`."""
     time_axis = 0 if settings.time_major else 1
@@ -47,6 +55,7 @@ def run(
             backend=settings.backend,
             backward=settings.backward,
             probes=probes,
+            streams=streams,
             **hooks,
         )
         ys, state = timeline.run(layer, params, xs, state)

@@ -14,7 +14,7 @@ from funcrnn.display import describe
 from funcrnn.sequence.arguments import as_layer, check_arguments, check_values, counted_steps
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.unroll import unroll
-from funcrnn.values import is_traced
+from funcrnn.values import is_integer, is_traced
 
 
 def stepping_cell(layer: Layer | Callable[..., Any], caller: str) -> Cell:
@@ -56,6 +56,12 @@ def checked_stop(stop: Any) -> Any:
     if stop.ndim > 1 or (stop.size and not jnp.issubdtype(stop.dtype, jnp.integer)):
         raise ValueError(f"stop must be a token id, or a list of them; received {describe(stop)}.")
     return stop.astype("int32").ravel() if stop.size else None
+
+
+def check_beams(beams: Any) -> int:
+    if not is_integer(beams) or beams < 1:
+        raise ValueError(f"beams must be a Python integer, 1 or more (static under jit); received {beams!r}.")
+    return int(beams)
 
 
 def read_prompt(cell: Cell, params: Params, prompt: Array, mask: Any, state: State) -> tuple[Array, State]:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
-from funcrnn.engine.graph.masking import fill_inactive
 from funcrnn.retiming import (
     Steps,
     final_step,
@@ -24,62 +22,27 @@ from funcrnn.retiming import (
     with_final_passed_on,
 )
 from funcrnn.sequence.chunks import run_in_chunks
-from funcrnn.sequence.deferred import DeferredChecks
+from funcrnn.sequence.course import NO_PROBES, Course, Probes
 from funcrnn.sequence.handed import Handed
 from funcrnn.sequence.loop import run_loop
 
 
-class Probes(NamedTuple):
-    """Zeros shaped like the state, added to the first state and to every later one. `bptt` reports their gradients."""
-
-    first: State
-    every: State
-
-    def of(self, name: str) -> Probes:
-        return Probes(*(None if part is None else part.get(name) for part in self))
-
-
-NO_PROBES = Probes(None, None)
-
-
 @dataclasses.dataclass(frozen=True)
-class Unrolling:
+class Unrolling(Course):
     """Implements `funcrnn.cell.Timeline`.
 
     Attributes:
-        start: the number of the first of these steps in the whole sequence, which decides their random draws.
-        names: the way from the outermost layer to this one.
-        observer: is shown each loop, with its `names`, before it runs.
-        checks: collects what the steps want checked, if the inputs are concrete.
         carried: the arrays of a state from the batch before. A member that runs backwards in time starts afresh in
             their place, since it would need the state of the batch after.
         handed: what the running layer has received as plain arrays.
     """
 
-    rows: int
-    steps: int
-    time_axis: int
-    reverse: bool
-    mask: jax.Array | None
-    resets: jax.Array | None
-    key: jax.Array | None
-    checkpoint: int | None
-    backend: str
-    backward: str
-    start: Any = 0
-    probes: Probes = NO_PROBES
-    names: tuple[str, ...] = ()
-    observer: Callable[..., None] | None = None
-    checks: DeferredChecks | None = None
     has_time: bool = True
+    streams: bool = False
     carried: tuple[jax.Array, ...] = ()
     handed: Handed = dataclasses.field(default_factory=Handed, compare=False)
 
     for_shapes = False
-
-    @property
-    def needs_every_state(self) -> bool:
-        return self.probes.every is not None
 
     def run(self, layer: Layer, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         if self.checkpoint and isinstance(layer, Cell) and self.steps:
@@ -143,9 +106,6 @@ class Unrolling:
             )
         mask = None if 0 in (self.rows, length) else steps.mask
         return dataclasses.replace(self, steps=length, mask=mask, resets=steps.resets, has_time=steps.has_time)
-
-    def without_padding(self, xs: PyTree) -> PyTree:
-        return xs if self.mask is None else fill_inactive(xs, self.mask, self.time_axis, self.reverse)
 
     def loop(
         self, cell: Cell, params: Params, xs: PyTree, state: State, chunked: Layer | None = None

@@ -216,3 +216,9 @@ GRU = fr.stack(fr.gru(2))
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_init_reads_an_input_without_time_beside_a_sequence():
+    model = fr.stack(lambda x: jnp.concatenate([x["steps"], x["row"], x["one"][:, None]], -1), fr.affine(2))
+    xs = {"steps": np.ones((2, 5, 3), "f"), "row": np.ones((2, 4), "f"), "one": np.ones(2, "f")}
+    assert jax.eval_shape(model.init, jax.random.key(0), xs)["affine_0"]["w"].shape == (8, 2)

@@ -116,10 +116,11 @@ def test_a_layer_can_make_a_mask_from_its_input():
 
     model = fr.stack(fr.gru(3), fr.last())
     params = random_params(model)
-    close(fr.unroll(fr.stack(SkipNaN(), fr.gru(3), fr.last()), params, PADDED), fr.unroll(model, params, XS, mask=MASK))
+    skipping = fr.stack(SkipNaN(), fr.gru(3), fr.last())
+    close(fr.unroll(skipping, params, PADDED)[0], fr.unroll(model, params, XS, mask=MASK)[0])
 
 
-@pytest.mark.parametrize("layer", [fr.conv1d(4, 3, stride=2), fr.conv1d(4, 3, padding="same"), fr.pool(2), fr.pool()])
+@pytest.mark.parametrize("layer", [fr.conv1d(4, 3, padding="same"), fr.pool(2, padding="same"), fr.pool()])
 def test_what_cannot_stream_or_reset_says_so(layer):
     model = fr.stack(layer, fr.affine(1))
     params = random_params(model)
@@ -144,9 +145,10 @@ def test_steps_that_do_not_fit_are_refused(model, message):
         fr.unroll(model, random_params(model), XS)
 
 
-def test_a_sequence_shorter_than_the_window_gives_no_steps_and_a_warning():
-    with pytest.warns(UserWarning, match="needs 12 steps"):
-        assert fr.unroll(fr.pool(12), {}, XS)[0].shape == (4, 0, 4)
+@pytest.mark.parametrize("end", [fr.last(), fr.pool()], ids=repr)
+def test_a_sequence_shorter_than_the_window_gives_zeros_and_a_warning(end):
+    with pytest.warns(UserWarning, match="received no step"):
+        assert not fr.unroll(fr.stack(fr.pool(12), end), {}, XS)[0].any()
 
 
 def test_wrappers_of_recurrent_cells_pass_a_convolution_by():
