@@ -13,7 +13,7 @@ from funcrnn.cell import Params, PyTree, State, Timeline
 from funcrnn.display import describe
 from funcrnn.layers.sliding import Sliding, WholeSequence, gathered, in_call_order, in_running_order, slide, zero_unless
 from funcrnn.retiming import Steps, joined_paces, retimed
-from funcrnn.values import by_row
+from funcrnn.values import by_row, vary, varying_axes
 
 
 class WindowState(NamedTuple):
@@ -121,9 +121,18 @@ class Windowed(WholeSequence):
         window = jnp.concatenate([state.recent, xs if mask is None else zero_unless(mask, xs)], 1)
         is_complete = state.wait == 0
         after = WindowState(window[:, 1:], jnp.where(is_complete, self.sliding.stride, state.wait) - 1)
-        y = zero_unless(counts & is_complete, self.of_window(params, window))
-        ys = retimed(*in_call_order(timeline, (y[:, None], (counts & is_complete)[:, None])))
+        gives = counts & is_complete
+        y = zero_unless(gives, self._of_window_if(gives.any(), params, window))
+        ys = retimed(*in_call_order(timeline, (y[:, None], gives[:, None])))
         return ys, after if mask is None else by_row(counts, after, state)
+
+    def _of_window_if(self, is_needed: Array, params: Params, window: Array) -> Array:
+        """With a long stride, most steps complete no window, and should cost nothing."""
+        if self.sliding.stride == 1:
+            return self.of_window(params, window)
+        like = jax.eval_shape(lambda: self.of_window(params, window))
+        zeros = vary(jnp.zeros(like.shape, like.dtype), varying_axes((params, window)))
+        return jax.lax.cond(is_needed, lambda: self.of_window(params, window), lambda: zeros)
 
     def _first_state(self, xs: Array) -> WindowState:
         """Zeros before the sequence are a causal window's padding. Any other waits until they have passed."""

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import GUESSED_UNBATCHED, as_layer, check_arguments, check_values
+from funcrnn.sequence.idle_noise import marking_idle_noise
 from funcrnn.sequence.mistakes import naming_the_cause
 
 
@@ -90,5 +91,5 @@ def unroll(
         )
         check_values(layer, settings, arrays)
     guessed = batched is None and not settings.batched and xs is not None
-    with naming_the_cause(params, xs, GUESSED_UNBATCHED if guessed else None):
+    with naming_the_cause(params, xs, GUESSED_UNBATCHED if guessed else None), marking_idle_noise(layer, settings, key):
         return call.carry_out(call.run, layer, settings, params, arrays)
