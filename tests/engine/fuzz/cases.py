@@ -1,19 +1,24 @@
 """From a seed to a case: a step as source, the shapes of its arrays, and the options that it runs under."""
 
 import dataclasses
+import math
 import random
+import re
 
 import jax
 
 from tests.engine.fuzz import templates
 from tests.engine.fuzz.blanks import fill
 from tests.engine.fuzz.builder import INTEGERS, LARGEST_ROW, SIZES, Builder, Value, names_in
+from tests.engine.fuzz.nesting import NESTINGS
 from tests.engine.fuzz.vocabulary import NAMES
 
 FAMILIES = ("unroll", "scan")
 ARGUMENTS = ("params", "state", "xs")
 # A step with this line gets an input between 0 and 1. No padding, and no likely stand-in for it, is in its domain.
 LOGIT = "jnp.log(x0 / (1 - x0))"
+# A step with one of these has no twin in float64.
+_NAMES_A_WIDTH = re.compile("float16|bitcast|nextafter|reduce_precision|random")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,16 @@ class Options:
     unused_state: float | None = None  # the first state of a row that is all padding
     time_major: bool = True
     cores: int = 1  # generated code is cut into tasks for this many
+    # `twists.py` explains these.
+    ignored: str | None = None
+    guarded: bool = False
+    buffer: str | None = None
+    forward_mode: bool = False
+    axis: int = 0
+    nesting: tuple[str, ...] = ()
+    accelerated_first: bool = True
+    as_while: bool = False
+    long: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +96,10 @@ class Case:
 
     def step(self, **names):
         scope = NAMES | names
-        exec(self.source(), scope)
+        source = self.source()
+        if self.real == "float64" and self.options.long:  # the twin of a case in float32
+            source = source.replace("float32", "float64").replace("complex64", "complex128")
+        exec(source, scope)
         return scope["step"]
 
     def __str__(self):
@@ -96,7 +114,44 @@ def generate(family, seed):
     real = "float64" if draw.random() < (0.25 if family == "scan" else 0.12) else "float32"
     with jax.enable_x64(real == "float64"):
         jax.eval_shape(lambda: cases.append(_case(family, seed, draw, real)))
-    return cases[0]
+    case = cases[0]
+    return dataclasses.replace(case, options=_twisted(case, random.Random(f"twists {family} {seed}")))
+
+
+def _twisted(case, draw):
+    """The case's options with some of the twists, which have a generator of their own."""
+    options, source, twists = case.options, case.source(), {}
+
+    def chance(probability):
+        return draw.random() < probability
+
+    if chance(0.25):
+        twists["ignored"] = draw.choice(["plainly", "in a branch"])
+    if chance(0.2):
+        twists["buffer"] = draw.choice(["where", "cond", "switch", "ring", "table"])
+    if chance(0.15) and not re.search("clip_gradient|penalised", source):
+        twists["forward_mode"] = True
+    if options.mapped:
+        twists["axis"] = draw.choice([0, 1, -1])
+    if case.family == "unroll":
+        return dataclasses.replace(options, **twists)
+
+    # Under `vmap` JAX runs a rule that adds a term of its own once or for each member, by the order of transformations.
+    is_linear, kind = not re.search("clip_gradient|penalised", source), draw.random()
+    is_small = sum(value.size for value in case.live_lines()) * math.prod(case.batch) < 3000
+    twists["guarded"] = not options.mapped and chance(0.1)
+    if kind < 0.25 and is_linear and not options.key:
+        allowed = NESTINGS.keys() - ({"custom_vjp"} if twists.get("forward_mode") else set())
+        allowed -= {"while"} if options.gradients and not twists.get("forward_mode") else set()
+        nesting = tuple(draw.sample(sorted(allowed), draw.randint(1, 2)))
+        twists |= {"nesting": nesting, "accelerated_first": chance(0.6), "steps": 48 + options.steps, "ignored": None}
+    elif kind < 0.37 and is_linear:
+        twists["as_while"] = True
+    elif (
+        kind < 0.55 and is_small and options.gradients and case.real == "float32" and not _NAMES_A_WIDTH.search(source)
+    ):
+        twists |= {"long": True, "steps": draw.randint(1000, 20_000), "guarded": False}
+    return dataclasses.replace(options, **twists)
 
 
 def _case(family, seed, draw, real):

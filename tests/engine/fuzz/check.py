@@ -18,6 +18,7 @@ from tests.engine.fuzz import runs
 from tests.support import UNOPTIMISED
 
 TOLERANCE = {"float32": 5e-5, "float64": 1e-10}
+TIMES_WORSE = 5
 DRAWS, AGREEING_DRAWS, NUDGES = 12, 2, 8
 # A gradient that is zero on paper is rounding noise, so no leaf counts as smaller than this share of the largest.
 SMALLEST_SHARE = 0.01
@@ -75,6 +76,8 @@ def _compare(case, ours, oracle):
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected)):
             continue
         found = differences(ours(data), expected, tolerance)
+        if found and case.options.long:
+            found = _worse_than_lax_scan(case, data, ours(data), expected)
         agreeing += not found
         if agreeing == AGREEING_DRAWS:
             return "agreed", ""
@@ -84,6 +87,24 @@ def _compare(case, ours, oracle):
         if found:
             return "differed", "\n".join(f"draw {number}, {leaf}: {how}" for leaf, how in found.items())
     return "unsettled", "the oracle is not finite, or too sensitive, on nearly every draw"
+
+
+def _worse_than_lax_scan(case, data, actual, expected):
+    """Over thousands of steps `lax.scan` has rounding errors too. A leaf differs if ours is many times further off."""
+
+    def widened(leaf):
+        return np.asarray(leaf, np.promote_types(leaf.dtype, "float64")) if leaf.dtype.kind in "fc" else leaf
+
+    with jax.enable_x64():
+        twin, wide = dataclasses.replace(case, real="float64"), jax.tree.map(widened, data)
+        exact = _compiled(twin, runs.on_lax_scan, wide, QUICK)(wide)
+    names = [part + jax.tree_util.keystr(path) for part in exact for path, _ in jax.tree.leaves_with_path(exact[part])]
+    found = differences(actual, expected, TOLERANCE[case.real])
+    for name, *leaves in zip(names, *map(jax.tree.leaves, (exact, actual, expected)), strict=True):
+        ours, theirs = (np.abs(1.0 * leaf - leaves[0]).max(initial=0) for leaf in leaves[1:])
+        if ours <= TIMES_WORSE * theirs:
+            found.pop(name, None)
+    return found
 
 
 def _nudged(data):

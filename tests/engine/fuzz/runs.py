@@ -7,7 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import funcrnn as fr
+from funcrnn.values import partition
 from tests.engine.fuzz.cases import ARGUMENTS, LOGIT
+from tests.engine.fuzz.nesting import NESTINGS
+from tests.engine.fuzz.twists import twisted
 
 
 def draw_data(case, number):
@@ -108,50 +111,85 @@ def on_unroll(case, step, params, state, xs, timing):
     return state if used is None else _where(used, state, first), laid_out(ys)
 
 
-def _with_key(run, case, step, params, state, xs, timing):
-    def drawing(params, state, x):
-        key, own = jax.random.split(state[1])
-        state, ys = step(params, state[0], x)
-        return (state, key), [*ys, jax.random.uniform(own, (3,))]
+def on_while_loop(case, step, params, state, xs, timing):
+    options = case.options
 
-    (state, key), ys = run(case, drawing, params, (state, jax.random.key(0, impl=case.options.key)), xs, timing)
-    return [*state, jax.random.key_data(key)], ys
+    def body(carry):
+        count, state, ys = carry
+        t = options.steps - 1 - count if options.reverse else count
+        state, now = step(params, state, [x[t] for x in xs])
+        return count + 1, state, [stacked.at[t].set(y) for stacked, y in zip(ys, now, strict=True)]
+
+    like = jax.eval_shape(step, params, state, [x[0] for x in xs])[1]
+    first = 0, state, [jnp.zeros((options.steps, *y.shape), y.dtype) for y in like]
+    return fr.while_loop(lambda carry: carry[0] < options.steps, body, first, max_steps=10**6)[1:]
 
 
 def program(case, run):
-    """From the data to the values and the gradients, under the case's transformations."""
-    options = case.options
-    axes = {name: 0 if name in options.mapped else None for name in (*ARGUMENTS, "timing")}
+    """From the data to the values and the derivatives, under the case's transformations."""
+    options, is_oracle = case.options, run is on_lax_scan
+    if not is_oracle and (options.nesting or options.as_while):
+        run = on_lax_scan if options.nesting else on_while_loop
     step = case.step(scan=jax.lax.scan) if run is on_lax_scan else case.step()
-    run = functools.partial(_with_key, run) if options.key else run
-
-    def mapped(function):
-        return jax.vmap(function, (axes,), axis_size=2 + case.seed % 2) if options.mapped else function
+    run = twisted(case, run)
 
     def values(data):
-        return dict(zip(("state", "ys"), run(case, step, **data), strict=True))
+        return dict(zip(("state", "ys"), run(case, step, *map(data.get, (*ARGUMENTS, "timing"))), strict=True))
 
+    def accelerated(function, is_its_turn):
+        return fr.accelerate(function) if options.nesting and not is_oracle and is_its_turn else function
+
+    for name in () if is_oracle else options.nesting:
+        values = functools.partial(NESTINGS[name], values)
+    values = accelerated(values, options.accelerated_first)
+    differentiated = _with_tangents if options.forward_mode else _with_gradients
     if options.gradient_of_each:
-        return mapped(functools.partial(_with_gradients, options, values))
-    return functools.partial(_with_gradients, options, mapped(values))
+        whole = _mapped(case, functools.partial(differentiated, options, values))
+    else:
+        whole = functools.partial(differentiated, options, _mapped(case, values))
+    return accelerated(whole, not options.accelerated_first)
+
+
+def _mapped(case, function):
+    options = case.options
+
+    def axis_of(leaf):
+        return options.axis % leaf.ndim
+
+    def mapped(data):
+        moved = {name: jax.tree.map(lambda a: jnp.moveaxis(a, 0, axis_of(a)), data[name]) for name in options.mapped}
+        axes = dict.fromkeys(data) | jax.tree.map(axis_of, moved)
+        return jax.vmap(function, (axes,), -1 if options.axis else 0, axis_size=2 + case.seed % 2)(data | moved)
+
+    return mapped if options.mapped else function
+
+
+def _inexact(tree):
+    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind in "fc"]
+
+
+def _noise_like(leaf, rng):
+    real, imaginary = np.float32(rng.normal(size=(2, *leaf.shape)))
+    return np.asarray(real + 1j * imaginary if leaf.dtype.kind == "c" else real, leaf.dtype)
+
+
+def _with_tangents(options, function, data):
+    moving, rebuilt = partition({name: data[name] for name in options.gradients}, lambda leaf: leaf.dtype.kind in "fc")
+    rng = np.random.default_rng(0)
+    directions = [_noise_like(leaf, rng) for leaf in moving]
+    values, tangents = jax.jvp(lambda moving: function(data | rebuilt(moving)), (moving,), (directions,))
+    return {"values": values, "tangents": _inexact(tangents)}
 
 
 def _with_gradients(options, function, data):
     if not options.gradients:
         return {"values": function(data)}
 
-    def inexact(tree):
-        return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind in "fc"]
-
     def differentiated(chosen):
         values = function(data | chosen)
-        return inexact(values.get(options.loss_of, values)), values
-
-    def cotangent(leaf):
-        real, imaginary = rng.normal(size=(2, *leaf.shape))
-        return np.asarray(real + 1j * imaginary if leaf.dtype.kind == "c" else real, leaf.dtype)
+        return _inexact(values.get(options.loss_of, values)), values
 
     rng = np.random.default_rng(0)
     results, pull_back, values = jax.vjp(differentiated, {name: data[name] for name in options.gradients}, has_aux=True)
-    (gradients,) = pull_back([cotangent(leaf) for leaf in results])
+    (gradients,) = pull_back([_noise_like(leaf, rng) for leaf in results])
     return {"values": values, "gradients": jax.tree.map(lambda g: g if g.dtype.kind in "fc" else None, gradients)}
