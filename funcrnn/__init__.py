@@ -66,9 +66,9 @@ from funcrnn.optim.rmsprop import RMSPropState, rmsprop, rmsprop_init, rmsprop_s
 from funcrnn.sequence.accelerate import accelerate
 from funcrnn.sequence.beam_search import beam_search
 from funcrnn.sequence.bptt import Gradients, bptt
-from funcrnn.sequence.compile_step import compile_step
 from funcrnn.sequence.ctc import ctc_decode
 from funcrnn.sequence.explain import Explanation, explain
+from funcrnn.sequence.frames.compile_step import compile_step
 from funcrnn.sequence.generate import generate
 from funcrnn.sequence.scan import explain_scan, scan
 from funcrnn.sequence.unroll import unroll

@@ -39,6 +39,8 @@ def _model(path: str) -> tuple[Layer, Params]:
 def _to_c(layer: Layer, params: Params, options: argparse.Namespace) -> str:
     if options.lengths or options.no_state:
         raise ValueError("--lengths and --no-state are for ONNX. In C, pass the number of steps, and reset the state.")
+    if options.scan:
+        raise ValueError("--scan is for ONNX. Leave it out.")
     signature = signature_of(layer, params)
     if any(None in x.shape for x in jax.tree.leaves(signature.inputs)):
         raise ValueError("The parameters leave the input's shape open. Call `fr.interop.to_c` with an example.")
@@ -60,7 +62,8 @@ def _to_onnx(layer: Layer, params: Params, options: argparse.Namespace) -> str:
                 raise FileExistsError(
                     f"{out} is there already, and is no export of funcrnn's. Name another with --out."
                 )
-    graph = fr.interop.to_onnx(layer, params, out, lengths=options.lengths, state=not options.no_state).graph
+    choices = {"lengths": options.lengths, "state": not options.no_state, "scan": options.scan}
+    graph = fr.interop.to_onnx(layer, params, out, **choices).graph
     lines = [f"wrote {out}"]
     for role, values in {"input": graph.input, "output": graph.output}.items():
         for value in values:

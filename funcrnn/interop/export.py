@@ -39,13 +39,16 @@ def to_c(
     The header declares `NAME_state`, `NAME_reset`, `NAME_step` and `NAME_run`, and states the shapes, memory and
     operations of a step. Dropout is off. With `last()` in a stack, each output is that for the sequence so far.
 
+    A model with a stride, a pool or "valid" padding does not give an output for every step. Then `NAME_step` returns
+    whether it wrote one, and `NAME_run` how many it wrote.
+
     Args:
-        layer: Any layer that has a step, or a function `(params, x, state) -> (y, state)`.
+        layer: Any model that needs no later inputs, or a function `(params, x, state) -> (y, state)`.
         xs: An example of the input, as for `unroll`. It gives the shapes and the types.
         folder: Is made if it does not exist.
         state: What `NAME_reset` sets, as for `unroll`; of a batch, the first row. A bare function needs it.
         name: Starts the names of the files and functions, so that several models link into one program.
-        record_example: Writes up to 32 steps of the example's first row into the source, for the self-test. Without
+        record_example: Writes the start of the example's first row into the source, for the self-test. Without
             it, the self-test runs on random inputs, and the files hold none of your data.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp

@@ -31,6 +31,9 @@ def test_a_saved_model(export):
     )
     assert export("ours.safetensors", "--lengths", "--no-state")[0] == 0
     assert_onnx_agrees(onnx.load("ours.onnx"), layer, params, XS, lengths=np.int32([5, 1]))
+    fr.save_model("stock", fr.gru(2), random_params(fr.gru(2), XS))
+    assert export("stock", "--scan")[0] == 0
+    assert "Scan" in [node.op_type for node in onnx.load("stock.onnx").graph.node]
 
 
 def test_a_language_model_from_the_train_command(export):

@@ -101,3 +101,50 @@ def test_so_it_does_for_an_operation_with_no_form_in_c():
     with pytest.warns(UserWarning, match="`eigh` has no form in C"):
         step = fr.compile_step(layer, {}, XS[0, 0])
     assert_close(step(XS[0, 0], None)[0][-1], XS[0, 0] @ XS[0, 0])
+
+
+WINDOWS = {
+    "strides": fr.stack(fr.conv1d(4, 3, stride=2, padding="valid"), fr.gru(3), fr.pool(2, kind="max"), fr.lstm(2)),
+    "gaps between windows": fr.stack(fr.gru(3), fr.conv1d(3, 2, stride=3), fr.residual(fr.conv1d(3, 2)), jnp.tanh),
+    "two branches": fr.graph(
+        {"a": fr.conv1d(2, 2, dilation=2, padding="valid"), "b": fr.pool(3, stride=1), "rnn": fr.affine(2)},
+        ["x -> a", "x -> b", "a, b -> rnn"],
+        outputs="rnn",
+    ),
+}
+
+
+def outputs_of(step, xs):
+    """The numbers of the frames that gave an output, and those outputs."""
+    state, found = None, {}
+    for t in range(xs.shape[1]):
+        y, state = step(xs[:, t], state)
+        found |= {} if y is None else {t: y}
+    return list(found), np.stack(list(found.values()), 1)
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_frame_that_completes_no_window_gives_none(name):
+    layer, xs = WINDOWS[name], np.asarray(normal(0, 2, 14, 3))
+    params = random_params(layer, xs)
+    times, ys = outputs_of(fr.compile_step(layer, params, xs[:, 0]), xs)
+    assert_close(ys, fr.unroll(layer, params, xs, **ORACLE)[0])
+    assert times == [t for t in range(14) if fr.output_lengths(layer, t + 1) > fr.output_lengths(layer, t)]
+
+
+def test_it_carries_on_from_unroll_and_ends_on_the_last_step():
+    layer, xs = fr.stack(WINDOWS["strides"], fr.last(), fr.affine(2)), np.asarray(normal(0, 2, 14, 3))
+    params = random_params(layer, xs)
+    _, state = fr.unroll(layer, params, xs[:, :6], **ORACLE)
+    _, ys = outputs_of(fr.compile_step(layer, params, xs[:, 0], state), xs[:, 6:])
+    assert_close(ys[:, -1], fr.unroll(layer, params, xs, **ORACLE)[0])
+
+    _, uneven = fr.unroll(layer, params, xs[:, :6], lengths=np.array([6, 5]), **ORACLE)
+    with pytest.raises(ValueError, match="different places in their windows"):
+        outputs_of(fr.compile_step(layer, params, xs[:, 0], uneven), xs)
+
+
+def test_branches_must_give_their_outputs_together():
+    layer = fr.graph({"a": fr.pool(2), "b": fr.conv1d(5, 2, stride=2)}, ["x -> a", "x -> b"], outputs=["a", "b"])
+    with pytest.raises(TypeError, match="every 2 frames from number 1 and every 2 frames from number 2"):
+        fr.compile_step(layer, random_params(layer, XS), XS[:, 0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from funcrnn.quantized import MARK
 
 
 def lower_stream(
-    graph: StepGraph, weights: Sequence[Any], states: int, names: Sequence[str], output_names: Sequence[str]
+    graph: StepGraph, weights: Sequence[Any], states: int, names: Sequence[str], output_names: Sequence[str], skips_outputs: bool
 ) -> StreamProgram:
     """The opened graph maps (weights, state, x), which have `names`, to (state, y). Raises `Unfit`."""
     fixed, carry, xs = split(graph.inputs, len(weights), states)
@@ -60,10 +61,16 @@ def lower_stream(
         x = [list(map(b.copy, value)) for value in now(inputs, xs)]  # so that an output may overwrite it
         step = StepGraph((*known, *carry, *xs), tuple(nodes), graph.outputs)
         new, ys = split(b.run(step, [*constants, *state, *x], owned=flat(state)), states)
-        b.write_all(ys, now(outputs, graph.outputs[states:]))
+        targets = now(outputs, graph.outputs[states:])
+        if skips_outputs:
+            b.write_all(ys[-1:], targets[-1:])
+            with b.block(functools.partial(ir.Branch, b.flag(ys[-1][0].at([ir.Index(0)])))):
+                b.write_all(ys[:-1], targets[:-1])
+        else:
+            b.write_all(ys, targets)
         b.assign(flat(state), flat(new))
     b.write_all(state, held)
-    return StreamProgram(tuple(kept), tuple(inputs), tuple(outputs), b.constants, tuple(b.body))
+    return StreamProgram(tuple(kept), tuple(inputs), tuple(outputs), b.constants, tuple(b.body), skips_outputs)
 
 
 def in_memory(array: Any) -> np.ndarray:

@@ -17,6 +17,8 @@ class StreamProgram:
 
     Inputs and outputs have time first. An array of complex numbers, or of keys, has a last dimension of 2.
     A buffer's name is the user's own text.
+
+    With `skips_outputs`, the last output is a flag, and the others are written only at the steps where it is true.
     """
 
     states: tuple[ir.Buffer, ...]
@@ -24,6 +26,7 @@ class StreamProgram:
     outputs: tuple[ir.Buffer, ...]
     constants: Mapping[ir.Buffer, np.ndarray]
     body: tuple[ir.Instruction, ...]
+    skips_outputs: bool = False
 
     def __post_init__(self) -> None:
         if calls := ir.calls_of(self.body):

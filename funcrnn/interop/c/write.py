@@ -9,11 +9,10 @@ from typing import Any
 
 from funcrnn.atomic import check_writable, write_atomically
 from funcrnn.cell import Layer, Params, PyTree, State
-from funcrnn.interop.c.so_far import without_last
 from funcrnn.interop.errors import Refusal, printable
 from funcrnn.interop.network.sample_rate import sample_rate_of
-from funcrnn.sequence.arguments import as_layer
-from funcrnn.sequence.stream import c_files, cell_of
+from funcrnn.sequence.frames.c_files import c_files
+from funcrnn.sequence.frames.stepping import frame_step
 
 # On the compiler's search path, a header of ours would hide the standard one.
 _HEADERS = ("math", "stddef", "stdint", "stdio", "stdlib", "string", "float", "limits", "time", "features", "signal")
@@ -35,10 +34,10 @@ def write_c(
             f"digits or underscores, and no standard header's; got {printable(repr(name))}"
         )
     try:
-        cell = cell_of(without_last(as_layer(layer)), "to_c")
+        model = frame_step(layer, "to_c")
     except TypeError as error:
         raise _NoStep(*error.args) from None
-    texts = c_files(cell, params, xs, state, name, record_example=record_example, sample_rate=sample_rate_of(cell))
+    texts = c_files(model, params, xs, state, name, record_example=record_example, sample_rate=sample_rate_of(model.layer))
     folder.mkdir(parents=True, exist_ok=True)
     paths = folder / f"{name}.h", folder / f"{name}.c"
     for path in paths:

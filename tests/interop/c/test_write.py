@@ -11,7 +11,7 @@ from tests.cells.catalog import FAMILY
 from tests.cells.mixers.catalog import MIXERS
 from tests.interop.c import build
 from tests.interop.c.build import CPP, NATIVE, PLAIN, Built, check
-from tests.support import assert_close, normal, random_params
+from tests.support import ORACLE, assert_close, normal, random_params
 
 QUICK = [(*PLAIN, "-O0"), (*NATIVE, "-O0")]
 
@@ -292,6 +292,57 @@ def test_the_example_is_in_the_source_only_on_request(tmp_path):
 def test_a_convolution_one_step_wide(padding, tmp_path):
     layer, xs = fr.stack(fr.conv1d(4, 1, padding=padding, dilation=3), fr.elman(2)), normal(0, 1, 6, 3)
     check(tmp_path, layer, random_params(layer, xs), xs, builds=QUICK[:1])
+
+
+def keyword_spotter():
+    keras = pytest.importorskip("keras")
+    layers = [
+        keras.layers.Conv1D(32, 5, strides=2, activation="relu"),
+        keras.layers.BatchNormalization(),
+        keras.layers.MaxPooling1D(2),
+        keras.layers.GRU(32),
+        keras.layers.Dense(4, activation="softmax"),
+    ]
+    model, random = keras.Sequential([keras.Input((None, 6)), *layers]), np.random.default_rng(0)
+    model.set_weights([random.uniform(-0.4, 0.4, w.shape) + ("variance" in w.name) for w in model.weights])
+    return model
+
+
+def test_a_step_of_a_keyword_spotter_says_whether_it_gave_an_output(tmp_path):
+    original, xs = keyword_spotter(), np.asarray(normal(0, 21, 6))
+    layer, params = fr.interop.load_model(original)
+    header, _ = fr.interop.to_c(layer, params, xs[:1], tmp_path)
+    assert "one for every 4 steps, from step number 7 on" in header.read_text()
+    times = [6, 10, 14, 18]
+    expected = np.asarray(fr.unroll(layer, params, np.tile(xs, (4, 1, 1)), lengths=np.add(times, 1), **ORACLE)[0])
+    assert_close(expected[-1], np.asarray(original(xs[None])[0]))
+
+    for flags in (QUICK[0], (*NATIVE, *CPP, "-O2")):
+        built = Built(tmp_path, *flags)
+        assert built.library.model_self_test() == 0
+        ys = np.full((5, 4), -1, np.float32)
+        assert built.library.model_run(built.new_state(), xs.ctypes, ys.ctypes, ctypes.c_size_t(21)) == 4
+        assert_close(ys[:4], expected)
+        assert (ys[4] == -1).all()
+        state = built.new_state()
+        assert [t for t, x in enumerate(xs) if built.library.model_step(state, x.ctypes, ys.ctypes)] == times
+        assert_close(ys[0], expected[-1])
+
+    fr.interop.to_c(layer, small := fr.quantize(params), xs, tmp_path)
+    stated = int(re.search(r"Constants +([\d,]+)", header.read_text())[1].replace(",", ""))
+    assert stated <= sum(leaf.nbytes for leaf in jax.tree.leaves(small))
+    assert Built(tmp_path, *QUICK[1]).library.model_self_test() == 0
+
+
+def test_the_self_test_reaches_the_outputs_of_a_long_window(tmp_path):
+    layer, xs = fr.stack(fr.conv1d(2, 100, stride=50, padding="valid"), fr.elman(2)), normal(0, 5, 1)
+    params = jax.tree.map(lambda leaf: leaf / 4, random_params(layer, xs))
+    _, source = fr.interop.to_c(layer, params, xs, tmp_path)
+    assert Built(tmp_path, *QUICK[0]).library.model_self_test() == 0
+    source.write_text(re.sub(r"(param_elman_0_u\[.*\{[\s{]*)", r"\g<1>0.1f + ", source.read_text(), count=1))
+    assert Built(tmp_path, *QUICK[0]).library.model_self_test() > 0
+    with pytest.raises(ValueError, match="ends before the model's first output"):
+        fr.interop.to_c(layer, params, xs, tmp_path, record_example=True)
 
 
 def test_other_mistakes(tmp_path):

@@ -10,7 +10,7 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
 from funcrnn.engine.targets.c.source import Machine
 from funcrnn.engine.targets.export.constants import Packed, packed
-from funcrnn.engine.targets.export.interface import Interface, scratch_is_in_state
+from funcrnn.engine.targets.export.interface import Interface, Timing, scratch_is_in_state
 from funcrnn.engine.targets.export.kernel import PLAIN, Kernel, c_type, kernel, scratch_name
 from funcrnn.engine.targets.export.literals import initializer, literal
 from funcrnn.engine.targets.export.names import Identifiers
@@ -80,25 +80,33 @@ _RUN = """\
   /* A decaying state is many times slower unless subnormal numbers are flushed to zero. */
   const unsigned mode = __builtin_ia32_stmxcsr(), flushing = mode | 0x8040;
   if (mode != flushing) __builtin_ia32_ldmxcsr(flushing);
-  loop({arguments});
-  if (mode != flushing) __builtin_ia32_ldmxcsr(mode);
-#else
-  loop({arguments});
 #endif
+{steps}
+#if {width} && defined(__SSE2__)
+  if (mode != flushing) __builtin_ia32_ldmxcsr(mode);
+#endif{result}
 }}"""
+
+_STEPS_THAT_SKIP = """\
+  size_t count = 0;
+  for (size_t t = 0; t < steps; ++t) {{
+    uint8_t ready;
+    loop({arguments});
+    count += ready;
+  }}"""
 
 
 def files(
-    stream: StreamProgram, name: str, sample_rate: float | None, first: Sequence[np.ndarray], recording: Recording
+    stream: StreamProgram, name: str, timing: Timing, first: Sequence[np.ndarray], recording: Recording
 ) -> tuple[str, str]:
     """The header and the source. `first` is the first state, from which the recording starts."""
     ready = packed(stream)
-    interface = Interface(ready.stream, name, sample_rate)
+    interface = Interface(ready.stream, name, timing)
     identifiers = Identifiers(*(f"{name}_{end}" for end in ("state", "reset", "step", "run", "self_test")))
     names = {
         **{buffer: identifiers.new(buffer.name) for buffer in ready.stream.constants},
         **{state: f"state->{field}" for state, field in interface.fields.items()},
-        **interface.over_time,
+        **interface.in_loop,
     }
     plain = kernel(ready, PLAIN, names)
     kernels = {machine.vector_bytes: kernel(ready, machine, names) for machine in _MACHINES}
@@ -107,18 +115,33 @@ def files(
     loops: dict[str, list[str]] = {}
     for size, own in {0: plain, **kernels}.items():
         loops.setdefault(_loop(interface, own, in_state), []).append(f"{width} == {size}")
-    arguments = ", ".join(["state", *interface.over_time.values(), "(ptrdiff_t)steps"])
     parts = [
         _CHOICE.format(name=name, width=width, lanes=lanes),
         *(_constant(ready, buffer, names[buffer]) for buffer in ready.stream.constants),
         "#if" + "#elif".join(f" {' || '.join(tests)}\n\n{text}\n\n" for text, tests in loops.items()) + "#endif",
         _reset(interface, dict(zip(stream.states, first, strict=True))),
-        _RUN.format(run=interface.signature(f"void {name}_run", True), width=width, arguments=arguments),
-        interface.signature(f"void {name}_step", False)
-        + f" {{\n  {name}_run({', '.join(['state', *interface.now.values(), '1'])});\n}}",
+        _run(interface, width),
+        _step(interface),
         self_test(interface, recording),
     ]
     return interface.header(plain, kernels), "\n\n".join(parts) + "\n"
+
+
+def _run(interface: Interface, width: str) -> str:
+    if not interface.stream.skips_outputs:
+        arguments = ", ".join(["state", *interface.over_time.values(), "(ptrdiff_t)steps"])
+        return _RUN.format(run=interface.run, width=width, steps=f"  loop({arguments});", result="")
+    places = (
+        f"{own} + {'count' if buffer in interface.outputs else 't'} * {interface.size(buffer)}"
+        for buffer, own in interface.over_time.items()
+    )
+    steps = _STEPS_THAT_SKIP.format(arguments=", ".join(["state", *places, "&ready", "1"]))
+    return _RUN.format(run=interface.run, width=width, steps=steps, result="\n  return count;")
+
+
+def _step(interface: Interface) -> str:
+    call = f"{interface.name}_run({', '.join(['state', *interface.now.values(), '1'])})"
+    return f"{interface.step} {{\n  {'return (int)' * interface.stream.skips_outputs}{call};\n}}"
 
 
 def _constant(ready: Packed, buffer: ir.Buffer, name: str) -> str:
@@ -139,7 +162,7 @@ def _loop(interface: Interface, own: Kernel, in_state: bool) -> str:
     ]
     start = "static void loop" if own.lanes == 1 else "static __attribute__((noinline)) void loop"
     unused = ["  (void)state;"] * (not interface.fields)
-    lines = [interface.signature(start, True, "ptrdiff_t") + " {", *unused, *scratch, *own.lines, "}"]
+    lines = [interface.loop(start) + " {", *unused, *scratch, *own.lines, "}"]
     return "\n\n".join([*own.definitions, "\n".join(lines)])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
@@ -32,7 +33,7 @@ extern "C" {{
 #endif
 
 /* The elements of each argument at one step. */
-{sizes}{rate}
+{sizes}{timing}
 
 /* Plain data: copy it to fork a stream. */
 typedef struct {{
@@ -42,10 +43,10 @@ typedef struct {{
 /* Sets the first state. Call it before the first step. */
 void {name}_reset({name}_state *state);
 
-/* One step. An output may be the very array of an input of its size and type. */
+/* One step. An output may be the very array of an input of its size and type.{step_result} */
 {step};
 
-/* Many steps, one after another in memory. Faster than a call for each. */
+/* Many steps, one after another in memory. Faster than a call for each.{run_result} */
 {run};
 
 /* Defined if {name}.c is compiled with -D{macro}_SELF_TEST. Runs recorded inputs, and returns the number of
@@ -60,27 +61,58 @@ int {name}_self_test(void);
 """
 
 
+_STEP_RESULT = "\n * Returns 1 if the step gave an output. Otherwise it returns 0, and leaves the outputs as they are."
+_RUN_RESULT = """
+ * Returns the number of outputs, which are one after another too. Leave room for steps / {macro}_STRIDE, rounded up."""
+
+
+class Timing(NamedTuple):
+    """Attributes:
+    sample_rate: the steps a second that the model was made for, if that is known.
+    stride: the steps from one output to the next.
+    delay: the steps after a reset that give no output, if that is known.
+    """
+
+    sample_rate: float | None
+    stride: int
+    delay: int | None
+
+
 class Interface:
     """Attributes:
     fields: the name of each state in the struct.
-    now, over_time: the name of each input and output, in the function for one step and in that for many.
+    outputs: those that the caller gets. The flag of a stream that skips outputs is not among them.
+    now, over_time, in_loop: each input's and output's name, in the functions for one step and many, and in the loop.
     """
 
-    def __init__(self, stream: StreamProgram, name: str, sample_rate: float | None) -> None:
-        self._sample_rate = sample_rate
+    def __init__(self, stream: StreamProgram, name: str, timing: Timing) -> None:
+        self._timing = timing
+        self.outputs = stream.outputs[:-1] if stream.skips_outputs else stream.outputs
         self.stream, self.name, self.macro = stream, name, name.upper()
         in_struct, arguments = Identifiers(), Identifiers()
         self.fields = {
             state: in_struct.new(state.name.replace("scratch", "own scratch").removeprefix("state") or "value")
             for state in stream.states
         }
-        self.now = {buffer: arguments.new(buffer.name) for buffer in (*stream.inputs, *stream.outputs)}
+        self.now = {buffer: arguments.new(buffer.name) for buffer in (*stream.inputs, *self.outputs)}
         self.over_time = {buffer: f"{own[0]}s{own[1:]}" for buffer, own in self.now.items()}
+        self.in_loop = self.over_time | dict.fromkeys(stream.outputs[len(self.outputs) :], "ready")
 
-    def signature(self, start: str, over_time: bool, count: str = "size_t") -> str:
-        names = self.over_time if over_time else self.now
+    @property
+    def step(self) -> str:
+        return self._signature(f"{'int' if self.stream.skips_outputs else 'void'} {self.name}_step", self.now)
+
+    @property
+    def run(self) -> str:
+        start = f"{'size_t' if self.stream.skips_outputs else 'void'} {self.name}_run"
+        return self._signature(start, self.over_time, "size_t steps")
+
+    def loop(self, start: str) -> str:
+        return self._signature(start, self.in_loop, "ptrdiff_t steps")
+
+    def _signature(self, start: str, names: Mapping[ir.Buffer, str], *more: str) -> str:
         pointers = (f"{'const ' * (b in self.stream.inputs)}{c_type(b.dtype)} *{names[b]}" for b in names)
-        parameters = [f"{self.name}_state *state", *pointers, *[f"{count} steps"] * over_time]
+        parameters = [f"{self.name}_state *state", *pointers, *more]
         line = f"{start}({', '.join(parameters)})"
         return line if len(line) <= 116 else f"{start}(\n    " + ",\n    ".join(parameters) + ")"
 
@@ -115,10 +147,8 @@ class Interface:
             ("Stack", stack),
             ("One step", ", ".join(f"{work[kind]:,} {kind}" for kind in kinds if work[kind]) or "no arithmetic"),
         ]
-        rate = ""
-        if self._sample_rate:
-            facts.insert(0, ("Sample rate", f"{self._sample_rate} Hz; at any other, the model sounds different"))
-            rate = f"\n\n/* Steps a second. */\n#define {self.macro}_SAMPLE_RATE {self._sample_rate}"
+        timing_facts, timing_macros = self._about_timing()
+        facts = [*timing_facts, *facts]
         width = max(len(label) for label, _ in facts) + 2
         return _HEADER.format(
             name=self.name,
@@ -129,11 +159,26 @@ class Interface:
                 for label, text in facts
             ),
             sizes="\n".join(f"#define {self.size(buffer)} {buffer.size}" for buffer in self.now),
-            rate=rate,
+            timing="".join(f"\n\n{macro}" for macro in timing_macros),
             fields="\n".join(fields) or "  char unused; /* the model has no state */",
-            step=self.signature(f"void {self.name}_step", False),
-            run=self.signature(f"void {self.name}_run", True),
+            step=self.step,
+            run=self.run,
+            step_result=_STEP_RESULT * stream.skips_outputs,
+            run_result=_RUN_RESULT.format(macro=self.macro) * stream.skips_outputs,
         )
+
+    def _about_timing(self) -> tuple[list[tuple[str, str]], list[str]]:
+        """Lines for the comment at the top, and macros."""
+        (rate, stride, delay), facts, macros = self._timing, [], []
+        if rate:
+            facts.append(("Sample rate", f"{rate} Hz; at any other, the model sounds different"))
+            macros.append(f"/* Steps a second. */\n#define {self.macro}_SAMPLE_RATE {rate}")
+        if self.stream.skips_outputs:
+            start = "" if delay is None else f", from step number {delay + 1:,} on"
+            pace = "each step" if stride == 1 else f"every {stride:,} steps"
+            facts.append(("Outputs", f"one for {pace}{start}; the work below is that of a step which gives one"))
+            macros.append(f"/* The steps from one output to the next. */\n#define {self.macro}_STRIDE {stride}")
+        return facts, macros
 
 
 def scratch_is_in_state(kernels: list[Kernel]) -> bool:

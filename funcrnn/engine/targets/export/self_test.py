@@ -26,7 +26,7 @@ static int differs({real} a, {real} b, {real} tolerance) {{
 
 
 class Recording(NamedTuple):
-    """Time is first. The tolerance is a share of each output's largest size."""
+    """Time is first, and `ys` has only the steps that give an output. The tolerance is a share of each output's largest size."""
 
     xs: Sequence[np.ndarray]
     ys: Sequence[np.ndarray]
@@ -35,7 +35,7 @@ class Recording(NamedTuple):
 
 def self_test(interface: Interface, recording: Recording) -> str:
     stream, name, (xs, ys, share) = interface.stream, interface.name, recording
-    recorded = dict(zip((*stream.inputs, *stream.outputs), (*xs, *ys), strict=True))
+    recorded = dict(zip((*stream.inputs, *interface.outputs), (*xs, *ys), strict=True))
     arrays, arguments, checks = [], ["&state"], []
     for buffer, values in recorded.items():
         own, size, kind = interface.now[buffer], interface.size(buffer), c_type(buffer.dtype)
@@ -48,7 +48,7 @@ def self_test(interface: Interface, recording: Recording) -> str:
             continue
         arrays.append(f"  {kind} new_{own}[{size}];")
         arguments.append(f"new_{own}")
-        pair = f"new_{own}[i]", f"recorded_{own}[t * {size} + i]"
+        pair = f"new_{own}[i]", f"recorded_{own}[count * {size} + i]"
         if buffer.dtype.kind == "f":
             tolerance = buffer.dtype.type(share * np.abs(values[np.isfinite(values)]).max(initial=1e-30))
             test = f"differs({', '.join(pair)}, {literal(tolerance)})"
@@ -65,13 +65,21 @@ def self_test(interface: Interface, recording: Recording) -> str:
         *arrays,
         f"  {name}_state state;",
         "  int wrong = 0;",
+        "  size_t count = 0;",
         f"  {name}_reset(&state);",
-        f"  for (size_t t = 0; t < {len(ys[0])}; ++t) {{",
-        f"    {name}_step({', '.join(arguments)});",
+        f"  for (size_t t = 0; t < {len(xs[0]) if xs else len(ys[0])}; ++t) {{",
+        *_one_step(f"{name}_step({', '.join(arguments)})", len(ys[0]), stream.skips_outputs),
         *checks,
+        "    ++count;",
         "  }",
-        "  return wrong;",
+        f"  return wrong + (count != {len(ys[0])});",
         "}",
         "#endif",
     ]
     return "\n".join(lines)
+
+
+def _one_step(call: str, outputs: int, skips_outputs: bool) -> list[str]:
+    if not skips_outputs:
+        return [f"    {call};"]
+    return [f"    if (!{call}) continue;", f"    if (count == {outputs}) return wrong + 1;"]

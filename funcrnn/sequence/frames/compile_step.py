@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
+from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import describe
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.stream import FinalStep
 from funcrnn.sequence.arguments import has_batch_axis
+from funcrnn.sequence.frames.stepping import FrameStep, final_params, frame_step
 from funcrnn.sequence.mistakes import naming_the_cause
-from funcrnn.sequence.states import as_named, first_state
-from funcrnn.sequence.stream import cell_of, final_params
+from funcrnn.sequence.states import as_named
 from funcrnn.values import is_key, partition
 
 _REMEMBERED_BYTES = 1 << 18
@@ -32,11 +32,15 @@ def compile_step(
     changes no argument, and several threads may call it at once. Where there is no C compiler, or the step has an
     operation with no form in C, there is a warning, and the function runs the step under `jit`.
 
+    A model with a stride, a pool or "valid" padding does not give an output for every frame: `y` is None for a frame
+    that completes no window. With `last()` in a model, each output is that for the sequence so far.
+
     Args:
-        layer: any layer that has a step, or a function `(params, x, state) -> (y, state)`.
+        layer: any model that needs no later inputs, or a function `(params, x, state) -> (y, state)`.
         x: an example of one frame, (B, ...), which fixes the shapes and types. One without a batch axis, such as (D,)
             or a single token, gives outputs and states without one.
-        state: the first state. None is the layer's initial state; a bare function has none.
+        state: the first state. None is the layer's initial state; a bare function has none. To carry on from
+            `unroll` with a model that has windows, pass its state here, and None to the first call.
 
     >>> import funcrnn as fr, jax, numpy as np
     >>> model, x = fr.stack(fr.gru(8), fr.affine(2)), np.ones(3, np.float32)
@@ -46,7 +50,7 @@ def compile_step(
     >>> y.shape, state["gru_0"].shape
     ((2,), (8,))
     """
-    cell = cell_of(layer, "compile_step")
+    model = frame_step(layer, "compile_step")
     params = final_params("compile_step", params, x, state)
     if isinstance(x, list) and not all(hasattr(item, "shape") for item in x):
         raise TypeError(f"x must hold arrays; received {describe(x)}. Convert a list with np.asarray.")
@@ -58,16 +62,16 @@ def compile_step(
         if len(rows) > 1:
             raise ValueError(f"Every leaf of x must start with the same batch axis; received {describe(x)}.")
         x, state = (x, state) if batched else jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (x, state))
-        state = first_state(cell, params, x, state, rows.pop()[0], None)
+        state = model.first_state(params, x, state, rows.pop()[0])
 
     def plain(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: _plain(leaf) if batched else _plain(leaf)[0], tree)
 
     def step(params: Params, *given: PyTree) -> tuple[PyTree, State]:
         frame, before = jax.tree.map(lambda leaf, like: _like(leaf if batched else leaf[None], like), given, (x, state))
-        return plain(call_step(cell, params, frame, before, None))
+        return plain(model.step(params, frame, before))
 
-    return _FrameFunction(cell, step, params, plain(x), plain(state))
+    return _FrameFunction(model, step, params, plain(x), plain(state))
 
 
 def _plain(leaf: Any) -> Any:
@@ -82,9 +86,20 @@ def _like(leaf: Any, like: Any) -> Any:
     return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if is_key(like) else leaf.astype(like.dtype)
 
 
+def _if_ready(y: PyTree, ready: np.ndarray) -> PyTree:
+    count = np.count_nonzero(ready)
+    if 0 < count < ready.size:
+        raise ValueError(
+            "The rows of this state stand at different places in their windows, so only some have an output. "
+            "Start all rows together, or give each a call of its own."
+        )
+    return y if count else None
+
+
 class _FrameFunction:
-    def __init__(self, cell: Cell, step: Callable[..., Any], params: Params, x: PyTree, state: State) -> None:
-        self._cell, self._first = cell, jax.tree.map(np.array, state)
+    def __init__(self, model: FrameStep, step: Callable[..., Any], params: Params, x: PyTree, state: State) -> None:
+        self._layer, self._skips_outputs = model.layer, model.skips_outputs
+        self._first = jax.tree.map(np.array, state)
         self._example = self._first, jax.tree.map(np.array, x)
         leaves, self._arguments = jax.tree.flatten(self._example)
         self._types = [(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -112,7 +127,7 @@ class _FrameFunction:
         if self._has_ids:
             self._check_ids(given)
         state, y = self._results.unflatten(self._run(given))
-        return y, state
+        return _if_ready(*y) if self._skips_outputs else y, state
 
     def _leaves_of(self, x: PyTree, state: State) -> list[Any]:
         try:
@@ -144,7 +159,7 @@ class _FrameFunction:
     def _check_ids(self, given: Sequence[bytes]) -> None:
         """The check takes longer than a small step, so what has passed is remembered."""
         if (frame := b"".join(given[self._x_start :])) not in self._valid_ids:
-            self._cell.check_values(self._arrays(given)[1], None)
+            self._layer.check_values(self._arrays(given)[1], None)
             if len(self._valid_ids) * len(frame) < _REMEMBERED_BYTES:
                 self._valid_ids.add(frame)
 
