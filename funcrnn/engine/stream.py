@@ -26,7 +26,15 @@ class FinalStep:
     With `skips_outputs`, the step has one row, and gives `((y, ready), state)`: y counts only where `ready` is true.
     """
 
-    def __init__(self, step: Callable[[Any, Any, Any], tuple[Any, Any]], params: Any, x: Any, state: Any, *, skips_outputs: bool = False) -> None:
+    def __init__(
+        self,
+        step: Callable[[Any, Any, Any], tuple[Any, Any]],
+        params: Any,
+        x: Any,
+        state: Any,
+        *,
+        skips_outputs: bool = False,
+    ) -> None:
         leaves, structure = jax.tree.flatten((params, state, x))
         names = [*_names("param", params), *_names("state", state), *_names("x", x)]
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray | np.generic)}

@@ -26,7 +26,12 @@ from funcrnn.quantized import MARK
 
 
 def lower_stream(
-    graph: StepGraph, weights: Sequence[Any], states: int, names: Sequence[str], output_names: Sequence[str], skips_outputs: bool
+    graph: StepGraph,
+    weights: Sequence[Any],
+    states: int,
+    names: Sequence[str],
+    output_names: Sequence[str],
+    skips_outputs: bool,
 ) -> StreamProgram:
     """The opened graph maps (weights, state, x), which have `names`, to (state, y). Raises `Unfit`."""
     fixed, carry, xs = split(graph.inputs, len(weights), states)

@@ -37,7 +37,9 @@ def write_c(
         model = frame_step(layer, "to_c")
     except TypeError as error:
         raise _NoStep(*error.args) from None
-    texts = c_files(model, params, xs, state, name, record_example=record_example, sample_rate=sample_rate_of(model.layer))
+    texts = c_files(
+        model, params, xs, state, name, record_example=record_example, sample_rate=sample_rate_of(model.layer)
+    )
     folder.mkdir(parents=True, exist_ok=True)
     paths = folder / f"{name}.h", folder / f"{name}.c"
     for path in paths:

@@ -19,9 +19,13 @@ _OUR_NAMES = {
 _CELL_ROLES = "kernel", "recurrent_kernel", "bias"
 
 
+def is_frozen(version: KerasVersion, entry: DeclaredLayer) -> bool:
+    return version.is_frozen([not entry.frozen, _trainable(entry.layer)])
+
+
 def in_layer(version: KerasVersion, entry: DeclaredLayer, roles: list[str], arrays: list[LazyArray]) -> tuple[str, ...]:
     """For a layer that is not recurrent."""
-    return _names(roles, arrays, version.is_frozen([not entry.frozen, _trainable(entry.layer)]))
+    return _names(roles, arrays, is_frozen(version, entry))
 
 
 def in_cells(version: KerasVersion, layer: LayerConfig, cells: Sequence[StoredCell]) -> list[tuple[str, ...]]:

@@ -38,7 +38,7 @@ def read(source: ModelFile) -> ModelContents:
         return {top.names[0]: top for top in keras_model.members(keras_model.DeclaredLayer((), "", config()))}
 
     def weights_of(entry: keras_model.DeclaredLayer) -> list[LazyArray]:
-        return by_position(tops()[entry.names[0]], layers.get(entry.names[0], {}), entry)
+        return by_position(KerasVersion.of(version), tops()[entry.names[0]], layers.get(entry.names[0], {}), entry)
 
     everything = layers | {"": _weights(tree, f"{root}/top_level_model_weights".lstrip("/"))}
     weights = [(layer, name.removesuffix(":0"), own[name]) for layer, own in everything.items() for name in own]

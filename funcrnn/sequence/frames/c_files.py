@@ -18,7 +18,14 @@ from funcrnn.sequence.mistakes import naming_the_cause
 
 
 def c_files(
-    model: FrameStep, params: Params, xs: PyTree, state: State, name: str, *, record_example: bool, sample_rate: float | None
+    model: FrameStep,
+    params: Params,
+    xs: PyTree,
+    state: State,
+    name: str,
+    *,
+    record_example: bool,
+    sample_rate: float | None,
 ) -> tuple[str, str]:
     """The header and the source for one stream, which starts as the first row of `xs` and of `state` does."""
     params = final_params("to_c", params, xs, state)

@@ -78,6 +78,14 @@ def test_a_frozen_model_inside_an_h5_file(tmp_path):
     assert trained(*fr.interop.load_model(tmp_path / "model.h5")) == {"head/w", "head/b"}
 
 
+def test_an_h5_file_lists_first_what_was_set_free_inside_a_frozen_model(tmp_path):
+    middle = keras.Sequential([keras.Input((4, 3)), layers.Dense(3), layers.Dense(3)])
+    middle.trainable, middle.layers[1].trainable = False, True
+    model = randomized(keras.Sequential([keras.Input((4, 3)), keras.Sequential([keras.Input((4, 3)), middle])]))
+    model.save(tmp_path / "model.h5")
+    assert_same(fr.interop.load_model(tmp_path / "model.h5"), fr.interop.load_model(model))
+
+
 def test_tensorflow_js_freezes_all_that_is_inside_and_may_name_weights_after_a_direction_alone(tmp_path):
     model = small()
     config = json.loads(model.to_json())

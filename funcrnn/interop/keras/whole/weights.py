@@ -8,7 +8,9 @@ from typing import Any
 from funcrnn.interop.errors import Refusal
 from funcrnn.interop.files.source import LazyArray
 from funcrnn.interop.keras import model as keras_model
+from funcrnn.interop.keras.frozen import is_frozen
 from funcrnn.interop.keras.model import DeclaredLayer
+from funcrnn.interop.keras.versions import KerasVersion
 
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")
 _ROLE = re.compile(r"(?:(.*)/)?(\w+?)(?:_\d+)?(?::\d+)?(?:#\d+)?", re.DOTALL)
@@ -32,12 +34,14 @@ def roles(layer: dict[str, Any]) -> list[str]:
     return []
 
 
-def by_position(top: DeclaredLayer, tensors: dict[str, LazyArray], entry: DeclaredLayer) -> list[LazyArray]:
+def by_position(
+    version: KerasVersion, top: DeclaredLayer, tensors: dict[str, LazyArray], entry: DeclaredLayer
+) -> list[LazyArray]:
     """As Keras loads a layer of an `.h5` file, which may be a model: trainable weights in order, then the others."""
     in_cells = [array for cell in keras_model.cells_by_name(tensors) for array in cell.weights]
     stored = {name: array for name, array in tensors.items() if not any(array is other for other in in_cells)}
     wanted = [(each, role) for each in (top, *keras_model.walk(top)) for role in roles(each.layer)]
-    ordered = sorted(wanted, key=lambda pair: pair[0].frozen or pair[1] in _STATISTICS)
+    ordered = sorted(wanted, key=lambda pair: top.frozen or is_frozen(version, pair[0]) or pair[1] in _STATISTICS)
     if len(ordered) != len(stored):
         raise Refusal(f"the file has the weights {list(stored)[:8]} for it, which do not match its config")
     own = {role: array for (each, role), array in zip(ordered, stored.values(), strict=True) if each == entry}
