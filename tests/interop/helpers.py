@@ -9,7 +9,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import funcrnn as fr
-from tests.support import assert_close
+from funcrnn.sequence import call
+from funcrnn.sequence.arguments import as_layer, check_arguments
+from tests.support import ORACLE, assert_close
 
 XS = np.random.default_rng(0).normal(size=(2, 5, 3)).astype(np.float32)
 
@@ -94,10 +96,22 @@ def by_name(tree, prefix="state"):
     return named
 
 
+@functools.cache
+def _as_one_call(layer):
+    """`unroll`, without the state that lets a strided convolution or a pool go on. ONNX leaves that out."""
+
+    def unrolled(params, xs, state, **lengths):
+        batched = None if isinstance(layer, fr.Layer) else True
+        settings, arrays = check_arguments(xs, state, batched=batched, **lengths, **ORACLE)
+        return call.run(as_layer(layer), settings, params, arrays, streams=False)
+
+    return jax.jit(unrolled)
+
+
 def assert_onnx_agrees(model, layer, params, xs, state=None, tolerance=2e-5, **lengths):
     """The exported model passes the checker, and gives the outputs and the final state of `unroll`."""
     onnx.checker.check_model(model, full_check=True)
-    ys, final = run(layer, params, xs, state, None if isinstance(layer, fr.Layer) else True, **lengths)
+    ys, final = _as_one_call(layer)(params, xs, state, **lengths)
     results = in_onnxruntime(model, **by_name(xs, "x"), **by_name(state), **lengths)
     assert_close(results, by_name(ys, "y") | by_name(final, "next_state"), tolerance)
 
