@@ -13,6 +13,7 @@ from tests.test_public_api import public_objects
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.S | re.M)
 FILE = re.compile(r'^```\w+ title="([\w.]+)"\n(.*?)^```$', re.S | re.M)
+LIBRARIES_PAGE = ROOT / "docs/libraries.md"  # `make libraries-check` installs what it needs.
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf-8"))
 ]
@@ -25,8 +26,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != LIBRARIES_PAGE], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page):
+    run_examples(page)
+
+
+def run_examples(page):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for name, content in FILE.findall(text):
         pathlib.Path(name).write_text(content)

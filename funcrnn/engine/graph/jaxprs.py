@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from funcrnn.engine.graph.operations import ALL_CALLS, PLAIN_CALLS, REMAT_CALLS
 # Their only effect is to name an axis of `shard_map`.
 _MESH_CASTS = frozenset({"pvary", "psum_invariant"})
 _UNDECLARED_EFFECTS = frozenset({"rng_uniform"})  # It draws anew at each call, with no key.
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LARGEST_EMBEDDED_INDEX = 1 << 14
 
 
@@ -154,7 +156,6 @@ def _inline(
         effects = frozenset(() if eqn.primitive.name in _MESH_CASTS else eqn.effects)
         effects |= _UNDECLARED_EFFECTS & {eqn.primitive.name}
         partitionable = _is_partitionable(eqn) if eqn.primitive.name.startswith("random_") else None
-        # JAX caches the bodies of calls, so their own tracebacks lead to whoever called them first.
         node = GraphNode(eqn.primitive, eqn.params, inputs, outputs, effects, (call or eqn).source_info, partitionable)
         known.update(zip(eqn.outvars, _append(nodes, node, calls), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
@@ -175,7 +176,10 @@ def _append(nodes: list[GraphNode], node: GraphNode, calls: Container[str]) -> S
     if body is None:
         nodes.append(node)
         return node.outputs
-    return _inline(nodes, getattr(body, "jaxpr", body), [*_constants_of(body), *node.inputs], calls, node)
+    inner = getattr(body, "jaxpr", body)
+    # JAX caches the bodies of calls, so in one of its own functions the tracebacks lead to whoever called it first.
+    is_jaxs_own = _JAX_FOLDER in (inner.debug_info.func_src_info or "")
+    return _inline(nodes, inner, [*_constants_of(body), *node.inputs], calls, node if is_jaxs_own else None)
 
 
 def _body_of(call: GraphNode) -> Any:
