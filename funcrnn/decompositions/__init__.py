@@ -1,1 +1,1 @@
-"""JAX's primitives in terms of simpler ones, for the targets that lack them: generated code and ONNX."""
+"""One table of JAX's primitives, and their forms in simpler ones, for native code and for ONNX."""

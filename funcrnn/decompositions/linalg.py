@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_LARGEST_UNROLLED = 3
+_LARGEST_UNROLLED = 3  # Up to here a turn's masks are constants. Past it the time to trace each turn outweighs that.
+_LONGEST_MASKED_ORDER = 32  # Two vectors: a swap by masks is then as quick as two loads and two stores.
 
 
-def _for_each(count: int, turn: Callable[[Any, Any], Any], state: Any) -> Any:
+def for_each(count: int, turn: Callable[[Any, Any], Any], state: Any) -> Any:
+    """`fori_loop`, written out if it is short."""
     if count > _LARGEST_UNROLLED:
         return lax.fori_loop(np.int32(0), np.int32(count), turn, state)
     for k in range(count):
@@ -29,7 +31,8 @@ def first(marked: Array, axis: int = -1) -> Array:
     return jnp.where(marked, positions(marked, axis), np.int32(marked.shape[axis] - 1)).min(axis)
 
 
-def _at(a: Array, k: Any, axis: int) -> Array:
+def at(a: Array, k: Any, axis: int) -> Array:
+    """Row or column `k`, with its axis kept."""
     if isinstance(k, int):
         return lax.index_in_dim(a, k, axis % a.ndim)
     return lax.dynamic_index_in_dim(a, k, axis % a.ndim, allow_negative_indices=False)
@@ -39,69 +42,76 @@ def _swapped(a: Array, k: Any, other: Array) -> Array:
     """With rows `k` and `other` exchanged."""
     rows = positions(a, -2)
     return jnp.where(
-        rows == k, jnp.take_along_axis(a, other, -2, mode="clip"), jnp.where(rows == other, _at(a, k, -2), a)
+        rows == k, jnp.take_along_axis(a, other, -2, mode="clip"), jnp.where(rows == other, at(a, k, -2), a)
     )
 
 
-def _lu(a: Array) -> list[Array]:
+def _size(a: Array) -> Array:
+    """As LAPACK measures a pivot."""
+    return abs(a.real) + abs(a.imag) if a.dtype.kind == "c" else abs(a)
+
+
+def lu(a: Array) -> list[Array]:
+    """L and U in one matrix; the row that each was swapped with; and the order of the rows."""
     count, rows = min(a.shape[-2:]), positions(a[..., :1], -2)
 
     def eliminate(k: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         a, pivots, order = state
         if not isinstance(k, int) or k < a.shape[-2] - 1:
-            sizes = jnp.where(rows >= k, abs(_at(a, k, -1)), -1)
+            sizes = jnp.where(rows >= k, _size(at(a, k, -1)), -1)
             best = first((sizes == sizes.max(-2, keepdims=True)) | (sizes != sizes), -2)[..., None]
             a, pivots, order = _swapped(a, k, best), jnp.where(rows == k, best, pivots), _swapped(order, k, best)
-            column, row = _at(a, k, -1), _at(a, k, -2)
-            pivot = _at(column, k, -2)
+            column, row = at(a, k, -1), at(a, k, -2)
+            pivot = at(column, k, -2)
             factors, columns = column / jnp.where(pivot == 0, 1, pivot), positions(a)
             a = jnp.where((rows > k) & (columns >= k), jnp.where(columns == k, factors, a - factors * row), a)
         return a, pivots, order
 
-    a, pivots, order = _for_each(count, eliminate, (a, rows, rows))
+    a, pivots, order = for_each(count, eliminate, (a, rows, rows))
     return [a, pivots[..., :count, 0], order[..., 0]]
 
 
-def _pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
+def pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
     order = lax.broadcasted_iota(np.int32, (*pivots.shape[:-1], permutation_size, 1), pivots.ndim - 1)
-    return _for_each(pivots.shape[-1], lambda k, a: _swapped(a, k, _at(pivots, k, -1)[..., None]), order)[..., 0]
+    if permutation_size <= _LONGEST_MASKED_ORDER:
+        return for_each(pivots.shape[-1], lambda k, a: _swapped(a, k, at(pivots, k, -1)[..., None]), order)[..., 0]
+
+    def of_one_matrix(pivots: Array, order: Array) -> Array:
+        def swap(k: Any, order: Array) -> Array:
+            return order.at[k].set(order[pivots[k]]).at[pivots[k]].set(order[k])
+
+        return for_each(len(pivots), swap, order)
+
+    return jnp.vectorize(of_one_matrix, signature="(k),(n)->(n)")(pivots, order[..., 0])
 
 
-def _cholesky(a: Array) -> Array:
+def cholesky(a: Array) -> Array:
     rows, columns = positions(a, -2), positions(a)
 
     def eliminate(k: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, positive = state
-        pivot = _at(_at(a, k, -1), k, -2)
-        column = _at(a, k, -1) / jnp.sqrt(pivot)
-        a = jnp.where(columns == k, column, jnp.where(columns > k, a - column * column.mT, a))
+        pivot = at(at(a, k, -1), k, -2).real
+        column = at(a, k, -1) / jnp.sqrt(pivot)
+        a = jnp.where(columns == k, column, jnp.where(columns > k, a - column * column.mT.conj(), a))
         return a, positive & (pivot > 0)
 
-    a, positive = _for_each(a.shape[-1], eliminate, (a, jnp.ones((*a.shape[:-2], 1, 1), bool)))
+    a, positive = for_each(a.shape[-1], eliminate, (a, jnp.ones((*a.shape[:-2], 1, 1), bool)))
     return jnp.where(positive, jnp.where(rows >= columns, a, 0), np.nan)
 
 
-def _triangular_solve(
+def triangular_solve(
     a: Array, b: Array, *, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
 ) -> Array:
     count, flipped = a.shape[-1], transpose_a == left_side
+    a = a.conj() if conjugate_a else a
     a, b, lower = a.mT if flipped else a, b if left_side else b.mT, lower != flipped
     rows = positions(b, -2)
 
     def substitute(turn: Any, b: Array) -> Array:
         k = turn if lower else count - 1 - turn
-        column = _at(a, k, -1)
-        solved = _at(b, k, -2) if unit_diagonal else _at(b, k, -2) * (1 / _at(column, k, -2))
+        column = at(a, k, -1)
+        solved = at(b, k, -2) if unit_diagonal else at(b, k, -2) * (1 / at(column, k, -2))
         return jnp.where(rows == k, solved, jnp.where(rows > k if lower else rows < k, b - column * solved, b))
 
-    b = _for_each(count, substitute, b)
+    b = for_each(count, substitute, b)
     return b if left_side else b.mT
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "lu": _lu,
-    "lu_pivots_to_permutation": _pivots_to_permutation,
-    "cholesky": _cholesky,
-    "triangular_solve": _triangular_solve,
-}
-"""Each takes the primitive's real operands and its parameters."""

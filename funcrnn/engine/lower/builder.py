@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,13 @@ SMALLEST_TABLE = 128
 
 class Builder:
     """Attributes:
-    constants: operands whose values are known already.
+    constants: operands whose values are known already, or are given by a function when the loop is called.
     """
 
     def __init__(self) -> None:
         self.body: list[ir.Instruction] = []
-        self.constants: dict[ir.Buffer, np.ndarray] = {}
+        self.constants: dict[ir.Buffer, Any] = {}
+        self._known: dict[Hashable, Tensor] = {}
         self._temporaries: set[ir.Buffer] = set()
 
     @contextlib.contextmanager
@@ -170,11 +172,22 @@ class Builder:
         return target
 
     def known(self, array: np.ndarray, name: str = "constant") -> Tensor:
-        if array.tobytes() == array.reshape(-1)[:1].tobytes() * array.size:
+        """A tensor with these values. One that is all alike needs no memory, and equal ones share theirs."""
+        content = array.tobytes()
+        if content == array.reshape(-1)[:1].tobytes() * array.size:
             return filled(array.shape, array.flat[0] if array.size else 0, array.dtype)
-        buffer = ir.Buffer(array.shape, array.dtype, name)
-        self.constants[buffer] = array
+        key = name, array.shape, array.dtype, content
+        if key not in self._known:
+            self._known[key] = self.operand(array.shape, array.dtype, array, name)
+        return self._known[key]
+
+    def operand(self, shape: Sequence[int], dtype: np.dtype, value: Any, name: str = "constant") -> Tensor:
+        buffer = ir.Buffer(tuple(shape), dtype, name)
+        self.constants[buffer] = value
         return whole(buffer)
+
+    def constant_arrays(self) -> list[Any]:
+        return [value() if callable(value) else value for value in self.constants.values()]
 
 
 class GraphBuilder(Builder, abc.ABC):

@@ -5,28 +5,46 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from funcrnn.engine.graph.nodes import GraphNode
-from funcrnn.engine.graph.operations import IDENTITIES
+from funcrnn.decompositions import table
+from funcrnn.engine.graph.nodes import GraphNode, dot_sizes
+from funcrnn.engine.graph.operations import CALLBACKS, FACTORISATIONS, IDENTITIES
 from funcrnn.engine.lower.reasons import check_algorithm
 from funcrnn.engine.lower.rewrites import complex as complex_numbers
 from funcrnn.engine.lower.rewrites import linalg, ordering, precision, random
-from funcrnn.engine.lower.rules import control, elementwise, indexing, rearranging, reductions
+from funcrnn.engine.lower.rules import callbacks, control, elementwise, indexing, rearranging, reductions, routines
 from funcrnn.engine.lower.types import NARROW_FLOATS, is_key, parts_of
 from funcrnn.engine.program.unfit import Unfit
 
+
+def _decomposed(node: GraphNode, *arrays: Any) -> Any:
+    return table.decomposed(node.name, node.params, *arrays)
+
+
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}
-REWRITES = {**ordering.REWRITES, **linalg.REWRITES, **precision.REWRITES, **random.REWRITES}
+"""These take one tensor for each operand, and are applied to each part of a complex number or a key."""
+WHOLE_RULES = {**control.RULES, **routines.RULES, **callbacks.RULES}
+"""These take all the parts of each operand at once."""
+REWRITES = {
+    **{name: _decomposed for name in table.DECOMPOSITIONS if name not in RULES},
+    **ordering.REWRITES,
+    **linalg.REWRITES,
+    **precision.REWRITES,
+    **random.REWRITES,
+}
+"""These are written in JAX."""
+_ON_COMPLEX = {**complex_numbers.REWRITES, **linalg.REWRITES}
+OPERATIONS = {*RULES, *REWRITES, *control.RULES, *CALLBACKS, *_ON_COMPLEX, *random.ON_KEYS}
+
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 TAKE_EDITS = frozenset({*IDENTITIES, *indexing.WRITES, "select_n", "convert_element_type"})
 """These rules can hand on a table's edits without carrying them out."""
-OPERATIONS = {*RULES, *REWRITES, *control.RULES, *complex_numbers.REWRITES, *random.ON_KEYS}
 _MOVING = {*rearranging.RULES, "select_n", "dynamic_slice", "dynamic_update_slice", "scatter", "empty", "empty2"}
-_LONGEST_INNER_LOOP = 128
+
+# An inner loop with large products gains from having those moved out of it and shared among threads, which only a
+# loop of its own gets. One of this size takes over 50 microseconds, and calling it from XLA's loop about 5.
+_LONG_INNER_LOOP, _LARGE_PRODUCT = 128, 16_384
 _ADVICE = {
-    **dict.fromkeys(("eigh", "eig", "svd", "schur"), "use `cholesky` or `solve` if one of them will do"),
-    **dict.fromkeys(("qr", "geqrf", "geqp3"), "for a few columns, write Gram-Schmidt's steps, or use `cholesky`"),
-    **dict.fromkeys(("pure_callback", "ffi_call"), "write that function in JAX"),
-    **dict.fromkeys(("random_seed", "random_gamma"), "draw before the loop, and pass the draws in with the inputs"),
+    "ffi_call": "write that function in JAX",
     "scatter[update_jaxpr]": "write `a.at[i].set(f(a[i]))`",
     "reduce": "use `sum`, `prod`, `max`, `min`, `any` or `all`",
 }
@@ -49,51 +67,63 @@ def _pairs(node: GraphNode) -> list[Any]:
 
 
 def rewrite_of_pairs(node: GraphNode) -> Callable[..., Any] | None:
+    """The rewrite for a node that works on complex numbers or on keys, if it does and there is one."""
     pairs = _pairs(node)
-    return (random.ON_KEYS if is_key(pairs[0]) else complex_numbers.REWRITES).get(node.name) if pairs else None
+    return (random.ON_KEYS if is_key(pairs[0]) else _ON_COMPLEX).get(node.name) if pairs else None
 
 
 def obstacle(node: GraphNode) -> Obstacle | None:
     """Why this node, or one inside it, cannot be lowered."""
-    if node.name != "platform_index" and (found := _problem(node)):
-        return Obstacle(node, *found)
+    if node.name == "platform_index":
+        return None
+    for check in (_unknown_operation, _unknown_type, _unknown_case):
+        if found := check(node):
+            return Obstacle(node, *found)
     bodies = control.bodies_of(node) if node.name in control.RULES else ()
     return next(filter(None, (obstacle(inner) for body in bodies for inner in body.nodes)), None)
 
 
-def _problem(node: GraphNode) -> tuple[str, str] | None:
-    name, types = node.name, [var.dtype for var in (*node.inputs, *node.outputs)]
-    if name not in OPERATIONS or node.effects:
-        return "is not an operation of the fused loop", _ADVICE.get(name, _ANY_ADVICE)
-    if unknown := [dtype for dtype in types if not parts_of(dtype)]:
-        return f"works on {unknown[0].name}", "use JAX's default keys" if is_key(unknown[0]) else "use a wider type"
-    if name == "funcrnn_loop" and node.params["loop"].steps > _LONGEST_INNER_LOOP:
-        return "is a long inner loop", "it is a fused loop of its own, so little is lost"
-    if name in control.RULES:
+def _unknown_operation(node: GraphNode) -> tuple[str, str] | None:
+    """The effects of a loop or a branch are those of the nodes inside it."""
+    if node.name not in OPERATIONS or (node.effects and node.name not in WHOLE_RULES):
+        return "is not an operation of the fused loop", _ADVICE.get(node.name, _ANY_ADVICE)
+    return None
+
+
+def _unknown_type(node: GraphNode) -> tuple[str, str] | None:
+    types = [var.dtype for var in (*node.inputs, *node.outputs)]
+    if unknown := next((dtype for dtype in types if not parts_of(dtype)), None):
+        return f"works on {unknown.name}", "use JAX's default keys" if is_key(unknown) else "use a wider type"
+    if node.name in WHOLE_RULES or rewrite_of_pairs(node):
         return None
-    if not rewrite_of_pairs(node) and (_pairs(node) or name not in {*RULES, *REWRITES}):
+    if _pairs(node) or not (node.name in RULES or node.name in REWRITES):
         return f"works on {(_pairs(node) or types)[0].name}", "write it with the real and imaginary parts"
-    if name in ("bitcast_convert_type", "nextafter") and (
-        any(dtype in NARROW_FLOATS for dtype in types) or len({dtype.itemsize for dtype in types}) > 1
-    ):
-        return "works on 16-bit floats, or changes the width", "use 32-bit types"
+    if node.name in ("bitcast_convert_type", "nextafter"):
+        changes_width = len({dtype.itemsize for dtype in types}) > 1
+        if changes_width or any(dtype in NARROW_FLOATS for dtype in types):
+            return "works on 16-bit floats, or changes the width", "use 32-bit types"
+    return None
+
+
+def _unknown_case(node: GraphNode) -> tuple[str, str] | None:
+    if node.name == "funcrnn_loop" and _is_better_alone(node.params["loop"]):
+        return "is a long inner loop with large products", "it is a fused loop of its own, so little is lost"
+    if node.name in FACTORISATIONS and not all(var.aval.size for var in node.inputs):
+        return "is given an empty array", "leave that call out"
+    if node.name in indexing.RULES:
+        return _bad_indexing(node)
     try:
         if "precision" in node.params:
             check_algorithm(node)
     except Unfit as unfit:
         return str(unfit), "convert the operands yourself, and leave the product's settings out"
-    return _too_large(node) or (_bad_indexing(node) if name in indexing.RULES else None)
-
-
-def _too_large(node: GraphNode) -> tuple[str, str] | None:
-    p, shape = node.params, (*node.inputs, *node.outputs)[0].shape
-    if node.name == "sort" and shape[p["dimension"]] > ordering.LONGEST_SORT:
-        return f"has over {ordering.LONGEST_SORT} elements", "use `lax.top_k` if the largest few will do"
-    if node.name in linalg.REWRITES and shape[-1] > linalg.LARGEST_MATRIX:
-        return f"has over {linalg.LARGEST_MATRIX} columns", "at that size LAPACK does the work, so little is lost"
-    if node.name == "fft" and (len(p["fft_lengths"]) > 1 or p["fft_lengths"][0] > complex_numbers.LONGEST_FFT):
-        return f"has several axes, or over {complex_numbers.LONGEST_FFT} points", "keep the state in one domain"
     return None
+
+
+def _is_better_alone(loop: Any) -> bool:
+    products = [node for node in loop.opened().body.nodes if node.name == "dot_general"]
+    work = sum(node.outputs[0].aval.size * dot_sizes(node, 0)[2] for node in products)
+    return loop.steps > _LONG_INNER_LOOP and work >= _LARGE_PRODUCT
 
 
 def _bad_indexing(node: GraphNode) -> tuple[str, str] | None:

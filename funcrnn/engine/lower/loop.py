@@ -148,7 +148,7 @@ class TensorLowering:
         ]
         parts = [
             *(part for array in arrays for part in taken_apart(jax.numpy.asarray(array))),
-            *self._b.constants.values(),
+            *self._b.constant_arrays(),
         ]
         chunks = -(-loop.steps // SNAPSHOT_INTERVAL)
         lengths = [chunks if buffer.name == "snapshots" else loop.steps for buffer in self.program.results]

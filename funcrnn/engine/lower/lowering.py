@@ -18,7 +18,7 @@ from funcrnn.engine.lower.builder import Builder, GraphBuilder
 from funcrnn.engine.lower.edits import always_overwrites, journal_of
 from funcrnn.engine.lower.live import LiveValues
 from funcrnn.engine.lower.pieces import piece_by_piece
-from funcrnn.engine.lower.rules import control, indexing
+from funcrnn.engine.lower.rules import indexing
 from funcrnn.engine.lower.tensor import Tensor, Value, apply, edited, filled, flat, grouped_like, mapped, whole
 from funcrnn.engine.lower.types import NARROW_FLOATS, parts_of, taken_apart
 from funcrnn.engine.program import tensors as ir
@@ -99,10 +99,10 @@ class GraphLowering(GraphBuilder):
         return work, [new if tensor is heir else tensor for tensor in results]
 
     def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:
-        if node.name == "platform_index" or not any(var.aval.size for var in node.outputs):
+        if node.name == "platform_index" or not (node.effects or any(var.aval.size for var in node.outputs)):
             return [[filled(var.shape, 0, dtype) for dtype in parts_of(var.dtype)] for var in node.outputs]
-        if node.name in control.RULES:
-            return control.RULES[node.name](self, node, *operands)
+        if node.name in coverage.WHOLE_RULES:
+            return coverage.WHOLE_RULES[node.name](self, node, *operands)
         if rewrite := coverage.rewrite_of_pairs(node):
             return self._inline(rewrite, node, operands)
         if node.name not in coverage.TAKE_EDITS:
@@ -129,6 +129,7 @@ class GraphLowering(GraphBuilder):
     def _inline(
         self, rewrite: Callable[..., Any], node: GraphNode, operands: Sequence[Value], parts: int = 0
     ) -> list[Value]:
+        """Lowers a function that is written in JAX. It is given a list for an operand that has two parts."""
         tensors = flat(operands)
         types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)
         key = rewrite, operation_of(node), types, tuple(map(len, operands)), node.outputs[0].dtype
@@ -136,7 +137,8 @@ class GraphLowering(GraphBuilder):
 
             def function(*arrays: jax.Array) -> list[jax.Array]:
                 groups = split(arrays, *map(len, operands))[:-1]
-                return jax.tree.leaves(rewrite(node, *(group if len(group) > 1 else group[0] for group in groups)))
+                results = rewrite(node, *(group if len(group) > 1 else group[0] for group in groups))
+                return [part for result in jax.tree.leaves(results) for part in taken_apart(result)]
 
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
                 self._rewritten[key] = opened(trace(function, types))
@@ -147,7 +149,7 @@ class GraphLowering(GraphBuilder):
 def _rounded(b: Builder, node: GraphNode, var: Var, value: Value) -> Value:
     """A 16-bit result is computed in float32, and then rounded."""
     exact = node.name in EXACT and node.name != "convert_element_type"
-    rounds_itself = node.name in control.RULES or node.name in indexing.RULES
+    rounds_itself = node.name in coverage.WHOLE_RULES or node.name in indexing.RULES
     if var.dtype not in NARROW_FLOATS or exact or rounds_itself:
         return value
     rounding = functools.partial(mapped, functools.partial(apply, f"round_{var.dtype.name}"), value[0].dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from funcrnn.engine.lower.builder import Builder
 from funcrnn.engine.lower.tensor import Tensor, joined
 
-_MOST_PIECES = 25
+_MOST_PIECES = 25  # A grid that is shifted two places each way along both axes. More would only lengthen the code.
 
 
 def piece_by_piece(b: Builder, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:

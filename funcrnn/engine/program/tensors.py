@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from funcrnn.decompositions import table
+
 BOOL, UINT8, INT32, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "uint8", "int32", "float32", "float64"))
 
 # Each operation means what the `jax.lax` function of its name does, NaN, infinity and overflow included, but for these:
@@ -27,11 +29,7 @@ ARITHMETIC = (
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "sqrt", "floor", "ceil", "round", "not", "and"),
     *("or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", "population_count", "clz"),
 )
-FUNCTIONS = (
-    *("exp", "expm1", "log", "log1p", "pow", "cbrt", "rem", "nextafter", "logistic", "tanh", "sinh", "cosh", "asinh"),
-    *("acosh", "atanh", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "erf_inv", "lgamma"),
-    *("digamma", "exp2", "log2"),
-)
+FUNCTIONS = table.WITH_OWN_MATHS
 
 
 @dataclass(frozen=True, eq=False)

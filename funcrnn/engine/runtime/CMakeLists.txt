@@ -9,7 +9,7 @@ endif()
 
 set(sources
   time/ffi time/group time/in_order time/kernel time/rounds time/vectors
-  library loader routines task
+  handlers library loader routines sort task
   ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})

@@ -7,11 +7,10 @@ from typing import Any
 
 from jax import Array
 
-from funcrnn.decompositions.complex import FUNCTIONS, Pair, as_pair, convert, fft, multiply, power
+from funcrnn.decompositions.complex import FUNCTIONS, Pair, as_pair, convert, multiply, power
+from funcrnn.decompositions.fourier import fft
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.types import held_as
-
-LONGEST_FFT = 64
 
 
 def _bilinear(node: GraphNode, a: Any, b: Any) -> Pair:

@@ -1,9 +1,10 @@
-"""Searching, sorting and running totals, as reductions. They have no branches, so they vectorise across rows."""
+"""Searching, sorting and running totals, as reductions, which vectorise across rows. Long sorts are a routine."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ from jax import Array, lax
 
 from funcrnn.decompositions.linalg import first, positions
 from funcrnn.engine.graph.nodes import GraphNode
+from funcrnn.engine.lower.rules import routines
 
-LONGEST_SORT = 256
-_LONGEST_AT_ONCE = 32
+_LONGEST_SORT_BY_PAIRS = 256  # Here comparing every pair in vectors is about level with the native radix sort.
+_LONGEST_AT_ONCE = 32  # A masked sum over two vectors of totals takes no longer than a chain of additions.
 _RUNNING: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "cumsum": (lax.add, lax.reduce_sum),
     "cumprod": (lax.mul, lax.reduce_prod),
@@ -38,17 +40,38 @@ def _in_total_order(a: Array) -> Array:
 
 
 def _sort(node: GraphNode, *arrays: Array) -> list[Array]:
-    """An element's place is the number of those that come before it."""
     moved = [jnp.moveaxis(a, node.params["dimension"], -1) for a in arrays]
-    order = jnp.arange(moved[0].shape[-1], dtype=np.int32)
-    earlier = order[:, None] < order
-    for key in reversed(moved[: node.params["num_keys"]]):
-        key = _in_total_order(
-            jnp.where(key != key, np.nan, jnp.where(key == 0, 0, key)) if key.dtype.kind == "f" else key
-        )
+    keys = [_in_total_order(_canonical(key)) for key in moved[: node.params["num_keys"]]]
+    order = _order_by_pairs(keys) if keys[0].shape[-1] <= _LONGEST_SORT_BY_PAIRS else _order_by_routine(keys)
+    return [jnp.moveaxis(_take(a, order), -1, node.params["dimension"]) for a in moved]
+
+
+def _canonical(key: Array) -> Array:
+    """A sort takes all zeros for equal, and all NaNs."""
+    return jnp.where(key != key, np.nan, jnp.where(key == 0, 0, key)) if key.dtype.kind == "f" else key
+
+
+def _order_by_pairs(keys: Sequence[Array]) -> Array:
+    """Where each element of the sorted row comes from. An element's place is the number of those before it."""
+    places = jnp.arange(keys[0].shape[-1], dtype=np.int32)
+    earlier = places[:, None] < places
+    for key in reversed(keys):
         earlier = (key[..., None] < key[..., None, :]) | ((key[..., None] == key[..., None, :]) & earlier)
-    source = first(earlier.sum(-2, dtype=np.int32)[..., None] == order, -2)
-    return [jnp.moveaxis(_take(a, source), -1, node.params["dimension"]) for a in moved]
+    return first(earlier.sum(-2, dtype=np.int32)[..., None] == places, -2)
+
+
+def _order_by_routine(keys: Sequence[Array]) -> Array:
+    words = jnp.stack([word for key in keys for word in _unsigned_words(key)], -2)
+    *batch, count, length = words.shape
+    order = jax.ShapeDtypeStruct(keys[0].shape, np.int32)
+    return routines.call("sorted_order", [words], [order], [math.prod(batch), count, length])[0]
+
+
+def _unsigned_words(key: Array) -> list[Array]:
+    """Words of 32 bits, the most significant first, that compare as these integers do."""
+    if key.dtype.kind == "i":
+        key = lax.bitcast_convert_type(key ^ key.dtype.type(np.iinfo(key.dtype).min), f"u{key.dtype.itemsize}")
+    return [word.astype(np.uint32) for word in ([key >> 32, key] if key.dtype.itemsize == 8 else [key])]
 
 
 def _take(a: Array, places: Array) -> Array:
@@ -64,7 +87,10 @@ def _top_k(node: GraphNode, a: Array) -> list[Array]:
         place = first(left & (keys == jnp.where(left, keys, np.iinfo(keys.dtype).min).max(-1, keepdims=True)))
         return left & (positions(keys) != place[..., None]), place
 
-    places = jnp.moveaxis(lax.scan(draw, jnp.ones(a.shape, bool), length=node.params["k"])[1], 0, -1)
+    if (count := node.params["k"]) > _LONGEST_SORT_BY_PAIRS:
+        places = _order_by_routine([~keys])[..., :count]
+    else:
+        places = jnp.moveaxis(lax.scan(draw, jnp.ones(a.shape, bool), length=count)[1], 0, -1)
     return [jnp.moveaxis(result, -1, axis) for result in (_take(a, places), places)]
 
 

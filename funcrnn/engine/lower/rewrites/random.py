@@ -50,6 +50,12 @@ def _for_each_key(
     return function(*words)
 
 
+def _seed(seeds: Array) -> Array:
+    from jax.extend.random import threefry_prng_impl  # on first use: `jax.extend` is slow to import
+
+    return jnp.vectorize(threefry_prng_impl.seed, signature="()->(2)")(seeds)
+
+
 def _words(data: Array) -> Sequence[Array]:
     return jnp.unstack(data, axis=-1)
 
@@ -60,6 +66,7 @@ def _gather(node: GraphNode, key: Sequence[Array], indices: Array) -> list[Array
 
 REWRITES: dict[str, Callable[..., Any]] = {"threefry2x32": _threefry, "iota_2x32_shape": _counters}
 ON_KEYS: dict[str, Callable[..., Any]] = {
+    "random_seed": lambda _, seeds: _words(_seed(seeds)),
     "random_wrap": lambda _, data: _words(data),
     "random_unwrap": lambda _, key: jnp.stack(key, -1),
     "random_clone": lambda _, key: key,

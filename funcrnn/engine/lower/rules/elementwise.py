@@ -18,7 +18,9 @@ from funcrnn.engine.lower.types import held_as
 from funcrnn.engine.program import tensors as ir
 
 Formula = Callable[..., ir.Expression]
-_LONG, _LARGE, _LARGEST_POWER = 32, 512, 3
+# Pieces are worth a nest each if each fills vectors (two of AVX-512) and a copy of the whole would take 32 moves.
+_LONG, _LARGE = 32, 512
+_LARGEST_POWER = 3  # Up to here the products lose under two units in the last place, as `pow` itself may.
 
 
 def _is_product(value: ir.Expression) -> bool:
@@ -63,13 +65,7 @@ _FORMULAS: dict[str, Formula] = {
     "sub": _subtract,
     "gt": lambda a, b: apply("lt", b, a),
     "ge": lambda a, b: apply("le", b, a),
-    "square": lambda a: apply("mul", a, a),
-    "rsqrt": lambda a: apply("div", 1, apply("sqrt", a)),
-    "is_finite": lambda a: apply("lt", apply("abs", a), math.inf),
-    "clamp": lambda low, a, high: apply("min", apply("max", low, a), high),
     "fmuladd": functools.partial(apply, "fma"),
-    "polynomial": lambda x, *factors: functools.reduce(lambda a, c: _add(c, apply("mul", a, x)), reversed(factors)),
-    "one_minus_square": lambda a: apply("mul", apply("add", a, 1), apply("sub", 1, a)),
 }
 
 

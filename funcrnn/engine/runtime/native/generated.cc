@@ -33,7 +33,7 @@ std::vector<Routine> routines_in(ffi::Span<const uint8_t> text) {
   return routines;
 }
 
-ffi::Error handle(ffi::ThreadPool threads, ffi::Span<const int64_t> library, int64_t steps, int64_t tasks,
+ffi::Error handle(ffi::ThreadPool threads, ffi::Context context, ffi::Span<const int64_t> library, int64_t steps, int64_t tasks,
                   int64_t workers, int64_t scratch_bytes, ffi::Span<const uint8_t> routines,
                   ffi::RemainingArgs arguments, ffi::RemainingRets results) try {
   const std::shared_ptr<const Library> loaded = load_library(library.begin(), library.size());
@@ -54,6 +54,8 @@ ffi::Error handle(ffi::ThreadPool threads, ffi::Span<const int64_t> library, int
   for (int64_t i = 0; i < workers; ++i, arena.fence()) team.push_back({arena.take(scratch_bytes), true});
   Pool pool = {threads.num_threads(), [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
   Run shared;
+  shared.xla_api = context.api();
+  shared.xla_context = context.ctx();
   shared.routines = routines_in(routines);
   parallel_for(pool, workers, tasks, [&](Size number, Size worker) {
     if (shared.has_failed) return;
@@ -75,6 +77,7 @@ FUNCRNN_EXPORT XLA_FFI_Error* funcrnn_generated_loop(XLA_FFI_CallFrame* frame);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_generated_loop, funcrnn::handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
+                                  .Ctx<ffi::Context>()
                                   .Attr<ffi::Span<const int64_t>>("library")
                                   .Attr<int64_t>("steps")
                                   .Attr<int64_t>("tasks")

@@ -18,6 +18,8 @@ struct Services {
 // What all tasks share.
 struct Run {
   std::vector<Routine> routines;
+  const void* xla_api = nullptr;  // These two are for routines that call XLA's own handlers.
+  void* xla_context = nullptr;
   std::atomic<bool> has_failed{false};
   std::exception_ptr failure;  // The first. It is read only once every task has ended.
 };

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax import Array
 
-from funcrnn.decompositions.linalg import FUNCTIONS
+from funcrnn.decompositions import table
 from funcrnn.interop.errors import Refusal
 
 MAX_SIZE = 32
@@ -26,4 +26,5 @@ def _if_small(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-DECOMPOSITIONS = FUNCTIONS | {name: _if_small(FUNCTIONS[name]) for name in ("cholesky", "lu", "triangular_solve")}
+DECOMPOSITIONS = {name: _if_small(table.DECOMPOSITIONS[name]) for name in ("cholesky", "lu", "triangular_solve")}
+DECOMPOSITIONS["lu_pivots_to_permutation"] = table.DECOMPOSITIONS["lu_pivots_to_permutation"]

@@ -1,0 +1,120 @@
+"""Python's callbacks, which the loop calls in their turn through the handler that JAX has for that."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from funcrnn.engine.graph.nodes import GraphNode, Var
+from funcrnn.engine.graph.operations import CALLBACKS
+from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.rules.routines import passed
+from funcrnn.engine.lower.tensor import Value, converted, flat, grouped_like, whole
+from funcrnn.engine.lower.types import is_key, parts_of
+from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.runtime import handlers
+
+_HANDLER = "xla_buffer_python_cpu_callback"
+_log = logging.getLogger(__name__)
+
+
+def _callback(b: Builder, node: GraphNode, *operands: Value) -> list[Value]:
+    """Even a pure one has an effect, since it may raise: that is how Equinox reports errors."""
+    index = b.operand((), ir.INT32, functools.partial(_index_of, _OnBuffers(node)))
+    arguments = [passed(b, converted(b.readable(tensor), _passed_as(tensor.dtype))) for tensor in flat(operands)]
+    types = [(var.shape, dtype) for var in node.outputs for dtype in parts_of(var.dtype)]
+    results = [ir.Buffer(shape, _passed_as(dtype)) for shape, dtype in types]
+
+    # An empty buffer has no place in memory, so Python makes its own.
+    given, taken = (tuple(buffer for buffer in buffers if buffer.size) for buffers in (arguments, results))
+    settings = handlers.settings_of(_HANDLER, given, taken, {"index": np.uint64(0)})
+    b.body.append(ir.Call("callback", (passed(b, index), *given), taken, settings, has_effect=True))
+    tensors = (converted(whole(buffer), dtype) for buffer, (_, dtype) in zip(results, types, strict=True))
+    return grouped_like([parts_of(var.dtype) for var in node.outputs], tensors)
+
+
+def _passed_as(dtype: np.dtype) -> np.dtype:
+    return ir.UINT8 if dtype == ir.BOOL else dtype
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OnBuffers:
+    """The node's callback, as the handler calls it: with the buffers of its operands' parts and then its results'."""
+
+    node: GraphNode
+
+    def __call__(self, _: Any, *buffers: Any) -> None:
+        arrays = map(np.asarray, buffers)
+
+        def parts(var: Var) -> list[np.ndarray]:
+            return [next(arrays) if var.aval.size else np.empty(var.shape, dtype) for dtype in parts_of(var.dtype)]
+
+        results = self._results([_put_together(var, parts(var)) for var in self.node.inputs])
+        if len(results) != len(self.node.outputs):
+            counts = f"Expected: {len(self.node.outputs)}, Actual: {len(results)}"
+            raise RuntimeError(f"Mismatched number of outputs from callback. {counts}")
+        for i, (var, result) in enumerate(zip(self.node.outputs, results, strict=True)):
+            _check(i, var, result)
+            values = (result.real, result.imag) if var.dtype.kind == "c" else (result,)
+            for part, value in zip(parts(var), values, strict=True):
+                part[...] = value
+
+    def _results(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        node = self.node
+        if node.name.startswith("debug_"):
+            return node.primitive.impl(*arguments, **node.params)
+        device = jax.local_devices(backend="cpu")[0]
+        with jax.default_device(device):
+            try:
+                return [np.asarray(result) for result in node.params["callback"](*jax.device_put(arguments, device))]
+            except BaseException:
+                _log.exception("jax.%s failed", node.name)
+                raise
+
+
+def _put_together(var: Var, parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Always a copy: the callback may keep it, and the loop will use the memory again. A key is given as its words."""
+    if is_key(var.dtype):
+        return np.stack(parts, -1)
+    array = parts[0].astype(var.dtype)
+    if var.dtype.kind == "c":
+        array.imag = parts[1]
+    return array
+
+
+def _check(i: int, var: Var, result: np.ndarray) -> None:
+    """In JAX's words."""
+    dtype = result.dtype if result.dtype == var.dtype else jax.dtypes.canonicalize_dtype(result.dtype)
+    for what, expected, actual in (("shape", var.shape, result.shape), ("dtype", var.dtype, dtype)):
+        if actual != expected:
+            raise RuntimeError(f"Incorrect output {what} for return value #{i}: Expected: {expected}, Actual: {actual}")
+
+
+def _index_of(callback: _OnBuffers) -> jax.Array:
+    """Gives the callback to the program that XLA is building, which keeps it alive, and says where it is there."""
+    return _index_primitive().bind(callback=callback)
+
+
+@functools.cache
+def _index_primitive() -> Any:
+    from jax.extend.core import Primitive  # on first use: `jax.extend` is slow to import
+    from jax.interpreters import mlir
+
+    def lower(context: Any, *, callback: _OnBuffers) -> list[Any]:
+        context.module_context.add_host_callback(callback)
+        return [mlir.ir_constant(np.int32(len(context.module_context.host_callbacks) - 1))]
+
+    primitive = Primitive("funcrnn_callback_index")
+    primitive.def_abstract_eval(lambda **_: jax.core.ShapedArray((), ir.INT32))
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+RULES: dict[str, Callable[..., list[Value]]] = dict.fromkeys(CALLBACKS, _callback)

@@ -1,0 +1,139 @@
+"""Factorisations, Fourier transforms, long sorts and special functions in generated code, against XLA's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.engine.targets.c.steps import assert_none_wrong, in_generated_code, in_xla, wrong_ones
+from tests.support import assert_close, normal
+
+
+def assert_agrees(function, *arguments, tolerance=2e-5):
+    assert_close(in_generated_code(function, *arguments), in_xla(function, *arguments), tolerance)
+
+
+def assert_same(function, *arguments, ulps=0):
+    actual, expected = (jax.tree.leaves_with_path(run(function, *arguments)) for run in (in_generated_code, in_xla))
+    pairs = zip(actual, expected, strict=True)
+    assert_none_wrong({jax.tree_util.keystr(path): wrong_ones(a, b, ulps=ulps) for (path, a), (_, b) in pairs})
+
+
+def matrices(seed, *shape, dtype="float32"):
+    imaginary = 1j * normal(seed + 100, *shape) if "complex" in dtype else 0
+    return (normal(seed, *shape) + imaginary).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_eigenvectors_and_singular_vectors_have_jaxs_own_signs(dtype):
+    def factorisations(a, wide):
+        linalg = lax.linalg
+        return {
+            "eigh": [linalg.eigh(a, lower=lower, symmetrize_input=False) for lower in (True, False)],
+            "svd": [jnp.linalg.svd(m, full) for m, full in ((wide, True), (wide.mT, False))],
+            "singular values": linalg.svd(wide, compute_uv=False, algorithm=linalg.SvdAlgorithm.QR),
+            "eig": linalg.eig(a),
+            "schur": linalg.schur(a),
+            "hessenberg": linalg.hessenberg(a),
+            "tridiagonal": linalg.tridiagonal(a),
+            "pivoted": linalg.qr(wide, pivoting=True),
+            "reflected": linalg.ormqr(a, a[..., 0] / 4, wide, transpose=True),
+        }
+
+    assert_agrees(factorisations, matrices(0, 2, 4, 4, dtype=dtype), matrices(1, 2, 4, 6, dtype=dtype))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(5, "float32"), (5, "complex64"), (70, "float32"), (70, "complex64")])
+def test_solves_and_factorisations(size, dtype):
+    def factorisations(a, b):
+        definite = a @ a.conj().mT / size + jnp.eye(size)
+        regular = a / size + jnp.eye(size)[::-1]
+        root = jnp.linalg.cholesky(definite)
+        return {
+            "solve": jnp.linalg.solve(regular, b),
+            "order": lax.linalg.lu(regular)[1:],
+            "cholesky": root,
+            "triangular": lax.linalg.triangular_solve(root, b.mT, lower=True, transpose_a=True, conjugate_a=True),
+            "qr": [jnp.linalg.qr(m, mode) for m, mode in ((b, "reduced"), (b, "complete"), (b.mT, "reduced"))],
+            "tridiagonal": lax.linalg.tridiagonal_solve(a[..., 0], 0.3 * a[..., 1] + 1, a[..., 2] / 2, b),
+        }
+
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        a, b = matrices(0, 2, size, size, dtype=dtype), matrices(1, 2, size, 3, dtype=dtype)
+        assert_agrees(factorisations, a, b, tolerance=1e-4)
+
+
+def test_failures_and_extreme_scales():
+    def factorisations(a, large):
+        singular = jnp.zeros(3).at[0].set(a[0, 0, 0])
+        return {
+            "qr": [(q, r / jnp.abs(r).max()) for q, r in map(jnp.linalg.qr, a)],
+            "tridiagonal": jnp.isnan(lax.linalg.tridiagonal_solve(0 * singular, singular, 0 * singular, a[0])),
+            "cholesky": jnp.isnan(jnp.linalg.cholesky(large)),
+            "svd": jnp.isnan(jnp.linalg.svd(a[0].at[0, 0].set(np.nan), compute_uv=False)),
+        }
+
+    a = normal(0, 3, 3)
+    scaled = jnp.stack([a, 1e30 * a, 1e-30 * a, jnp.triu(a), a.at[:, 0].set(0)])
+    assert_agrees(factorisations, scaled, normal(1, 70, 70))
+
+
+def test_float64(float64):
+    def functions(a, x):
+        definite = a @ a.T
+        return jnp.linalg.eigh(definite), jnp.linalg.qr(a), jnp.fft.rfft(x), jnp.sort(x), lax.bessel_i1e(9 * x)
+
+    assert_agrees(functions, normal(0, 4, 4), normal(1, 262), tolerance=1e-12)
+
+
+@pytest.mark.parametrize("lengths", [(1,), (90,), (512,), (2 * 37,), (131,), (6, 35), (3, 40, 5)])
+def test_fourier_transforms(lengths):
+    axes = tuple(range(-len(lengths), 0))
+
+    def transforms(z):
+        half = z[..., : lengths[-1] // 2 + 1]
+        fft = jnp.fft
+        return (
+            fft.fftn(z, axes=axes),
+            fft.ifftn(z, axes=axes),
+            fft.rfftn(z.real, axes=axes),
+            fft.irfftn(half, lengths, axes),
+        )
+
+    assert_agrees(transforms, matrices(0, 2, *lengths, dtype="complex64"), tolerance=2e-6)
+
+
+def test_long_sorts_keep_ties_nans_and_zeros_in_xlas_order():
+    def orderings(a):
+        whole = (40 * jnp.nan_to_num(a, posinf=0, neginf=0)).astype("int8")
+        return {
+            "sort": (jnp.sort(a), jnp.argsort(a, descending=True), jnp.argsort(a.T, 0)),
+            "integers": (jnp.argsort(whole), jnp.sort(whole.astype("uint32"))),
+            "two keys": lax.sort((a > 0, whole, a), num_keys=2),
+            "top_k": lax.top_k(a, 280),
+        }
+
+    a = np.round(np.array(normal(0, 2, 300)), 1)
+    a[:, ::50] = [np.nan, -np.inf, -0.0, np.inf, 0, np.nan]
+    assert_same(orderings, a)
+
+
+def test_keys_that_are_made_in_the_step():
+    def draws(seeds):
+        keys = jax.vmap(jax.random.key)(seeds)
+        return jax.random.key_data(keys), jax.random.bits(jax.random.PRNGKey(seeds[1]), (3,))
+
+    assert_same(draws, np.int32([0, -7, 2**31 - 1]))
+
+
+def test_special_functions():
+    def functions(x):
+        positive = abs(x) + 0.01
+        return {
+            "bessel": (lax.bessel_i0e(x), lax.bessel_i1e(x)),
+            "zeta": lax.zeta(1.5 + x % 3, positive),
+            "polygamma": [lax.polygamma(jnp.full_like(x, order), positive) for order in (1.0, 4.0)],
+        }
+
+    assert_same(functions, np.float32([0, 1e-6, -0.3, 1, 2.5, -7.9, 8, 8.1, -30, 1e4]), ulps=32)
