@@ -113,7 +113,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "tridiagonal_solve": Primitive(Family.FACTORISATION, ("perturb_singular",), tridiagonal.solve),
     "eig": Primitive(Family.FACTORISATION, _EIGENVECTORS),
     "eigh": Primitive(Family.FACTORISATION, ("lower", "sort_eigenvalues", "subset_by_index", "algorithm")),
-    "geqp3": Primitive(Family.FACTORISATION, ("use_magma",)),
     "hessenberg": Primitive(Family.FACTORISATION),
     "ormqr": Primitive(Family.FACTORISATION, ("left", "transpose")),
     "schur": Primitive(Family.FACTORISATION, ("compute_schur_vectors", "sort_eig_vals")),

@@ -26,6 +26,7 @@ from funcrnn.engine.lower.placement import first_obstacle, large_states
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rows import analysis, call
 from funcrnn.engine.lower.rows.lowering import RowLowering
+from funcrnn.engine.lower.rules.callbacks import in_order
 from funcrnn.engine.lower.rules.control import differs_from_cpu
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime.cores import cores
@@ -70,7 +71,7 @@ class LoopReport(NamedTuple):
 
 def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
     """How a loop runs. `obstacle` is whatever in the surrounding program rules out a native call."""
-    if loop.body.effects:
+    if loop.body.effects and (platform != "cpu" or not loop.carries or loop.backend == "hoisted"):
         return _scan(loop, platform, side_effects(loop.body))
     if loop.backend == "scan":
         return _scan(loop, platform, 'backend="scan" was asked for')
@@ -91,11 +92,11 @@ def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
 
 def why_plain_scan(loop: Loop) -> str | None:
     """Why, on a CPU, a user's scan had better stay `lax.scan` itself. It builds nothing, and runs while tracing."""
-    if loop.body.effects:
+    if loop.body.effects and not loop.carries:
         return side_effects(loop.body)
     if missing := cpu.unavailable():
         return _warn_once(missing)
-    if worth.suits_interpreter(loop):
+    if worth.suits_interpreter(loop) and not loop.body.effects:
         with contextlib.suppress(Unfit):
             _interpreted(loop)
             return None
@@ -217,7 +218,7 @@ def _on_cpu(loop: Loop) -> Choice:
 
 
 def _is_only_compiled(loop: Loop) -> bool:
-    return loop.backend == "compiled" or loop.snapshots > 0 or loop.replayed > 0
+    return loop.backend == "compiled" or loop.snapshots > 0 or loop.replayed > 0 or bool(loop.body.effects)
 
 
 def _compiles_first(loop: Loop) -> bool:
@@ -245,7 +246,7 @@ def _on_tensors(
     loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend, multiply: Multiply | None = None
 ) -> Choice:
     run = in_chunks(lowering.loop, _steps_at_once(loop, lowering), functools.partial(lowering.run, compiled, multiply))
-    run = with_unwritten_filled(loop, around_mapped(loop, levels, run), loop.maps)
+    run = with_unwritten_filled(loop, around_mapped(loop, levels, in_order(loop, run)), loop.maps)
     return Choice("fused", None, run, compiled=True, in_time=isinstance(compiled, time.ParallelLoop))
 
 

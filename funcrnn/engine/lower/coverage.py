@@ -33,7 +33,7 @@ REWRITES = {
 }
 """These are written in JAX."""
 _ON_COMPLEX = {**complex_numbers.REWRITES, **linalg.REWRITES}
-OPERATIONS = {*RULES, *REWRITES, *control.RULES, *CALLBACKS, *_ON_COMPLEX, *random.ON_KEYS}
+OPERATIONS = {*RULES, *REWRITES, *control.RULES, *_ON_COMPLEX, *random.ON_KEYS}
 
 TAKE_PIECES = elementwise.TAKE_PIECES | rearranging.TAKE_PIECES
 TAKE_EDITS = frozenset({*IDENTITIES, *indexing.WRITES, "select_n", "convert_element_type"})
@@ -83,9 +83,19 @@ def obstacle(node: GraphNode) -> Obstacle | None:
     return next(filter(None, (obstacle(inner) for body in bodies for inner in body.nodes)), None)
 
 
+def needing_a_routine(node: GraphNode) -> GraphNode | None:
+    """This node, or one inside it, if it is lowered to a call of funcrnn's native library."""
+    if node.name in CALLBACKS or ordering.is_long(node):
+        return node
+    if node.name in FACTORISATIONS and not linalg.is_decomposed(node):
+        return node
+    bodies = control.bodies_of(node) if node.name in control.RULES else ()
+    return next(filter(None, (needing_a_routine(inner) for body in bodies for inner in body.nodes)), None)
+
+
 def _unknown_operation(node: GraphNode) -> tuple[str, str] | None:
     """The effects of a loop or a branch are those of the nodes inside it."""
-    if node.name not in OPERATIONS or (node.effects and node.name not in WHOLE_RULES):
+    if node.name not in WHOLE_RULES and (node.name not in OPERATIONS or node.effects):
         return "is not an operation of the fused loop", _ADVICE.get(node.name, _ANY_ADVICE)
     return None
 

@@ -80,7 +80,7 @@ class TensorLowering:
 
         def step(time: ir.Index, given: Sequence[Var] = (), known: Sequence[Value] = ()) -> None:
             graph = loop.body.between(
-                [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled]
+                [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled], effects=True
             )
             results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known], owned=flat(state))
             new, ys, terms = split(results, len(state), len(outputs))

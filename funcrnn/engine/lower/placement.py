@@ -32,7 +32,7 @@ class Placement:
 
     def __init__(self, loop: Loop, threads: float) -> None:
         self._loop, graph = loop, loop.body
-        self._feeding = set(graph.upstream(loop.next_carry))
+        self._feeding = set(graph.upstream(loop.next_carry, effects=True))
         self.sums = SumPlan(loop, self._is_term)
         self._terms, self._states = set(self.sums.terms), large_states(loop)
         outside = {node for node in self._varying_nodes() if coverage.obstacle(node)}
@@ -47,6 +47,7 @@ class Placement:
         left = [term for term in self.sums.terms if term not in self.totalled]
         ys = loop.ys[: len(loop.ys) - loop.snapshots]
         inner = [*loop.next_carry, *self.totalled, *(y for y in ys if y in able and y in loop.varying)]
+        inner += [var for node in graph.nodes if node.effects for var in node.inputs]
         outer = [*ys, *(var for term in left for var in term_inputs(graph, term))]
         self.split = LoopSplit(loop, able, inner, outer, apart=not self.sums.meeting.isdisjoint(left))
 
@@ -59,10 +60,10 @@ class Placement:
         )
 
     def _is_recurrent(self, node: GraphNode) -> bool:
-        return node in self._feeding and node.outputs[0] in self._loop.carried
+        return bool(node.effects) or (node in self._feeding and node.outputs[0] in self._loop.carried)
 
     def _varying_nodes(self) -> list[GraphNode]:
-        return [node for node in self._loop.body.nodes if node.outputs and node.outputs[0] in self._loop.varying]
+        return [node for node in self._loop.body.nodes if node.effects or node.outputs[0] in self._loop.varying]
 
     def _cheap_constants(self) -> set[Var]:
         """Views of what XLA computes, and small masks and indices, whose values the generator can then make use of."""
@@ -126,8 +127,8 @@ class Placement:
 
 def first_obstacle(loop: Loop) -> str | None:
     """What keeps the recurrence of an opened loop from being lowered, where the user wrote it, and what to do."""
-    for node in loop.body.upstream(loop.next_carry):
-        if node.outputs[0] in loop.carried and (found := coverage.obstacle(node)):
+    for node in loop.body.upstream(loop.next_carry, effects=True):
+        if (node.effects or node.outputs[0] in loop.carried) and (found := coverage.obstacle(node)):
             return at_line(found.node, f"`{found.node.name}` {found.problem}", node, advice=found.advice)
     return None
 

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxlib import xla_client
 
@@ -45,14 +46,25 @@ def settings_of(
 @functools.cache
 def _number_of(handler: str) -> int:
     """Tells the native library where the handler is. The number is the same in any process, so code can be cached."""
-    library = installed.register("cpu")
-    if isinstance(library, str):
-        raise Unfit(library)
     stages = xla_client.custom_call_targets("cpu").get(handler)
     if not isinstance(stages, dict):
         raise Unfit(f"this version of JAX does not offer its routine {handler}")
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = address_in(("PyCapsule_GetPointer", ctypes.pythonapi))(stages["execute"], None)
     number = zlib.crc32(handler.encode())
-    library.funcrnn_set_handler(ctypes.c_int64(number), ctypes.c_void_p(address))
+    _library().funcrnn_set_handler(ctypes.c_int64(number), ctypes.c_void_p(address))
     return number
+
+
+@functools.cache
+def fence() -> str:
+    """The name of a handler that sets its first result to 0. XLA does not know that it ignores its operands."""
+    jax.ffi.register_ffi_target("funcrnn_fence", jax.ffi.pycapsule(_library().funcrnn_fence), platform="cpu")
+    return "funcrnn_fence"
+
+
+def _library() -> ctypes.CDLL:
+    library = installed.register("cpu")
+    if isinstance(library, str):
+        raise Unfit(library)
+    return library

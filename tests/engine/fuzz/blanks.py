@@ -160,6 +160,12 @@ class Blanks:
         rows = self.random.sample(range(self.side), self.side)
         return self.builder.line(f"{self.matrix} / {self.side} + 1.5 * np.eye({self.side}, dtype={self.real})[{rows}]")
 
+    @cached_property
+    def spread(self):
+        """Symmetric, with eigenvalues that lie well apart."""
+        steps = f"np.diag(np.arange(1, {self.side} + 1, dtype={self.real}))"
+        return self.builder.line(f"({self.matrix} + {self.matrix}.mT) / (8 * {self.side}) + {steps}")
+
     @property
     def _new(self):
         return "None" if self.builder.batch else "..."

@@ -100,6 +100,7 @@ SPECIAL = """
 lax.<<asin;acos;atanh;sinh;cosh;erf_inv>>({unit})
 lax.<<atan;asinh;bessel_i0e;bessel_i1e>>({a})
 <<lax.lgamma;lax.digamma;lax.cbrt;jnp.log10;jnp.reciprocal>>({positive})
+<<lax.polygamma(1.0, {positive});lax.zeta(2.5, 1 + {exact})>> / 4
 lax.acosh(1 + {positive})
 jnp.<<arctan2;hypot;logaddexp>>({b} + 0.13, <<{positive};-{positive}>>)
 <<lax.rem;jnp.mod;jnp.floor_divide>>(3 * {b} + 0.37, <<{positive};0.83;-0.83>>)
@@ -164,6 +165,7 @@ jnp.zeros({n}, "int32").at[{indices}].add(1)
 lax.dynamic_slice_in_dim({v}, {index}, {k}, {axis})
 lax.dynamic_update_slice_in_dim({v}, {part}, {index}, {axis})
 jnp.roll({v}, {index}, {axis})
+jnp.<<sort;argsort>>(jnp.resize(<<{a};{i}>>, 300))[::19]
 jax.nn.one_hot({indices}, {n}, dtype={real})
 """
 
@@ -185,6 +187,16 @@ jax.scipy.linalg.cho_solve((jnp.linalg.cholesky({definite}), True), {right})
 jnp.linalg.slogdet(<<{regular};{definite}>>)[<<0;1;1>>]
 jnp.linalg.det({regular} / 1.5)
 lax.linalg.lu_pivots_to_permutation(lax.linalg.lu({regular})[1], {side})
+jnp.linalg.qr(<<{regular};{regular}[:, :3];{definite}[:3]>>)[<<0;1>>] ** 2
+lax.linalg.householder_product(lax.stop_gradient({matrix}), jnp.linalg.qr(lax.stop_gradient({definite}), "raw")[1])
+lax.linalg.ormqr(*lax.stop_gradient(({matrix}, {matrix}[0], {right})), transpose=<<True;False>>) / {side}
+jnp.linalg.eigh({spread})[<<0;1>>] ** 2 / {side} ** 2
+jnp.linalg.svd({spread}, full_matrices=False)[<<0;1;2>>] ** 2 / {side} ** 2
+jnp.linalg.eigvals({spread}).real.max() / {side}
+lax.linalg.<<schur;hessenberg;tridiagonal>>(lax.stop_gradient({spread}))[0].trace() / {side} ** 2
+lax.linalg.tridiagonal_solve({matrix}[0].at[0].set(0), {matrix}[-1] + 3, {matrix}[:, 0].at[-1].set(0), {right})
+jnp.linalg.solve({regular} + 0.2j * {definite} / {side}, {right} * (1 + 0.5j))
+jnp.linalg.solve(jnp.resize({unit}, (70, 70)) / 70 + jnp.eye(70, dtype={real}), jnp.resize({b}, 70))
 lax.linalg.lu(<<{regular};{regular}[:, :3];{regular}[:3] + 0.5 * jnp.eye({side})[:3]>>)[<<0;2>>]
 """
 
@@ -195,6 +207,7 @@ jnp.convolve({a}.ravel(), <<{b};{w}>>.ravel()[:{k}], <<"full";"same";"valid">>) 
 {convolution}
 jnp.fft.<<fft;ifft>>({z}, <<{k};{n} % 64 + 1>>, {axis}, "ortho")
 jnp.fft.rfft({a}, {n} % 64 + 1, {axis}, "ortho")
+jnp.fft.rfft2(jnp.resize({a}, (<<3;6>>, <<70;131>>)), norm="ortho")
 jnp.fft.irfft({z}, {n} % 62 + 2, {axis}, "ortho")
 """
 
@@ -203,6 +216,9 @@ lax.scan(lambda s, t: (jnp.sin(t + s / 2), jnp.cumsum(s) * t), {b}.ravel()[:{k}]
 lax.fori_loop(<<0;1>>, <<1;3;4>>, lambda t, s: jnp.<<tanh;sin>>(s * {w} + {b} / (1 + t)), {a})
 lax.fori_loop(0, {k}, lambda t, s: s.at[{to}t].add(0.5 * jnp.sin(s[{to}t - 1])), {a})
 scan(lambda s, t: (jnp.tanh(t + s * {scalar}), s * t), {b}[0], {a}, reverse=<<True;False>>)[<<0;1>>]
+tables(jnp.resize({a}, 150), {index}, {flag}.ravel()[0], {b}.ravel()[0])[:12]
+lax.map(lambda s: jnp.sin(s) * {scalar}, {a}, batch_size=<<None;2>>)
+{a} + jax.pure_callback(np.sin, {exact}, lax.stop_gradient({exact}), vmap_method="expand_dims")
 lax.cond(<<{flag}.ravel()[0];{scalar} > 0>>, lambda s: jnp.sin(s) * {w}, lambda s: s - {b}, {a})
 lax.switch({index}, [jnp.cos, lambda s: s * {b}, lambda s: s + {w}], {a})
 lax.while_loop(lambda s: s[0] < {index} % 4, lambda s: (s[0] + 1, s[1] * 3 + {j}), (0, {i}))[1]
@@ -213,6 +229,7 @@ DRAWS = """
 jnp.where(jax.random.bernoulli(jax.random.fold_in(jax.random.PRNGKey(2), {index}), 0.7, {shape}), {a}, 0)
 jax.random.categorical(jax.random.fold_in(jax.random.key(3), {index}), {a}, {axis})
 jax.random.bits(jax.random.clone(jax.random.split(jax.random.fold_in(jax.random.key(4), {index}), 3)[{index}]), {shape})
+jax.random.bits(jax.random.<<key;PRNGKey>>({index}), {shape})
 threefry.random_bits(jnp.stack([{index}, {index} * 3]).astype("uint32"), <<8;32>>, {shape})
 """
 

@@ -37,6 +37,14 @@ def penalised(v):
 penalised.defvjp(lambda v: (v, v), lambda v, g: (g + 0.1 * v,))
 
 
+def tables(table, place, flag, value):
+    """Guarded writes to an array that is large enough to be updated in place, with reads of its older versions."""
+    first = jnp.where(flag, table.at[place].set(value), table)
+    second = lax.fori_loop(0, 3, lambda k, a: a.at[place + k].add(jnp.sin(a[k]) / 2), first)
+    third = lax.cond(value > 0.13, lambda: second.at[2].set(table[place]), lambda: first)
+    return third.at[0].add(second[place] / 2)
+
+
 def noise(shape, dtype):
     """A constant that stands for a value while a step is shrunk."""
     return jnp.asarray(np.abs(np.random.default_rng(0).normal(size=shape)).astype(dtype))
@@ -47,5 +55,5 @@ fmuladd = getattr(lax, "fmuladd", lambda a, b, c: a * b + c)  # JAX 0.10 has non
 NAMES = {
     "scan": functools.partial(fr.scan, backend="compiled"),
     **{"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd, "threefry": threefry_prng_impl},
-    **{function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise)},
+    **{function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise, tables)},
 }

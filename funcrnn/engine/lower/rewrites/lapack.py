@@ -108,7 +108,7 @@ def _geqrf(a: Array) -> list[Array]:
     return _call("geqrf", [a], [_like(a), ((min(a.shape[-2:]),), a.dtype)])
 
 
-def _geqp3(a: Array, order: Array, **_: Any) -> list[Array]:
+def _geqp3(a: Array, order: Array) -> list[Array]:
     return _call("geqp3", [a, order], [_like(a), (a.shape[-1:], np.int32), ((min(a.shape[-2:]),), a.dtype)])
 
 
@@ -121,7 +121,7 @@ def _ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool) -> l
     return _call(name, [a, taus, c], [_like(c)], left=np.bool_(left), transpose=np.bool_(transpose))
 
 
-def _qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: Any) -> list[Array]:
+def _qr(a: Array, *, full_matrices: bool, pivoting: bool = False) -> list[Array]:
     if not pivoting:
         packed, taus = _geqrf(a)
         return householder.unpacked(packed, taus, full_matrices, _householder_product)
@@ -191,7 +191,6 @@ ROUTINES: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
     "eig": _eig,
     "eigh": _eigh,
-    "geqp3": _geqp3,
     "geqrf": _geqrf,
     "hessenberg": _hessenberg,
     "householder_product": _householder_product,

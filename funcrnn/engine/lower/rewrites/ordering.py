@@ -26,6 +26,13 @@ _RUNNING: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 }
 
 
+def is_long(node: GraphNode) -> bool:
+    """Whether it is a sort, or a `top_k`, that is left to the native routine."""
+    if node.name == "sort":
+        return node.inputs[0].shape[node.params["dimension"]] > _LONGEST_SORT_BY_PAIRS
+    return node.name == "top_k" and node.params["k"] > _LONGEST_SORT_BY_PAIRS
+
+
 def _argmax(reduce: Callable[..., Array], node: GraphNode, a: Array) -> Array:
     (axis,) = node.params["axes"]
     return first((a == reduce(a, axis, keepdims=True)) | (a != a), axis).astype(node.outputs[0].dtype)
@@ -42,7 +49,7 @@ def _in_total_order(a: Array) -> Array:
 def _sort(node: GraphNode, *arrays: Array) -> list[Array]:
     moved = [jnp.moveaxis(a, node.params["dimension"], -1) for a in arrays]
     keys = [_in_total_order(_canonical(key)) for key in moved[: node.params["num_keys"]]]
-    order = _order_by_pairs(keys) if keys[0].shape[-1] <= _LONGEST_SORT_BY_PAIRS else _order_by_routine(keys)
+    order = _order_by_routine(keys) if is_long(node) else _order_by_pairs(keys)
     return [jnp.moveaxis(_take(a, order), -1, node.params["dimension"]) for a in moved]
 
 
@@ -87,7 +94,8 @@ def _top_k(node: GraphNode, a: Array) -> list[Array]:
         place = first(left & (keys == jnp.where(left, keys, np.iinfo(keys.dtype).min).max(-1, keepdims=True)))
         return left & (positions(keys) != place[..., None]), place
 
-    if (count := node.params["k"]) > _LONGEST_SORT_BY_PAIRS:
+    count = node.params["k"]
+    if is_long(node):
         places = _order_by_routine([~keys])[..., :count]
     else:
         places = jnp.moveaxis(lax.scan(draw, jnp.ones(a.shape, bool), length=count)[1], 0, -1)

@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+from jax.interpreters import mlir
 
+from funcrnn.engine.graph.loop import FlatFunction, Loop
 from funcrnn.engine.graph.nodes import GraphNode, Var
 from funcrnn.engine.graph.operations import CALLBACKS
 from funcrnn.engine.lower.builder import Builder
@@ -22,6 +24,7 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.runtime import handlers
 
 _HANDLER = "xla_buffer_python_cpu_callback"
+_INDEX = jax.core.ShapedArray((), ir.INT32)
 _log = logging.getLogger(__name__)
 
 
@@ -99,20 +102,53 @@ def _check(i: int, var: Var, result: np.ndarray) -> None:
 
 def _index_of(callback: _OnBuffers) -> jax.Array:
     """Gives the callback to the program that XLA is building, which keeps it alive, and says where it is there."""
-    return _index_primitive().bind(callback=callback)
+    index, effects = _index_primitive().bind(callback=callback), callback.node.effects
+    return index + _fence_primitive().bind(declared=effects) if effects else index
+
+
+def in_order(loop: Loop, run: FlatFunction) -> FlatFunction:
+    """Makes ordered callbacks that follow the loop wait for its last state. `_index_of` waits for those before it."""
+
+    def fenced(*operands: Any) -> Sequence[Any]:
+        results = run(*operands)
+        _fence_primitive().bind(*results[: loop.carries], declared=loop.body.effects)
+        return results
+
+    return fenced if loop.body.effects else run
 
 
 @functools.cache
 def _index_primitive() -> Any:
     from jax.extend.core import Primitive  # on first use: `jax.extend` is slow to import
-    from jax.interpreters import mlir
 
     def lower(context: Any, *, callback: _OnBuffers) -> list[Any]:
         context.module_context.add_host_callback(callback)
         return [mlir.ir_constant(np.int32(len(context.module_context.host_callbacks) - 1))]
 
     primitive = Primitive("funcrnn_callback_index")
-    primitive.def_abstract_eval(lambda **_: jax.core.ShapedArray((), ir.INT32))
+    primitive.def_abstract_eval(lambda **_: _INDEX)
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+@functools.cache
+def _fence_primitive() -> Any:
+    """Gives 0, once its operands are ready and the ordered effects before it have happened. Later ones wait for it."""
+    from jax.extend.core import Primitive
+
+    def lower(context: Any, *operands: Any, declared: Any) -> list[Any]:
+        tokens = dict(context.tokens_in.items())
+        if not tokens:
+            return [mlir.ir_constant(np.int32(0))]
+        types = jax.make_jaxpr(jax.lax.create_token)().out_avals * len(tokens)
+        with_tokens = context.replace(avals_in=[*types, *context.avals_in], avals_out=[_INDEX, *types])
+        call = jax.ffi.ffi_lowering(handlers.fence(), has_side_effect=True)
+        zero, *later = call(with_tokens, *tokens.values(), *operands)
+        context.set_tokens_out(mlir.TokenSet(dict(zip(tokens, later, strict=True))))
+        return [zero]
+
+    primitive = Primitive("funcrnn_fence")
+    primitive.def_effectful_abstract_eval(lambda *_, declared: (_INDEX, declared))
     mlir.register_lowering(primitive, lower, cacheable=False)
     return primitive
 

@@ -9,7 +9,9 @@
 #include "loader.h"
 #include "routines.h"
 #include "task.h"
-#include "xla/ffi/api/c_api.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
 
 namespace funcrnn {
 namespace {
@@ -128,8 +130,17 @@ void call_python(Task& task, void* const* buffers, const int64_t* settings) {
 
 const RegisteredRoutine kHandler("handler", call_handler), kCallback("callback", call_python);
 
+ffi::Error fence(ffi::RemainingArgs, ffi::ResultBufferR0<ffi::S32> zero, ffi::RemainingRets) {
+  *zero->typed_data() = 0;
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace funcrnn
+
+FUNCRNN_EXPORT XLA_FFI_Error* funcrnn_fence(XLA_FFI_CallFrame* frame);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(funcrnn_fence, funcrnn::fence,
+                              ffi::Ffi::Bind().RemainingArgs().Ret<ffi::BufferR0<ffi::S32>>().RemainingRets());
 
 FUNCRNN_EXPORT void funcrnn_set_handler(int64_t number, XLA_FFI_Handler* handler) {
   const std::lock_guard<std::mutex> lock(funcrnn::handlers_mutex);
