@@ -22,6 +22,8 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 
+pytest_plugins = ["tests.peers"]
+
 SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
 ENGINE_TESTS = pathlib.Path(__file__).resolve().parent / "engine"
 

@@ -33,12 +33,11 @@ class Library:
             raise CompilerError(native)
         self._native = native
         digest, size = hashlib.sha256(content).digest()[:16], np.int64(len(content)).tobytes()
-        self.words = np.frombuffer(digest + size + content + bytes(-len(content) % 8), np.int64)
+        packed = digest + size + content + bytes(-len(content) % 8)
+        self.words = np.frombuffer(packed, np.int64)
         if folder := choose_folder():
             cache.prune_at_times(folder, digest)
-        address = ctypes.c_void_p(self.words.ctypes.data)
-        self._held = _checked(native.funcrnn_hold_library, address, ctypes.c_size_t(len(self.words)))
-        native.funcrnn_release_library.restype = None
+        self._held = _checked(native.funcrnn_hold_library, packed, ctypes.c_size_t(len(self.words)))
         release = weakref.finalize(self, native.funcrnn_release_library, self._held)
         release.atexit = False  # another thread may still be running its code
 
