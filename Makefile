@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 NATIVE := $(shell find funcrnn -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(shell find cmake -type f) $(shell find funcrnn -name CMakeLists.txt)
+LIBRARIES := .venv-libraries
 DEMO_STEPS ?= 400
 NOTEBOOKS ?= notebooks/*.ipynb
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -10,6 +11,8 @@ OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 GENERATED_TESTS := $(addprefix tests/engine/,targets/c/test_programs.py targets/c/test_arithmetic.py \
 	targets/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
+EMULATED_TESTS ?= $(GENERATED_TESTS)
+EMULATED = $(BIN)/python -m pytest -q -p tests.other_systems.plugin $(EMULATED_TESTS) -k 'not (avx2 or sse2 or clang)'
 SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/runtime/libfuncrnn_cpu.so $(BIN)/python
@@ -18,7 +21,8 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile $(if $(JAX),jax==$(JAX) 
 # Python byte-compiles the few modules that it imports, and keeps them: all of PyTorch's would take a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: cortex-m export-check arm-check oldest fuzz notebooks bench sanitize gpu-check in-place demo test test-all lint docs package-check clean
+.PHONY: demo test test-all oldest fuzz lint docs notebooks package-check gpu-check in-place bench sanitize clean \
+	libraries-check bench-libraries other-systems cross-build arm-check windows-check cortex-m export-check
 
 demo: $(VENV)/.package
 	@echo "Training an LSTM for $(DEMO_STEPS) steps to guess the next character of Python's help pages. A lower loss is better."
@@ -44,13 +48,13 @@ oldest:
 # `make fuzz FUZZ_FLAGS='--start 5000 --count 1000 --optimise'` runs other steps.
 fuzz: $(VENV)/.group-test
 	$(BIN)/python -m tests.engine.fuzz --count 5000 $(FUZZ_FLAGS)
-	$(BIN)/python -m tests.engine.backends.cuda.tensors.fuzz
+	$(BIN)/python -m tests.engine.targets.cuda.tensors.fuzz
 
 lint: $(VENV)/.group-test $(VENV)/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/pyright --pythonpath $(BIN)/python
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(shell find tests -name '*.cc' -o -name '*.h')
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(shell find tests cmake -name '*.cc' -o -name '*.h')
 
 docs: $(VENV)/.group-docs
 	$(BIN)/mkdocs build --strict
@@ -78,6 +82,18 @@ in-place:
 bench: $(VENV)/.group-bench
 	$(BIN)/python benchmarks/cpu.py --chart docs/performance.svg
 
+# Other people's libraries under `fr.accelerate`. Their versions are pinned, so they have an environment of their own.
+libraries-check: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/python -m pytest -q --fail-on-skip tests/libraries_check.py
+
+bench-libraries: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/python benchmarks/libraries.py
+
+$(LIBRARIES)/.installed: $(BUILD_FILES) $(NATIVE)
+	$(MAKE) VENV=$(LIBRARIES) JAX=0.10.2 $(LIBRARIES)/.group-test $(LIBRARIES)/.group-bench
+	$(LIBRARIES)/bin/python -m pip install -q --no-compile --no-deps --group libraries
+	@touch $@
+
 # Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC, Clang, CMake.
 # Clang's generated code calls GCC's libraries, which have the same interface as its own. Optimising instrumented code
 # can take it many minutes.
@@ -91,9 +107,20 @@ sanitize: $(VENV)/.group-test
 		$(SANITIZED) -m tests.engine.fuzz --backend compiled --count 100; \
 	done
 
-# Needs CMake, and Debian's g++-aarch64-linux-gnu and qemu-user or their like.
+# What can be tested of Arm, Windows and macOS on Linux x86-64. Each needs CMake.
+other-systems: cross-build arm-check windows-check
+
+cross-build: $(VENV)/.group-test
+	$(BIN)/python -m pytest -q --fail-on-skip tests/other_systems/cross_build.py
+
+# Needs Debian's qemu-user and libc6-arm64-cross, or their like.
 arm-check: $(VENV)/.group-test
-	$(BIN)/python -m pytest -q --fail-on-skip tests/engine/targets/cpu/arm_check.py
+	$(EMULATED) --system arm
+	$(EMULATED) --system old-arm --quick
+
+# Needs Debian's wine and wine64, or their like.
+windows-check: $(VENV)/.group-test
+	$(EMULATED) --system windows
 
 # Needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm or their like, and ../shared/data.
 cortex-m: $(VENV)/.group-test
@@ -104,7 +131,7 @@ export-check: $(VENV)/.group-test
 	$(BIN)/python -m tests.interop.c.thorough $(EXPORT_FLAGS)
 
 clean:
-	rm -rf $(VENV) build dist site demo.safetensors
+	rm -rf $(VENV) $(LIBRARIES) build dist site demo.safetensors
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "funcrnn needs Python 3.11 or later: run make PYTHON=/path/to/python3.11")'

@@ -13,6 +13,8 @@ from funcrnn.engine.runtime import compiler
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 BUILD = pathlib.Path(os.environ.get("FUNCRNN_CROSS_BUILD", ROOT / "build/cross"))
+# Zig takes minutes to build the C and C++ libraries of each system, so they must outlast the tests' own cache.
+os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(BUILD / "zig"))
 
 
 @dataclasses.dataclass(frozen=True)
