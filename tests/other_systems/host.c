@@ -1,4 +1,5 @@
-// Stands in for Python and XLA on another system: it loads the native library, and makes the calls that remote.py sends.
+// Stands in for Python and XLA on another system: it loads the native library, and makes the calls that remote.py
+// sends.
 //
 // A message is made of 64-bit numbers and of blobs, each of which is its size and then its bytes.
 #include <stdio.h>

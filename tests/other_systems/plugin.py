@@ -27,7 +27,9 @@ def pytest_configure(config):
     patch.setenv("CC", system.cc)
     patch.setattr(compiler, "_NATIVE", [()])
     patch.setattr(installed, "register", lambda room: library if room == "cpu" else "the emulator has no GPU")
-    patch.setattr(jax.ffi, "ffi_call", lambda name, *rest, **more: library.ffi_call(targets[name]["execute"], *rest, **more))
+    patch.setattr(
+        jax.ffi, "ffi_call", lambda name, *rest, **more: library.ffi_call(targets[name]["execute"], *rest, **more)
+    )
 
 
 def pytest_terminal_summary(terminalreporter, config):
