@@ -108,7 +108,9 @@ def describe_loops(
             else:
                 row = outer._replace(name=name, forward_reason=None, backward_reason=None)
             if kind == "while":
-                row = row._replace(backward="none", backward_reason=None, compiled=(row.compiled[0], False))
+                row = row._replace(
+                    backward="none", backward_reason=None, compiled=(row.compiled[0], False), in_time=(False, False)
+                )
             report = row if row.forward == "fused" else outer
             yield row
         for body in bodies_in(eqn.params) if kind in _ENTERED else ():

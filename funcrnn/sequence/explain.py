@@ -19,13 +19,14 @@ from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.values import partition
 
 _MEANINGS = {
-    "fused": "fused loop",
-    "hoisted": "hoisted scan",
+    "fused": "native code",
+    "hoisted": "lax.scan with its products moved out",
     "scan": "lax.scan",
     "chunked": "chunked form",
     "batched": "all steps at once",
     "none": "no gradient",
 }
+_IN_TIME = "Parallel in time is tried at each call, and used wherever the step forgets its start."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +35,7 @@ class Explanation:
 
     Attributes:
         platform: "cpu", "cuda", "tpu" and so on.
-        loops: one entry for each cell or stateless layer, in running order.
+        loops: one entry for each loop, cell or stateless layer, in running order.
         reading: how `xs` was read, if it was guessed to have no batch axis.
 
     >>> import funcrnn as fr, jax.numpy as jnp
@@ -49,7 +50,7 @@ class Explanation:
 
     @property
     def forward(self) -> str:
-        """The slowest path that any loop takes forward: "scan", "hoisted", "fused" or "chunked"; else "batched"."""
+        """The slowest path of any loop: "scan", "hoisted", "fused" (native code) or "chunked"; else "batched"."""
         return _slowest([loop.forward for loop in self.loops])
 
     @property
@@ -59,7 +60,7 @@ class Explanation:
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        """What keeps loops off the fused path."""
+        """What keeps loops from running as native code."""
         pairs = ((loop.name, reason) for loop in self.loops for reason in (loop.forward_reason, loop.backward_reason))
         return tuple(dict.fromkeys(f"{printable(name)}: {printable(reason)}" for name, reason in pairs if reason))
 
@@ -71,16 +72,18 @@ class Explanation:
 
     def _notes(self) -> list[str]:
         untried = self.platform == "cuda" and any(any(loop.compiled) for loop in self.loops)
-        return [*self.reasons, *filter(None, [self.reading]), *[f"Check the results: {UNTRIED}."] * untried]
+        in_time = any(any(loop.in_time) for loop in self.loops)
+        notes = self.reading, in_time and _IN_TIME, untried and f"Check the results: {UNTRIED}."
+        return [*self.reasons, *(note for note in notes if note)]
 
     def _rows(self) -> list[tuple[str, ...]]:
-        made = " in the general kernel" if self.platform == "cuda" else " in generated C"
+        def words(path: str, compiled: bool, in_time: bool) -> str:
+            general = " in the general kernel" if compiled and self.platform == "cuda" else ""
+            return _MEANINGS[path] + general + (", parallel in time" if in_time else "")
 
         def row(loop: LoopReport) -> tuple[str, ...]:
-            source = "hand-written" if loop.handwritten else "from jax.vjp"
-            paths = zip((loop.forward, loop.backward), loop.compiled, strict=True)
-            forward, backward = (_MEANINGS[path] + made * compiled for path, compiled in paths)
-            return printable(loop.name), forward, backward if loop.backward == "none" else f"{backward}, {source}"
+            forward, backward = map(words, (loop.forward, loop.backward), loop.compiled, loop.in_time)
+            return printable(loop.name), forward, backward + (", hand-written" if loop.handwritten else "")
 
         return [(f"on {self.platform}", "forward", "backward"), *map(row, self.loops)]
 
@@ -88,7 +91,7 @@ class Explanation:
 def explain(
     layer: Layer | Callable[..., Any], params: Params, xs: PyTree, state: State = None, **options: Any
 ) -> Explanation:
-    """Says which path `unroll` takes, forward and backward, and what keeps a cell off the fused one.
+    """Says which path `unroll` takes, forward and backward, and what keeps a cell from native code.
 
     It takes all of `unroll`'s arguments, and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,15 @@ from funcrnn.engine.graph.masking import first_active, first_valid_row
 from funcrnn.engine.run import Inputs, LoopCall, Step
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
 from funcrnn.sequence import padding, wrappers
+from funcrnn.sequence.course import Course
 from funcrnn.sequence.deferred import DeferredCheck, marked
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.traced import TracedFunction
 from funcrnn.sequence.wrappers import StepConstants, StepInputs
 from funcrnn.values import by_row
 
-if TYPE_CHECKING:
-    from funcrnn.sequence.timeline import Unrolling
 
-
-def run_loop(call: Unrolling, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
+def run_loop(call: Course, cell: Cell, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
     x = _first_step(call, xs)
     state = first_state(cell, params, x, state, call.rows, call.key)
     state = state if call.probes.first is None else wrappers.add_probe(state, call.probes.first)
@@ -80,7 +77,7 @@ def run_loop(call: Unrolling, cell: Cell, params: Params, xs: PyTree, state: Sta
     return ys, state
 
 
-def _first_step(call: Unrolling, xs: PyTree) -> PyTree:
+def _first_step(call: Course, xs: PyTree) -> PyTree:
     """Each row's first input that counts."""
     if call.mask is not None:
         return first_active(xs, call.mask, call.time_axis, call.reverse)
@@ -97,7 +94,7 @@ def _traced(cell: Cell, fixed: StepConstants, x: PyTree, state: State) -> Traced
         return None
 
 
-def _active(call: Unrolling, resets: jax.Array | None) -> jax.Array | None:
+def _active(call: Course, resets: jax.Array | None) -> jax.Array | None:
     """The steps at which anything happens: a reset acts at a masked step too, and a probe at every step."""
     if call.mask is None or call.needs_every_state:
         return None

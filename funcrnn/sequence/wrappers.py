@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from funcrnn.cell import Cell, FunctionCell, Params, PyTree, State, call_step
+from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, call_step
 from funcrnn.sequence import padding
 from funcrnn.sequence.guards import guarded
 from funcrnn.values import by_row
@@ -115,7 +115,7 @@ def with_states(cell: Cell | Callable[..., Any]) -> Cell:
     >>> states.c.shape
     (2, 5, 4)
     """
-    if not isinstance(cell, Cell) and not callable(cell):
+    if not isinstance(cell, Cell) and (isinstance(cell, Layer) or not callable(cell)):
         raise TypeError(
             f"with_states takes a cell or a step function; received {cell!r}, which has no step. "
             "Wrap its members instead, as in bidirectional(with_states(cell))."

@@ -41,6 +41,7 @@ class Options:
     unused_state: float | None = None  # the first state of a row that is all padding
     time_major: bool = True
     cores: int = 1  # generated code is cut into tasks for this many
+    in_time: bool = False  # parallel in time is tried however short the loop is
     # `twists.py` explains these.
     ignored: str | None = None
     guarded: bool = False
@@ -133,6 +134,7 @@ def _twisted(case, draw):
         twists["forward_mode"] = True
     if options.mapped:
         twists["axis"] = draw.choice([0, 1, -1])
+    twists["in_time"] = case.seed % 3 == 0
     if case.family == "unroll":
         return dataclasses.replace(options, **twists)
 

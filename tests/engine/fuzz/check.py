@@ -5,6 +5,7 @@ disagrees with *itself* after a nudge of a few bits says nothing, and other data
 draws have. One that never gets there is "unsettled", and is not counted as agreeing.
 """
 
+import contextlib
 import dataclasses
 import re
 import traceback
@@ -14,6 +15,7 @@ from unittest import mock
 import jax
 import numpy as np
 
+from funcrnn.engine.targets import time
 from tests.engine.fuzz import runs
 from tests.support import UNOPTIMISED
 
@@ -63,7 +65,8 @@ def with_options(case, **changes):
 
 
 def _compiled(case, run, data, flags):
-    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores):
+    in_time = time.forced() if case.options.in_time else contextlib.nullcontext()
+    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores), in_time:
         executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
     return lambda data: jax.tree.map(np.asarray, executable(data))
 
