@@ -6,7 +6,12 @@ import contextlib
 import os
 import pathlib
 import shutil
+import sys
+import time
 import uuid
+
+# Windows cannot replace a file that is open, and virus scanners and search indexers open each new one for a moment.
+_WAITS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0) if sys.platform == "win32" else ()
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -20,12 +25,20 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):
             shutil.copymode(target, draft)
-        os.replace(draft, target)
+        _replace(draft, target)
     except OSError as error:  # it names the draft, or no file at all
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _replace(draft: pathlib.Path, target: pathlib.Path) -> None:
+    for seconds in _WAITS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        time.sleep(seconds)
+    os.replace(draft, target)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
