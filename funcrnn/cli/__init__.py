@@ -22,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)  # such as where an old model was kept
             warnings.showwarning = lambda message, *_, **__: complain(str(message))
             return getattr(export if options.command == "export" else commands, options.command)(options)
     except KeyboardInterrupt:

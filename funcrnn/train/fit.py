@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,16 +16,16 @@ from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State, check_key, takes_key
 from funcrnn.data.batch import Batches, reshuffled
 from funcrnn.data.epochs import check_batches, total_steps, walk
-from funcrnn.storage import architecture
 from funcrnn.storage.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.train.history import History
 from funcrnn.train.loop import Schedule, TrainingLoop, why_not_finite
 from funcrnn.train.monitor import LOWEST_LOSS, Monitor, checked_monitor
+from funcrnn.train.noise import NoiseCheck
 from funcrnn.train.progress import progress_bar
-from funcrnn.train.resume import inherited_metadata, resumed
+from funcrnn.train.resume import opened
 from funcrnn.train.reuse import reusing_jit
 from funcrnn.train.run import START, TrainingRun
-from funcrnn.train.run_file import RunFile, claimed
+from funcrnn.train.run_file import claimed
 from funcrnn.train.several_steps import steps_in_a_call
 from funcrnn.train.step import descent_step, validation_step
 from funcrnn.train.stopping import StopSignals
@@ -134,12 +134,9 @@ def fit(
     if unlimited and patience:
         message = "With neither `epochs` nor `steps` the run ends after one epoch, whatever its `patience`."
         warnings.warn(f"{message} Pass an upper limit, such as `epochs=1000`.", RuntimeWarning, stacklevel=2)
+    plain_values(metadata=metadata)  # what cannot be saved is refused now, and not after the work
 
-    # What cannot be saved is refused now, and not after the work.
     model, first_params = model_and_params(params)
-    plain_values(metadata=metadata)
-    stored_model = None if path is None or model is None else architecture.encode(model)
-
     init_key, shuffle = None, 0
     if model is not None:
         key = jax.random.key(0) if key is None else check_key(key)
@@ -151,12 +148,17 @@ def fit(
     _check_batches(batches, schedule.epochs)
     held_out = None if validation is None else _held_out(task, validation, state, mesh)
 
+    if model is not None and not takes_key(task.loss):
+        key = None
+    noise_check = NoiseCheck(task.loss) if key is None else None
+    jit = functools.partial(reusing_jit, on_trace=noise_check and noise_check.read_trace)
     training_loss = task.training_loss(class_weight)
-    step = descent_step(training_loss, optimizer, clip=clip, mesh=mesh, trainable=task.trainable(), jit=reusing_jit)
+    step = descent_step(training_loss, optimizer, clip=clip, mesh=mesh, trainable=task.trainable(), jit=jit)
+    at_once = steps_in_a_call(batches, data.first) if mesh is None else 1
     start = Checkpoint(
         params=task.params,
         opt_state=optimizer.init(task.params),
-        key=key if model is None or takes_key(task.loss) else None,
+        key=key,
         position=dict(START),
         state=task.first_state(data, state),
         metadata=metadata,
@@ -165,14 +167,9 @@ def fit(
 
     with claimed(path, mesh):
         if path is not None:
-            holds_run = resume and os.path.exists(path)
-            if resume:
-                history, stored_model = resumed(path, history, stored_model, mesh, keep_best=bool(patience))
-            if not holds_run and metadata is None and first_params is not None:
-                history.checkpoint = start._replace(metadata=inherited_metadata(path, first_params))
-            file = RunFile(path, mesh, holds_run=holds_run, architecture=stored_model)
-        at_once = steps_in_a_call(batches, data.first) if mesh is None else 1
-        run = TrainingRun(history, loss=task.loss, step=step, at_once=at_once, metrics=task.metrics)
+            fine_tunes = first_params is not None
+            history, file = opened(path, history, mesh, resume=resume, fine_tunes=fine_tunes, keep_best=bool(patience))
+        run = TrainingRun(history, step=step, at_once=at_once, metrics=task.metrics, noise_check=noise_check)
         signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
         try:
             with progress_bar(progress, run.step, total_steps(batches, steps, schedule.epochs)) as bar, signals:

@@ -25,7 +25,7 @@ from funcrnn.layers.pool import Last, Pool
 
 _SQUASHING: dict[str, Callable[[Any], Array]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
 _IDENTITY = Activation("identity")
-_PROBE = np.array([[-30, 0.5, 30], [2, -1, 0]], np.float32)
+_PROBE = np.array([[-30, 0.5, 30], [2, -1.5, 0.25]], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +92,11 @@ def _ending_among_members(layer: NamedMembers) -> _Ending | None:
     members, can_remove = dict(layer.members), True
     for name, is_shared in _way_back(layer):
         member = members[name]
-        can_remove &= not is_shared and not isinstance(member, Pool)  # a mean of probabilities has no logits before it
-        if isinstance(member, Last | Dropout | Pool) or (isinstance(member, Activation) and member == _IDENTITY):
+        can_remove &= not is_shared
+        if isinstance(member, Last | Dropout) or (isinstance(member, Activation) and member == _IDENTITY):
+            continue
+        if isinstance(member, Pool) or (isinstance(member, Function) and _only_picks(member)):
+            can_remove = False  # these give probabilities too, but not those of the logits before them
             continue
         found = _ending(member)
         if found is None:
@@ -122,11 +125,22 @@ def _squashing_of(layer: Activation | Function) -> str | None:
     """ "sigmoid", "softmax", or "other" for any other function that gives probabilities. It is told by its values."""
     if isinstance(layer, Activation) and layer.name in _SQUASHING and layer.clip is None:
         return layer.name
-    try:
-        ys = np.asarray(layer.step({}, jnp.asarray(_PROBE))[0], np.float32)
-    except Exception:  # it may need other inputs than these, and then it is no plain activation
+    if (ys := _probed(layer)) is None:
         return None
     for name, function in _SQUASHING.items():
         if ys.shape == _PROBE.shape and np.allclose(ys, function(_PROBE), rtol=1e-5, atol=1e-12):
             return name
     return "other" if ys.size and 0 <= ys.min() < 0.5 < ys.max() <= 1 else None
+
+
+def _only_picks(layer: Function) -> bool:
+    """Whether it gives some of its inputs, as `y[:, 0]` does."""
+    ys = _probed(layer)
+    return ys is not None and bool(np.isin(ys, _PROBE).all())
+
+
+def _probed(layer: Activation | Function) -> np.ndarray | None:
+    try:
+        return np.asarray(layer.step({}, jnp.asarray(_PROBE))[0], np.float32)
+    except Exception:  # it may need other inputs than these, and then it is no plain activation
+        return None

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from funcrnn.cell import Layer
 from funcrnn.display import describe
 from funcrnn.layers.losses import MSE, SoftmaxCE
 from funcrnn.layers.products import along_rows
@@ -61,7 +62,8 @@ def checked_loss(loss: Any) -> Loss:
     """Its name, if it has one."""
     if isinstance(loss, MSE | SoftmaxCE):
         return loss.kind
-    if not callable(loss) and not (isinstance(loss, str) and loss in NAMES):
+    is_function = callable(loss) and not isinstance(loss, Layer)
+    if not is_function and not (isinstance(loss, str) and loss in NAMES):
         raise ValueError(
             f"With a model, the loss is one of {', '.join(map(repr, NAMES))}, or a function of (prediction, target); "
             f"received {loss!r}."

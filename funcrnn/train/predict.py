@@ -24,6 +24,7 @@ from funcrnn.layers.function import as_layer
 from funcrnn.sequence.arguments import check_arguments, counted_steps
 from funcrnn.train.forward import run_model
 from funcrnn.train.own_functions import compiled_for
+from funcrnn.values import round_up
 
 # A few examples fill up a batch, so that a few compiled programs serve any number; but not past this many values.
 _MOST_FILLED = 1 << 22
@@ -36,6 +37,7 @@ def predict(
     """A model's outputs for any number of examples, in their order, as NumPy arrays. Dropout is off.
 
     It runs one batch at a time, all of one shape, so it compiles once. Each example starts from the initial state.
+    Lists and single sequences are padded to a few lengths.
     A model with code of your own is compiled again only if that code now computes something else.
 
     A NaN input that would make an output NaN gets the last value that its column had, as in `window_batches`. Steps
@@ -152,6 +154,8 @@ def _for_arrays(layer: Layer, params: Params, xs: PyTree, lengths: Any, mask: An
         one = Batch(jax.tree.map(lambda x: np.ones((1, *x.shape[1:]), x.dtype), xs), np.ones(1, bool))
         like = jax.eval_shape(lambda: run_model(layer, params, one)[0][0])
         return jax.tree.map(lambda y: np.zeros((0, *y.shape[1:]), y.dtype), like)
+    if count == 1 and mask is None and isinstance(xs, np.ndarray) and settings.steps and _ignores_padding(layer):
+        return _for_one(layer, params, xs)
     size = _rows(count, batch_size, sum(leaf[0].size for leaf in jax.tree.leaves(xs)))
 
     def with_mask(batch: Batch) -> tuple[Batch, int]:
@@ -160,12 +164,37 @@ def _for_arrays(layer: Layer, params: Params, xs: PyTree, lengths: Any, mask: An
     return _outputs(layer, params, map(with_mask, array_batches((xs, mask), size, None)))[0]
 
 
+def _for_one(layer: Layer, params: Params, xs: np.ndarray) -> PyTree:
+    """One example, as a server gets them: each may have a length of its own."""
+    steps = xs.shape[1]
+    padded = np.zeros((1, _rounded(steps), *xs.shape[2:]), xs.dtype)
+    padded[:, :steps] = xs
+    ys, valid = _outputs(layer, params, [(Batch(padded, np.arange(padded.shape[1])[None] < steps), 1)])
+    return jax.tree.map(lambda y, kept: y if kept.ndim == 1 else y[:, kept[0]], ys, valid)
+
+
+def _rounded(steps: int) -> int:
+    """Up to one of four lengths between a power of two and the next, so that few compile and little is padding."""
+    return round_up(steps, max(8, 1 << max(0, steps.bit_length() - 3)))
+
+
+def _ignores_padding(part: Any) -> bool:
+    """Our own layers do. One that is imported may be made for one length, and one of the user's may read no mask."""
+    if isinstance(part, tuple):
+        return all(map(_ignores_padding, part))
+    if not isinstance(part, Layer):
+        return True
+    is_ours = type(part).__module__.startswith(("funcrnn.cell", "funcrnn.layers.", "funcrnn.compose."))
+    return is_ours and all(map(_ignores_padding, vars(part).values()))
+
+
 def _for_ragged(layer: Layer, params: Params, examples: Any, batch_size: int) -> Any:
     examples = list(examples) if isinstance(examples, Iterator) else examples
     if isinstance(examples, list) and examples and isinstance(examples[0], Batch):
         raise TypeError("`predict` takes the examples themselves, or `fr.window_batches`; received a list of batches.")
     data = read_examples(ragged_inputs(examples), steps_of_example)
     count, steps = len(data.lengths), int(data.lengths.max())
+    steps = _rounded(steps) if _ignores_padding(layer) else steps
     size = _rows(count, batch_size, steps * sum(column.zeros(1).size for column in data.columns))
     pad = padder(data, size)
     ys, valid = _outputs(layer, params, ((pad((rows, steps)), len(rows)) for rows in ShuffledGroups(count, size, None)))

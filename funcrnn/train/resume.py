@@ -17,37 +17,45 @@ from funcrnn.storage.checkpoint import Checkpoint, FilePath
 from funcrnn.storage.model_file import describe_model
 from funcrnn.train.history import History
 from funcrnn.train.monitor import LOWEST_LOSS, Monitor
+from funcrnn.train.run_file import RunFile
 
 
-def resumed(
-    path: FilePath, fresh: History, stored_model: Any, mesh: Mesh | None, *, keep_best: bool
-) -> tuple[History, Any]:
-    """The run in the file, compared with `fresh`, and the architecture to save. With no file, it starts afresh."""
-    history = fresh
-    if os.path.exists(path):
-        saved, tables, saved_model = checkpoint.read(path)
-        if tables is None:
-            raise ValueError(
-                f"{path} was not written by `fit`, so there is no run to resume. Pass its `.result` to `fit`."
-            )
-        if fresh.model is not None and saved_model is not None:
-            _check_same_model(path, fresh.model, stored_model, saved_model)
-        saved = _fitted(path, saved, fresh.checkpoint)
-        if keep_best:
-            _check_best_kept(path, saved, tables, fresh.monitor)
-        history = dataclasses.replace(
-            fresh,
-            checkpoint=saved if keep_best else saved._replace(best_params=None),
-            training=_as_lists(tables["training"]),
-            validation=_as_lists(tables["validation"]),
-        )
-        stored_model = saved_model if stored_model is None else stored_model
-    if len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
+def opened(
+    path: FilePath, fresh: History, mesh: Mesh | None, *, resume: bool, fine_tunes: bool, keep_best: bool
+) -> tuple[History, RunFile]:
+    """Where the run starts, and its file. A run that `fine_tunes` was given its parameters."""
+    history, stored_model = fresh, None if fresh.model is None else architecture.encode(fresh.model)
+    holds_run = resume and os.path.exists(path)
+    if holds_run:
+        history, stored_model = _resumed(path, fresh, stored_model, keep_best=keep_best)
+    elif fine_tunes and fresh.checkpoint.metadata is None:
+        metadata = _inherited_metadata(path, fresh.checkpoint.params)
+        history = dataclasses.replace(fresh, checkpoint=fresh.checkpoint._replace(metadata=metadata))
+    if resume and len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
         raise ValueError(f"Every process must resume from the same {path}; they found it at steps {steps}.")
-    return history, stored_model
+    return history, RunFile(path, mesh, holds_run=holds_run, architecture=stored_model)
 
 
-def inherited_metadata(path: FilePath, params: Params) -> Any:
+def _resumed(path: FilePath, fresh: History, stored_model: Any, *, keep_best: bool) -> tuple[History, Any]:
+    """The run in the file, compared with `fresh`, and the architecture to save with it."""
+    saved, tables, saved_model = checkpoint.read(path)
+    if tables is None:
+        raise ValueError(f"{path} was not written by `fit`, so there is no run to resume. Pass its `.result` to `fit`.")
+    if fresh.model is not None and saved_model is not None:
+        _check_same_model(path, fresh.model, stored_model, saved_model)
+    saved = _fitted(path, saved, fresh.checkpoint)
+    if keep_best:
+        _check_best_kept(path, saved, tables, fresh.monitor)
+    history = dataclasses.replace(
+        fresh,
+        checkpoint=saved if keep_best else saved._replace(best_params=None),
+        training=_as_lists(tables["training"]),
+        validation=_as_lists(tables["validation"]),
+    )
+    return history, saved_model if stored_model is None else stored_model
+
+
+def _inherited_metadata(path: FilePath, params: Params) -> Any:
     """The file's metadata, if `params` may have come from it: they have an array of the same path and shape."""
     if not checkpoint.is_ours(path):
         return None

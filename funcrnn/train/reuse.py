@@ -26,7 +26,9 @@ _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 _BODY = ("call_jaxpr", "jaxpr", "num_consts", "prevent_cse", "differentiated")
 
 
-def reusing_jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def reusing_jit(
+    function: Callable[..., PyTree], on_trace: Callable[[core.ClosedJaxpr], None] | None = None
+) -> Callable[..., PyTree]:
     """Like `jax.jit`, but equal computations share one compiled program. The result must not be differentiated."""
     by_signature: dict[Hashable, tuple[Callable[..., list[Any]], Any]] = {}
 
@@ -37,6 +39,8 @@ def reusing_jit(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         if found is None:
             # JAX keeps the traces of a function that it has seen, so it is given a new one.
             traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+            if on_trace is not None:
+                on_trace(traced)
             found = by_signature[signature] = (
                 _compiled(_Trace(fingerprint(traced), traced)),
                 jax.tree.structure(results),

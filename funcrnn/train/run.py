@@ -15,7 +15,7 @@ from funcrnn.cell import PyTree, check_key
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.metrics import MetricFunctions, on_host
 from funcrnn.train.monitor import check_watched
-from funcrnn.train.noise import warn_of_missing_key
+from funcrnn.train.noise import NoiseCheck
 from funcrnn.train.objective import Metrics, fault_in, recorded
 from funcrnn.train.several_steps import over_batches
 from funcrnn.train.step import StepKey
@@ -38,17 +38,17 @@ class TrainingRun:
         self,
         history: History,
         *,
-        loss: Callable[..., Any],
         step: Callable[..., Any],
         at_once: int,
         metrics: MetricFunctions,
+        noise_check: NoiseCheck | None,
     ) -> None:
         self.history, self.now = history, history.checkpoint
         self.first_step, self.has_learnt = history.step, False
         self.failed: Metrics | None = None
         self._metrics = metrics
         self._steps, self._at_once = over_batches(step, at_once), at_once
-        self._unchecked_loss: Callable[..., Any] | None = loss
+        self._noise_check = noise_check
         self._keys = None if self.now.key is None else StepKey.source(check_key(self.now.key))
         self._enabled: Any = np.True_
         self._unsent: list[tuple[Position, PyTree]] = []  # each batch, with the position after it
@@ -65,9 +65,10 @@ class TrainingRun:
 
     def advance(self, batch: PyTree, epoch: int, index: int) -> None:
         now = self.now
-        if now.key is None and self._unchecked_loss is not None:
-            loss, self._unchecked_loss = self._unchecked_loss, None
-            warn_of_missing_key(loss, now.params, devices.copied(batch), *([] if now.state is None else [now.state]))
+        if self._noise_check is not None and self.step == self.first_step:
+            self._noise_check.try_with_key(
+                now.params, devices.copied(batch), *([] if now.state is None else [now.state])
+            )
         self._unsent.append(({"step": self.step + 1, "epoch": epoch, "batch": index + 1}, batch))
         if len(self._unsent) == self._at_once:
             self._send()

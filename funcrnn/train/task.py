@@ -17,7 +17,6 @@ from funcrnn.compose.freezing import trainable
 from funcrnn.data.batch import Batch
 from funcrnn.data.inputs import on_every_step
 from funcrnn.data.pairs import as_pair, as_pairs, pair_batches, with_first
-from funcrnn.layers.losses import MSE, SoftmaxCE
 from funcrnn.train.losses import checked_loss, optax_name
 from funcrnn.train.metrics import MetricFunctions, checked_metrics
 from funcrnn.train.pinball import Pinball
@@ -141,7 +140,7 @@ _OWN_METRICS = (
 
 
 def _check_without_model(loss: Any, params: Params, batch_size: int | None, metrics: Any) -> None:
-    if isinstance(loss, str | MSE | SoftmaxCE | Pinball) or not callable(loss):
+    if isinstance(loss, str | Layer | Pinball) or not callable(loss):
         raise TypeError(
             "The first two arguments are a loss function and its parameters, or a loss's name and a model: "
             f'`"mse", model` or `"mse", (model, params)`. Received {type(loss).__name__} and '
@@ -156,11 +155,11 @@ def _check_without_model(loss: Any, params: Params, batch_size: int | None, metr
 def _takes_batches(loss: Callable[..., Any], params: Params, batch: Any, state: State) -> bool:
     """Whether a loss that comes with a model is of `(params, batch)`, and not of `(prediction, target)`.
 
-    The names of its arguments may say so. If not, it is tried: a loss of predictions fails on a tree of parameters.
+    The name of its second argument may say so. If not, it is tried: a loss of predictions fails on parameters.
     """
     if optax_name(loss) or isinstance(loss, Pinball):
         return False
-    if {"params", "batch"} & set(list(inspect.signature(loss).parameters)[:2]):
+    if list(inspect.signature(loss).parameters)[1:2] == ["batch"]:
         return True
     arguments = params, jax.tree.map(np.asarray, batch), *([] if state is None else [state])
     keywords = {"key": None} if takes_key(loss) else {}

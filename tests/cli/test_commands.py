@@ -1,6 +1,7 @@
 import os
 import pathlib
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,6 +64,13 @@ def test_the_last_line_is_the_loss_on_the_last_tenth(run):
 
 
 @pytest.mark.long
+def test_a_model_that_is_replaced_is_kept(run):
+    shutil.copy(PINNED, "model.safetensors")
+    status, _, err = run("train", "text", *TINY, "--steps", 2, "--quiet")
+    assert status == 0 and "model.old-1.safetensors" in err
+    assert pathlib.Path("model.old-1.safetensors").read_bytes() == PINNED.read_bytes()
+
+
 def test_with_no_file_it_reads_pythons_help(run):
     assert run("train", *TINY, "--cell", "gru", "--layers", 2, "--steps", 1, "--batch-size", 256)[0] == 0
     saved = fr.load("model.safetensors")

@@ -104,6 +104,12 @@ def test_nor_is_a_mean_of_probabilities():
     assert found["loss"] == pytest.approx(-np.log(np.where(LABELS, p, 1 - p)).mean(), 1e-5)
 
 
+def test_nor_is_one_of_them():
+    model = fr.stack(fr.last(), fr.sigmoid(), lambda p: p[:, 1]), {}
+    expected = float(optax.sigmoid_binary_cross_entropy(LOGITS[:, 1], LABELS[:, 0]).mean())
+    assert scores("sigmoid_ce", LABELS[:, 0], model=model)["loss"] == pytest.approx(expected, 1e-5)
+
+
 def test_weights_multiply_the_terms_and_class_weights_only_those_of_training():
     model, data = fr.stack(fr.last(), fr.bias()), (XS, CLASSES, WEIGHTS)
     options = {"class_weight": {0: 3, 2: 0.5}, "validation": data, "progress": False}

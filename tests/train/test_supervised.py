@@ -271,3 +271,18 @@ def test_predict_carries_each_column_across_its_gaps():
 
 def test_a_model_that_reads_nan_itself_gets_it():
     assert fr.predict(fr.stack(jnp.nan_to_num), {}, np.float32([1, np.nan]))[:, 0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        fr.stack(fr.conv1d(2, 3, stride=2, padding="same"), fr.reverse(fr.elman(2))),
+        fr.stack(fr.conv1d(2, 2, padding="valid"), fr.pool(2, kind="max")),
+    ],
+)
+def test_sequences_of_like_lengths_share_a_compiled_program(model, caplog):
+    params = random_params(model, XS)
+    with jax.log_compiles():
+        found = [fr.predict(model, params, XS[0, :steps]) for steps in (5, 6)]
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
+    assert_close(found, [fr.unroll(model, params, XS[0, :steps])[0] for steps in (5, 6)])
