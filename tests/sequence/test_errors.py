@@ -139,6 +139,6 @@ def test_explain_lists_every_loop_and_escapes_names():
     report = fr.explain(model, random_params(model, XS), XS, backend="fused")
     assert (report.forward, report.backward, report.reasons) == ("fused", "fused", ())
     assert [loop.name for loop in report.loops] == ["affine_0", "<b>\x1b/forward", "<b>\x1b/backward"]
-    assert "fused loop, hand-written" in str(report)
+    assert "native code, hand-written" in str(report)
     assert "\x1b" not in str(report)
     assert "<b>" not in report._repr_html_()

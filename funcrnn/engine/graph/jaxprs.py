@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -25,9 +26,24 @@ _UNDECLARED_EFFECTS = frozenset({"rng_uniform"})  # It draws anew at each call, 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LARGEST_EMBEDDED_INDEX = 1 << 14
 
+Result = TypeVar("Result")
+
 
 class ClosesOverTracer(Exception):
     """A function that was traced on its own reads a traced value from outside."""
+
+
+def _remembered(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """For as long as the argument lives. Each analysis asks again for the bodies inside a step, at every depth."""
+    known: weakref.WeakKeyDictionary[Any, Result] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def remembering(argument: Any) -> Result:
+        if argument not in known:
+            known[argument] = function(argument)
+        return known[argument]
+
+    return remembering
 
 
 def trace(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> StepGraph:
@@ -49,6 +65,10 @@ def trace_open(function: Callable[..., Sequence[Any]], like: Sequence[Any]) -> t
 
 def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     """The same function with these calls inlined (so without their derivative rules) and nothing done twice."""
+    return _wholly_opened(graph) if calls is ALL_CALLS else _opened(graph, calls)
+
+
+def _opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     nodes: list[GraphNode] = []
     renamed: dict[Var, Var] = {}
     for node in graph.nodes:
@@ -60,12 +80,16 @@ def opened(graph: StepGraph, calls: Container[str] = ALL_CALLS) -> StepGraph:
     return StepGraph(graph.inputs, tuple(nodes), ()).between(graph.inputs, outputs, effects=True)
 
 
+_wholly_opened = _remembered(_opened)
+
+
 def with_rules_in_sight(graph: StepGraph) -> StepGraph:
     """The same function and derivative, in which only branches and JAX's own loops still hide a `custom_vjp`."""
     hiding = {*REMAT_CALLS, "funcrnn_loop"}
     return opened(graph, PLAIN_CALLS | hiding) if has_custom_vjp(n for n in graph.nodes if n.name in hiding) else graph
 
 
+@_remembered
 def fingerprint(graph: StepGraph) -> Hashable:
     """Equal for two graphs only if they compute the same values. It ignores custom derivative rules."""
     graph = opened(graph)
@@ -75,9 +99,11 @@ def fingerprint(graph: StepGraph) -> Hashable:
         return tuple(number[v] if v in number else (v.aval, frozen(v.constant)) for v in variables)
 
     nodes = tuple((operation_of(node), names(node.inputs)) for node in graph.nodes)
-    return tuple(var.aval for var in graph.inputs), nodes, names(graph.outputs)
+    # A set of one, since that keeps its hash, and a tuple would work it out again at every level of nesting.
+    return frozenset([(tuple(var.aval for var in graph.inputs), nodes, names(graph.outputs))])
 
 
+@_remembered
 def graph_of(jaxpr: Any) -> StepGraph:
     """The graph of a jaxpr, closed or not, that is a parameter of a node."""
     inner, constants = getattr(jaxpr, "jaxpr", jaxpr), _constants_of(jaxpr)
@@ -97,7 +123,12 @@ def inner_nodes(node: GraphNode) -> list[GraphNode]:
     """All the nodes in a node's bodies and branches."""
     loop = node.params.get("loop") if node.name == "funcrnn_loop" else None
     bodies = [loop.body] if loop else map(graph_of, bodies_in(node.params))
-    return with_inner_nodes(inner for body in bodies for inner in body.nodes)
+    return [inner for body in bodies for inner in _all_nodes(body)]
+
+
+@_remembered
+def _all_nodes(graph: StepGraph) -> list[GraphNode]:
+    return with_inner_nodes(graph.nodes)
 
 
 def with_inner_nodes(nodes: Iterable[GraphNode]) -> list[GraphNode]:
@@ -202,17 +233,23 @@ def _definition_of(node: GraphNode) -> Any:
         return node.params["call"]
     if is_in_lax(node.primitive) or node.name.startswith("funcrnn_"):
         return None
+    avals = tuple(var.aval for var in node.inputs)
+    if node.effects or not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*node.inputs, *node.outputs)):
+        return None
     function = defining_function(node.primitive)
     home = getattr(getattr(function, "func", function), "__module__", None) or ""
-    is_plain = all(isinstance(var.aval, jax.core.ShapedArray) for var in (*node.inputs, *node.outputs))
-    if function is None or home.startswith("jax.") or not is_plain or node.effects:
+    if function is None or home.startswith("jax."):
         return None
+    return _traced_definition(function, node.primitive.multiple_results, tuple(node.params.items()), avals)
 
+
+@functools.lru_cache(maxsize=256)  # A step of Diffrax has thousands of uses of a few dozen.
+def _traced_definition(function: Any, gives_several: bool, params: Any, avals: Sequence[Any]) -> Any:
     def compiled(*operands: Any) -> list[Any]:
-        results = function(*operands, **node.params)
-        return list(results) if node.primitive.multiple_results else [results]
+        results = function(*operands, **dict(params))
+        return list(results) if gives_several else [results]
 
-    traced = jax.make_jaxpr(compiled)(*(shaped_like(var.aval) for var in node.inputs))
+    traced = jax.make_jaxpr(compiled)(*map(shaped_like, avals))
     return None if traced.effects else traced
 
 
