@@ -17,6 +17,7 @@ from funcrnn.engine.targets.c import CompiledLoop, source
 from funcrnn.engine.targets.time.flow import is_stream
 from funcrnn.engine.targets.time.lanes import in_lanes
 from funcrnn.engine.targets.time.plan import TimePlan, is_total, outer_size
+from funcrnn.engine.targets.time.stages import TimeStages
 
 # As `Role` in `runtime/native/time/plan.h`.
 _FIXED, _READ, _WRITTEN, _PASSED, _FIRST, _LAST, _TOTAL = range(7)
@@ -87,7 +88,7 @@ class ParallelLoop:
         ]
         words = {
             "settings": self._plan.settings._replace(steps=steps),
-            "arrays": [word for pair in zip(place, roles, strict=True) for word in _described(*pair)],
+            "arrays": [word for pair in zip(place, roles, strict=True) for word in _described(*pair, stages)],
         }
 
         def kernel(buffers: Sequence[ir.Buffer], code: np.ndarray) -> np.ndarray:
@@ -116,7 +117,14 @@ def _type_of(result: ir.Buffer, steps: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float64 if is_total(result) else result.dtype)
 
 
-def _described(buffer: ir.Buffer, role: int) -> tuple[int, ...]:
+def _described(buffer: ir.Buffer, role: int, stages: TimeStages) -> tuple[int, ...]:
     """As `Array` in `runtime/native/time/plan.h`."""
     outer = outer_size(buffer) if is_stream(buffer) else 1
-    return role, buffer.dtype.itemsize, outer, buffer.size // max(outer, 1), buffer.dtype.kind == "f"
+    return (
+        role,
+        buffer.dtype.itemsize,
+        outer,
+        buffer.size // max(outer, 1),
+        buffer.dtype.kind == "f",
+        buffer in stages.settling,
+    )

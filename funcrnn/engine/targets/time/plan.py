@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from funcrnn.engine.passes.layout import Layouts
-from funcrnn.engine.passes.tiles import Tiling
+from funcrnn.engine.passes.tiles import Tiling, fixed_operands
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime import compiler
 from funcrnn.engine.runtime.cores import cores
+from funcrnn.engine.targets.c import source
 from funcrnn.engine.targets.time import worth
 from funcrnn.engine.targets.time.flow import is_stream, named
 from funcrnn.engine.targets.time.lanes import without_branches
+from funcrnn.engine.targets.time.rounding import rounded_as
 from funcrnn.engine.targets.time.stages import TimeStages, in_stages
 
 FEWEST_STEPS = 2048
@@ -28,6 +30,7 @@ _LARGEST_TOTALS = 8192  # With a copy for each lane, they fill half of the secon
 _LEAST_GAIN = 2  # A NaN makes a round run twice, which must still be no loss.
 _LOST_SHARE = 0.06  # Of the plain loop's time, on one that does not forget.
 _CALL_CYCLES = 15_000  # What a call of a jitted function takes with no steps at all.
+_SINGLE_STEP_CYCLES = 120  # What it costs to call the plain loop for just one step.
 _CYCLES_PER_THREAD = 100_000  # Waking one takes some 20 microseconds.
 _BLOCK_BYTES, _LONGEST_BLOCK, _SHORTEST_BLOCK = 16 << 10, 128, 16
 _PASSED_BYTES = 4 << 20
@@ -55,6 +58,7 @@ class TimeSettings(NamedTuple):
     vector_bytes: int
     block: int
     threads: int
+    settling: int
     probe: int
     allowance: int
     price: int
@@ -95,6 +99,11 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
     # The probe stays on one thread. And where rows lie apart, the plain loop starts again if it fails.
     lies_apart = any(is_stream(b) and outer_size(b) > 1 for b in (*program.operands, *program.results))
     probe = allowance / (2 * plain_threads - 1 + lies_apart)
+    settling = min(probe / 2 * cycles.plain / (_SINGLE_STEP_CYCLES + lies_apart * cycles.plain), steps / 3)
+    # Only now, since this takes a while and most of what is declined is large.
+    machine = source.Machine(vector_bytes, compiler.find().registers, cores())
+    scheduled = source.scheduled(plain, machine, fixed_operands(plain.program))
+    stages = in_stages(without_branches(rounded_as(program, scheduled.schedules, scheduled.types.lanes)))
     settings = TimeSettings(
         steps=steps,
         reverse=reverse,
@@ -102,6 +111,7 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
         vector_bytes=vector_bytes,
         block=_block(stages.chunks, width),
         threads=cores() if _is_forced.get() else threads,
+        settling=math.ceil(settling),
         probe=math.ceil(probe),
         allowance=math.ceil(allowance),
         price=math.ceil(256 * cycles.chunks / cycles.plain),

@@ -31,12 +31,16 @@ _KEEPS = {
 
 
 class TimeStages(NamedTuple):
-    """Programs on the loop's own operands and results, and on those `passed` from `chunks` to `after`."""
+    """Programs on the loop's own operands and results, and on those `passed` from `chunks` to `after`.
+
+    `settling` has the first values of those parts of the state that may forget, and depend on no input or counter.
+    """
 
     ahead: ir.TensorProgram | None
     chunks: ir.TensorProgram
     after: ir.TensorProgram | None
     passed: tuple[ir.Buffer, ...]
+    settling: frozenset[ir.Buffer]
 
 
 class _Part(NamedTuple):
@@ -52,7 +56,8 @@ def in_stages(program: ir.TensorProgram) -> TimeStages:
     flow = Flow(program.body)
     pairs = zip(named(program.operands, "first"), named(program.results, "last"), strict=True)
     parts = [_Part(first, flow.stores[last][0].loads[0].buffer, last) for first, last in pairs if last.size]
-    ahead, late = _sorted(parts, flow, set(filter(is_stream, program.operands)))
+    inputs = set(filter(is_stream, program.operands))
+    ahead, late = _sorted(parts, flow, inputs)
     if all(part in ahead or part.held in late for part in parts):
         raise Unfit("the state only counts or adds up, so it never forgets its start")
 
@@ -63,12 +68,14 @@ def in_stages(program: ir.TensorProgram) -> TimeStages:
     def stage(results: Sequence[ir.Buffer], operands: Sequence[ir.Buffer]) -> ir.TensorProgram:
         return only_for(results, body, operands, {part.first for part in parts if part.last in results})
 
+    driven = flow.downstream([*inputs, *late, *(part.held for part in ahead)])
     late_results = [buffer for buffer in program.results if buffer in late]
     return TimeStages(
         stage([part.last for part in ahead], operands) if ahead else None,
         stage([*(buffer for buffer in program.results if buffer not in late), *passed], operands),
         stage(late_results, (*operands, *passed)) if late_results else None,
         passed,
+        frozenset(part.first for part in parts if part.held not in driven),
     )
 
 

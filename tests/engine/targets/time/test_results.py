@@ -1,7 +1,6 @@
 """Steps that are built to defeat running in parallel in time. Each must give the bits of the plain loop."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +10,9 @@ import pytest
 import funcrnn as fr
 from funcrnn.engine.targets import time
 from funcrnn.engine.targets.time import plan
+from tests.engine.targets.time.paths import assert_same_bits, in_order, in_parallel, normal, only_in_order
 
 STEPS = 30_011  # a prime, so that no number of chunks divides it
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def in_order(function, *arguments):
-    """The results with no loop run in parallel in time."""
-    with mock.patch.object(plan, "FEWEST_STEPS", 2**62):
-        return jax.block_until_ready(jax.jit(lambda *own: function(*own))(*arguments))
-
-
-def in_parallel(function, *arguments):
-    """The results, and how many steps were run in parallel."""
-    before = time.steps_in_parallel()
-    results = jax.block_until_ready(jax.jit(lambda *own: function(*own))(*arguments))
-    return results, time.steps_in_parallel() - before
-
-
-def assert_same_bits(results, expected):
-    for ours, theirs in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        np.testing.assert_array_equal(ours, theirs)
-        assert ours.dtype.kind != "f" or (np.signbit(ours) == np.signbit(theirs))[~np.isnan(ours)].all()
 
 
 def share_in_parallel(step, start, xs, **options):
@@ -89,7 +65,7 @@ def averaged():
     run = functools.partial(fr.scan, average, np.float32(3))
     inputs = rates(0.5), normal(STEPS)
     parallel = jax.jit(lambda xs: run(xs)).lower(inputs).compile()
-    with mock.patch.object(plan, "FEWEST_STEPS", 2**62):
+    with only_in_order():
         plain = jax.jit(lambda xs: run(xs)).lower(inputs).compile()
 
     def share(rate, values=inputs[1]):
@@ -218,6 +194,18 @@ def test_a_random_key(monkeypatch):
         return (level, key), level
 
     assert share_in_parallel(step, (0.0, jax.random.PRNGKey(0)), normal(STEPS)) > 0.9
+
+
+@pytest.mark.parametrize("period", [7, 31])
+def test_a_part_that_ends_in_a_cycle(period):
+    """As a Kalman filter's covariance often does, among neighbouring numbers."""
+
+    def step(state, x):
+        level, phase = state
+        level = jnp.tanh(0.5 * level + x + 0.01 * phase)
+        return (level, jnp.where(phase < period, phase + 1, 1)), level
+
+    assert share_in_parallel(step, (0.0, -20.0), normal(100_003)) > 0.9
 
 
 def test_a_total_that_is_reset_forgets():

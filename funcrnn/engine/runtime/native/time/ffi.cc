@@ -18,13 +18,13 @@ using Words = ffi::Span<const int64_t>;
 
 std::atomic<int64_t> steps_in_parallel{0};
 
-// `arrays` has five words for each. They start with the call's own buffers, in their order.
+// `arrays` has six words for each. They start with the call's own buffers, in their order.
 Plan read_plan(Words settings, Words arrays, ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   Plan plan;
   if (settings.size() * sizeof(int64_t) != sizeof(Settings)) throw std::runtime_error("its settings do not fit");
   std::memcpy(static_cast<Settings*>(&plan), settings.begin(), sizeof(Settings));
-  for (const int64_t* word = arrays.begin(); word < arrays.end(); word += 5) {
-    plan.arrays.push_back({Role(word[0]), word[1], word[2], word[3], word[4] != 0});
+  for (const int64_t* word = arrays.begin(); word < arrays.end(); word += 6) {
+    plan.arrays.push_back({Role(word[0]), word[1], word[2], word[3], word[4] != 0, word[5] != 0});
   }
 
   auto array = plan.arrays.begin();

@@ -16,6 +16,7 @@ struct Array {
   Role role;
   Size itemsize, outer, inner;
   bool is_real;
+  bool settles;     // Of a part of the state: no input reaches it.
   Size offset = 0;  // Of a part of the state, in a `State`.
   char* data = nullptr;
   Size first_time = 0;  // `data` starts at this step.
@@ -38,6 +39,7 @@ struct Settings {
   Size vector_bytes;  // Of the processor that the kernels were built for.
   Size block;         // The most steps that are transposed at once.
   Size threads;
+  Size settling;    // The most steps that may be run one by one, in search of a cycle.
   Size probe;       // The most steps that the probe may run twice.
   Size allowance;   // The time that may be lost on a loop that does not forget, in steps of the plain loop.
   Size price;       // The time of 256 steps of `width` chunks, likewise.

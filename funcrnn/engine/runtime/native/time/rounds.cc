@@ -12,6 +12,7 @@
 #include <optional>
 #include <utility>
 
+#include "cycle.h"
 #include "group.h"
 #include "in_order.h"
 
@@ -35,7 +36,12 @@ bool is_nan(const char* number, Size bytes) {
 class Rounds {
  public:
   Rounds(Plan& plan, const Kernels& kernels, const Pool& pool)
-      : plan_(plan), kernels_(kernels), pool_(pool), whole_(plan, kernels.whole, arena_), credit_(plan.allowance) {
+      : plan_(plan),
+        kernels_(kernels),
+        pool_(pool),
+        whole_(plan, kernels.whole, arena_),
+        cycle_(plan),
+        credit_(plan.allowance) {
     if (!kernels.ahead.arrays.empty()) ahead_.emplace(plan, kernels.ahead, arena_);
     if (!kernels.after.arrays.empty()) after_.emplace(plan, kernels.after, arena_);
     for (Array& array : plan.arrays) {
@@ -86,6 +92,7 @@ class Rounds {
       if (groups) run_round(team, {groups, left() / (groups * plan_.width)});
       return;
     }
+    if (!find_cycle()) return;
     // One failure is forgiven. After a NaN, or at the end of a padded row, the new guess is right for good.
     for (Size failures = 0; failures < 2 || credit_ > 0; ++failures) {
       if (!probe(failures ? std::clamp<Size>(credit_, 1, plan_.probe) : plan_.probe)) return;
@@ -97,6 +104,14 @@ class Rounds {
     }
   }
 
+  bool find_cycle() {
+    for (; !cycle_.is_known(); advance(1)) {
+      if (done_ >= std::min(plan_.settling, plan_.steps)) return false;
+      cycle_.observe(done_, state_);
+    }
+    return true;
+  }
+
   // Whether a run from a wrong state meets the true one within about so many steps. It advances the true one.
   bool probe(Size most) {
     if (left() < kLag + 2 * kTile) return false;
@@ -106,6 +121,7 @@ class Rounds {
     for (const Array* array : kernels_.ahead.arrays) {
       if (array->role == Role::kFirst) std::memcpy(&guess[array->offset], &state_[array->offset], array->bytes());
     }
+    cycle_.foretell(done_, guess);
     has_seen_forgetting_ = !have_met(guess, state_);
     for (overlap_ = 0; overlap_ < most && left() > 0;) {
       const Size steps = std::min({next_distance(overlap_, 0), round_up(most - overlap_, kTile), left()});
@@ -165,7 +181,7 @@ class Rounds {
     return proved == chunks;
   }
 
-  // Every chunk's guess is the last true state, with the counters moved on.
+  // Every chunk's guess is the last true state, with the counters and the cycle moved on.
   void hand_out(Cut cut) {
     std::vector<Size> ends;
     for (Size end = 0; end < cut.length;)
@@ -177,6 +193,7 @@ class Rounds {
     State guess = state_;
     for (Size chunk = 0; chunk < chunks; ++chunk) {
       if (ahead_ && chunk) ahead_->rehearse({done_ + (chunk - 1) * cut.length, cut.length}, guess);
+      if (cycle_.is_known() && chunk) cycle_.foretell(done_ + chunk * cut.length, guess);
       group_of(chunk).set_start(chunk % plan_.width, guess);
     }
     for (auto& [array, memory] : passed_) {
@@ -250,6 +267,7 @@ class Rounds {
   const Pool& pool_;
   Arena arena_;
   InOrder whole_;
+  Cycle cycle_;
   std::optional<InOrder> ahead_, after_;
   std::vector<Group> groups_;
   std::vector<std::pair<Array*, Growing>> passed_;
