@@ -14,15 +14,14 @@ import numpy as np
 from funcrnn.engine.graph.loop import split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.lower import coverage
+from funcrnn.engine.lower.fixed_work import cut, is_quantized, with_fixed_work_outside_branches
 from funcrnn.engine.lower.lowering import GraphLowering
 from funcrnn.engine.lower.reasons import at_line
-from funcrnn.engine.lower.rules.rearranging import is_view
 from funcrnn.engine.lower.tensor import Tensor, Value, flat, whole
 from funcrnn.engine.lower.types import is_key, parts_of, taken_apart
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.stream import StreamProgram
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.quantized import MARK
 
 
 def lower_stream(
@@ -34,14 +33,12 @@ def lower_stream(
     skips_outputs: bool,
 ) -> StreamProgram:
     """The opened graph maps (weights, state, x), which have `names`, to (state, y). Raises `Unfit`."""
+    graph = with_fixed_work_outside_branches(graph, graph.inputs[len(weights) :])
     fixed, carry, xs = split(graph.inputs, len(weights), states)
     name_of = dict(zip(graph.inputs, names, strict=True))
-    nodes = _at_each_step(graph, [*carry, *xs])
-    for node in nodes:
+    known, step = cut(graph, [*carry, *xs])
+    for node in step.nodes:
         _check(node)
-    made = {*carry, *xs, *(var for node in nodes for var in node.outputs)}
-    read = dict.fromkeys([*(var for node in nodes for var in node.inputs), *graph.outputs])
-    known = [var for var in read if var not in made and var.constant is None]
 
     b = _Lowering()
     constants = [
@@ -64,7 +61,6 @@ def lower_stream(
     b.write_all(held, state)
     with b.block(lambda body: ir.Repeat(time, ir.Index.of(ir.STEPS), body)):
         x = [list(map(b.copy, value)) for value in now(inputs, xs)]  # so that an output may overwrite it
-        step = StepGraph((*known, *carry, *xs), tuple(nodes), graph.outputs)
         new, ys = split(b.run(step, [*constants, *state, *x], owned=flat(state)), states)
         targets = now(outputs, graph.outputs[states:])
         if skips_outputs:
@@ -86,40 +82,18 @@ def in_memory(array: Any) -> np.ndarray:
 
 class _Lowering(GraphLowering):
     def _lower(self, node: GraphNode, operands: list[Value]) -> Sequence[Value]:
-        if _is_quantized(node):  # counts as stored, so that each reader takes the 8-bit values
+        if is_quantized(node):  # counts as stored, so that each reader takes the 8-bit values
             return [[dataclasses.replace(operands[0][0], depth=0)]]
         return super()._lower(node, operands)
 
 
-def _is_quantized(node: GraphNode) -> bool:
-    return node.name == "name" and node.params["name"] == MARK
-
-
-def _at_each_step(graph: StepGraph, changing: Sequence[Var]) -> list[GraphNode]:
-    """The nodes that depend on what changes, and those on the way from the weights that would only take up room."""
-    nodes = graph.upstream(graph.outputs)
-    varying = graph.downstream([*changing, *(var for node in nodes if node.effects for var in node.outputs)])
-    small: set[GraphNode] = set()
-    for node in nodes:
-        if _is_quantized(node):
-            small.update(
-                [node, product := graph.producer[node.inputs[0]], *map(graph.producer.__getitem__, product.inputs)]
-            )
-        elif (is_view(node) or node.name == "convert_element_type") and graph.producer.get(node.inputs[0]) in small:
-            small.add(node)
-    wanted, kept = set(graph.outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs) and (node.outputs[0] in varying or node in small or is_view(node)):
-            wanted.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]
-
-
 def _check(node: GraphNode) -> None:
+    advice = "write it with simpler operations, or apply it outside the model"
     if found := coverage.obstacle(node):
         problem = found.problem if found.node.name in coverage.OPERATIONS else "has no form in C"
-        advice = "write it with simpler operations, or apply it outside the model"
         raise Unfit(at_line(found.node, f"`{found.node.name}` {problem}", node, advice=advice))
+    if call := coverage.needing_a_routine(node):  # exported code links nothing of ours
+        raise Unfit(at_line(call, f"`{call.name}` has no form in C", node, advice=advice))
 
 
 def _folded(graph: StepGraph, weights: Mapping[Var, Any], known: Sequence[Var]) -> list[Any]:

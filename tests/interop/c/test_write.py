@@ -313,6 +313,8 @@ def test_a_step_of_a_keyword_spotter_says_whether_it_gave_an_output(tmp_path):
     layer, params = fr.interop.load_model(original)
     header, _ = fr.interop.to_c(layer, params, xs[:1], tmp_path)
     assert "one for every 4 steps, from step number 7 on" in header.read_text()
+    stack = int(re.search(r"Stack +([\d,]+)", header.read_text())[1].replace(",", ""))
+    assert stack < params[layer.members[0][0]]["w"].nbytes  # no kernel is rearranged at each step
     times = [6, 10, 14, 18]
     expected = np.asarray(fr.unroll(layer, params, np.tile(xs, (4, 1, 1)), lengths=np.add(times, 1), **ORACLE)[0])
     assert_close(expected[-1], np.asarray(original(xs[None])[0]))

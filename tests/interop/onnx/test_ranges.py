@@ -66,7 +66,7 @@ ONE_FLOAT = {
     **by_name(lax, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh logistic erf erfc"),
     **by_name(jnp, "log2 log10 rint trunc isnan isinf nan_to_num reciprocal"),
     **by_name(jax.nn, "relu relu6 softplus log_sigmoid silu elu selu celu mish soft_sign hard_tanh hard_sigmoid"),
-    **by_name(special, "ndtr log_ndtr logit"),
+    **by_name(special, "ndtr log_ndtr logit i0e i1e"),
     **{f"power {y}": lambda x, y=y: x**y for y in (-3, -1, 0, 3)},
     **{f"to {dtype}": lambda x, dtype=dtype: x.astype(dtype) for dtype in ("bool", *INTEGERS)},
     **{f"to {dtype}": lambda x, dtype=dtype: x.astype(dtype).astype("float32") for dtype in ("float16", "bfloat16")},

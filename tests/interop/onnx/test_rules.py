@@ -127,6 +127,7 @@ def wider_matrices(x):
     return [
         jnp.linalg.inv(a),
         jnp.linalg.cholesky(a @ a.mT),
+        lax.linalg.tridiagonal_solve(x[:, :5].at[:, 0].set(0), 5 + x[:, 1:6], x[:, 2:7].at[:, -1].set(0), a),
         lax.linalg.lu_pivots_to_permutation(lax.linalg.lu(a)[1], 5),
     ]
 

@@ -46,7 +46,7 @@ void {name}_reset({name}_state *state);
 /* One step. An output may be the very array of an input of its size and type.{step_result} */
 {step};
 
-/* Many steps, one after another in memory. Faster than a call for each.{run_result} */
+/* Many steps, one after another in memory.{run_result} */
 {run};
 
 /* Defined if {name}.c is compiled with -D{macro}_SELF_TEST. Runs recorded inputs, and returns the number of
@@ -164,7 +164,9 @@ class Interface:
             step=self.step,
             run=self.run,
             step_result=_STEP_RESULT * stream.skips_outputs,
-            run_result=_RUN_RESULT.format(macro=self.macro) * stream.skips_outputs,
+            run_result=_RUN_RESULT.format(macro=self.macro)
+            if stream.skips_outputs
+            else " Faster than a call for each.",
         )
 
     def _about_timing(self) -> tuple[list[tuple[str, str]], list[str]]:

@@ -26,7 +26,10 @@ static int differs({real} a, {real} b, {real} tolerance) {{
 
 
 class Recording(NamedTuple):
-    """Time is first, and `ys` has only the steps that give an output. The tolerance is a share of each output's largest size."""
+    """Time is first, and `ys` has only the steps that give an output.
+
+    The tolerance is a share of each output's largest size.
+    """
 
     xs: Sequence[np.ndarray]
     ys: Sequence[np.ndarray]

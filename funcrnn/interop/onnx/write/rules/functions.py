@@ -65,15 +65,6 @@ def _polynomial(coefficients: list[float], x: Array) -> Array:
     return total
 
 
-def _integer_pow(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return 1 / _integer_pow(x, y=-y)
-    if y < 2:
-        return x if y else jnp.ones_like(x)
-    half = _integer_pow(x, y=y // 2)
-    return half * half * x if y % 2 else half * half
-
-
 def _round(x: Array, *, rounding_method: Any) -> Array:
     (even,) = operator("Round", [x], [(x.shape, x.dtype)])
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
@@ -95,13 +86,6 @@ def _has_minus_sign(x: Array) -> Array:
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "ne": lambda a, b: ~(a == b),
-    "is_finite": lambda x: abs(x) < jnp.inf,
-    "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "square": lambda x: x * x,
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
-    "fmuladd": lambda a, b, c: a * b + c,
-    "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
     "exp2": lambda x: jnp.exp(x * math.log(2)),
     "log2": lambda x: jnp.log(x) / math.log(2),
@@ -109,7 +93,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "erfc": _in_float32(_erfc),
     "log1p": _in_float32(_log1p),
     "expm1": _in_float32(_expm1),
-    "integer_pow": _integer_pow,
     "round": _round,
     "atan2": _atan2,
 }

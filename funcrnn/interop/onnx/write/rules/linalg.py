@@ -1,4 +1,4 @@
-"""Factorisations of small matrices, as filters need. ONNX has none, so they come from `decompositions/linalg.py`."""
+"""Factorisations of small matrices, as filters need. ONNX has none, so they come from `decompositions/`."""
 
 from __future__ import annotations
 
@@ -14,17 +14,22 @@ from funcrnn.interop.errors import Refusal
 MAX_SIZE = 32
 
 
-def _if_small(function: Callable[..., Any]) -> Callable[..., Any]:
+def _if_small(name: str) -> Callable[..., Any]:
+    function = table.DECOMPOSITIONS[name]
+
     @functools.wraps(function)
     def checked(a: Array, *others: Array, **params: Any) -> Any:
-        if a.shape[-1] != a.shape[-2] or a.shape[-1] > MAX_SIZE:
+        is_square = name == "tridiagonal_solve" or a.shape[-1] == a.shape[-2]
+        if not is_square or a.shape[-1] > MAX_SIZE:
             raise Refusal(
                 f"ONNX cannot express a factorisation or a solve, but of square matrices up to {MAX_SIZE} wide"
             )
+        if params.get("perturb_singular"):
+            raise Refusal(f"ONNX cannot express `{name}` with perturb_singular=True")
         return function(a, *others, **params)
 
     return checked
 
 
-DECOMPOSITIONS = {name: _if_small(table.DECOMPOSITIONS[name]) for name in ("cholesky", "lu", "triangular_solve")}
-DECOMPOSITIONS["lu_pivots_to_permutation"] = table.DECOMPOSITIONS["lu_pivots_to_permutation"]
+# QR's decomposition reads the bits of floats, which ONNX cannot.
+DECOMPOSITIONS = {name: _if_small(name) for name in ("cholesky", "lu", "triangular_solve", "tridiagonal_solve")}
