@@ -134,6 +134,14 @@ class Layer:
         if "step" in vars(cls) and cls.__module__.startswith("funcrnn."):
             cls.step = compiled_outside_jit(vars(cls)["step"])  # pyright: ignore[reportAttributeAccessIssue]
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Only says what to do instead."""
+        raise TypeError(
+            f"A layer holds no parameters, so {self.kind} cannot be called as `model(x)`. Make them with "
+            "`params = model.init(jax.random.key(0), xs)`. Then `fr.predict(model, params, xs)` gives the outputs, "
+            "and `fr.unroll(model, params, xs)` the outputs and the final state. To join layers, use `fr.stack`."
+        )
+
     @property
     def kind(self) -> str:
         """The stem of the layer's default name in a stack, as in `lstm_0`."""
@@ -301,6 +309,11 @@ class HeldNoise(Cell):
 def overrides(layer: Layer, method: str) -> bool:
     """Whether the layer's class has its own version of one of the protocol's methods."""
     return getattr(type(layer), method) is not getattr(Cell, method)
+
+
+def is_function(value: Any) -> bool:
+    """Like `callable`, but false for a layer whose call only gives advice."""
+    return overrides(value, "__call__") if isinstance(value, Layer) else callable(value)
 
 
 def call_step(cell: Cell, params: Params, x: PyTree, state: State, key: jax.Array | None) -> tuple[PyTree, State]:

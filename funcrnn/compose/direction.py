@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Layer, Params, PyTree, State, Timeline, member_key
+from funcrnn.cell import Layer, Params, PyTree, State, Timeline, is_function, member_key
 from funcrnn.compose.members import Composite, Wrapper, blaming, entries, masked, present
 from funcrnn.display import describe
 from funcrnn.layers.base import settings, shown
@@ -58,7 +58,7 @@ class Bidirectional(Composite):
     merge: Merge = "concat"
 
     def __post_init__(self) -> None:
-        if not callable(self.merge):
+        if not is_function(self.merge):
             check_choice("merge", self.merge, _MERGES, self.constructor)
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Params, State
+from funcrnn.cell import Params, State, is_function
 from funcrnn.layers.base import Stateless, settings
 from funcrnn.layers.checks import features, is_number
 from funcrnn.layers.products import widened
@@ -74,7 +74,7 @@ class Activation(Stateless):
 
     def __post_init__(self) -> None:
         self._settle(function=next((name for f, name in _KNOWN_FUNCTIONS if f is self.function), self.function))
-        if not callable(self.function):
+        if not is_function(self.function):
             check_choice("function", self.function, _NAMED, self.constructor)
         if self.clip is not None and is_number(self.clip) and self.clip < 0:
             raise ValueError(f"activation: `clip` bounds the size of the argument; received {self.clip}, below 0.")

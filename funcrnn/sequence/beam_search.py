@@ -162,7 +162,7 @@ def _candidates(search: _Search, chances: Array, stop_count: int) -> tuple[_Text
     totals = (search.live.scores[..., None] + chances).reshape(rows, beams * vocabulary)
     scores, places = lax.top_k(totals, beams * min(1 + stop_count, vocabulary))
     parents, tokens = jnp.divmod(places, vocabulary)
-    is_new = jnp.arange(search.live.tokens.shape[2])[None, None] >= search.time
+    is_new = jnp.arange(search.live.tokens.shape[2], dtype=jnp.int32)[None, None] >= search.time
     history = jnp.where(is_new, tokens[..., None], _taken(search.live.tokens, parents))
     return _Texts(history, scores, jnp.full_like(tokens, search.time + 1)), parents, tokens
 

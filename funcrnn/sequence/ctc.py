@@ -84,7 +84,7 @@ def _best_path(logits: Array, valid: Array, blank: int) -> tuple[Array, Array]:
     path = lax.argmax(logits, 1, jnp.int32)
     before = jnp.concatenate([jnp.full(1, blank, jnp.int32), path])[:-1]
     is_label = valid & (path != blank) & (path != before)
-    places = jnp.where(is_label, jnp.cumsum(is_label) - 1, len(path))
+    places = jnp.where(is_label, jnp.cumsum(is_label, dtype=jnp.int32) - 1, len(path))
     return jnp.full_like(path, blank).at[places].set(path, mode="drop"), is_label.sum(dtype=jnp.int32)
 
 
@@ -107,7 +107,7 @@ def _best_prefix(logits: Array, valid: Array, beams: int, blank: int) -> tuple[A
 
 def _extended(old: _Prefixes, chances: Array, blank: int) -> _Prefixes:
     """The likeliest prefixes after one more frame, best first. Each old one may stay as it is, or grow by a label."""
-    beams, symbols = len(old.lengths), jnp.arange(len(chances))[None]
+    beams, symbols = len(old.lengths), jnp.arange(len(chances), dtype=jnp.int32)[None]
     last = old.labels[jnp.arange(beams), jnp.maximum(old.lengths - 1, 0)]
     total = jnp.logaddexp(old.ends_blank, old.ends_label)
     stays_blank, stays_label = total + chances[blank], old.ends_label + chances[last]

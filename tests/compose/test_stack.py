@@ -218,6 +218,13 @@ def test_bad_input_is_explained(call, message):
         call()
 
 
+def test_calling_a_model_says_how_to_run_it():
+    with pytest.raises(TypeError, match=r"cannot be called as `model\(x\)`.*fr\.predict"):
+        fr.stack(fr.gru(2))(np.ones((5, 3)))
+    with pytest.raises(ValueError, match="`merge` must be one of"):
+        fr.bidirectional(fr.gru(2), merge=fr.elem_mul())
+
+
 def test_init_reads_an_input_without_time_beside_a_sequence():
     model = fr.stack(lambda x: jnp.concatenate([x["steps"], x["row"], x["one"][:, None]], -1), fr.affine(2))
     xs = {"steps": np.ones((2, 5, 3), "f"), "row": np.ones((2, 4), "f"), "one": np.ones(2, "f")}

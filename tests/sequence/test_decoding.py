@@ -147,3 +147,15 @@ def test_a_narrow_prefix_search_equals_a_plain_one():
 def test_bad_arguments_of_ctc_decode_are_explained(changes, message):
     with pytest.raises(ValueError, match=message):
         fr.ctc_decode(**{"logits": np.zeros((1, 4, 3))} | changes)
+
+
+def test_types_need_no_implicit_promotion(float64):
+    def decode(logits):
+        texts = fr.beam_search(MODEL, PARAMS, PROMPT, 5, stop=0, length_penalty=1, lengths=LENGTHS)
+        return texts, fr.ctc_decode(logits, [3, 1]), fr.ctc_decode(logits, beams=2)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        (tokens, scores), *labellings = jax.eval_shape(decode, np.zeros((2, 3, 4), "f"))
+    assert scores.dtype == np.float64 and {leaf.dtype.name for leaf in jax.tree.leaves((tokens, labellings))} == {
+        "int32"
+    }
