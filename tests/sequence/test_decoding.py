@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 import funcrnn as fr
 from tests.sequence.test_generate import LENGTHS, MODEL, PARAMS, PROMPT
@@ -16,6 +15,10 @@ from tests.support import assert_close
 RNG = np.random.default_rng(0)
 # A model of 3 tokens whose logits depend on all that it has read, and on a context for each of 2 rows.
 TABLE, CONTEXT = RNG.normal(size=(97, 3)).astype("f"), RNG.normal(size=(2, 3)).astype("f")
+
+
+def log_softmax(logits):
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
 def hashing(params, token, state):
@@ -106,7 +109,7 @@ def decoded(logits, lengths, **options):
 def test_ctc_decode_finds_the_best_path_and_with_enough_beams_the_best_labelling(blank):
     logits, lengths = RNG.normal(size=(21, 6, 3)).astype("f"), np.arange(21) % 7
     paths, likeliest = [], []
-    for frames, length in zip(np.exp(log_softmax(logits, -1)), lengths, strict=True):
+    for frames, length in zip(np.exp(log_softmax(logits)), lengths, strict=True):
         totals = collections.Counter()
         for path in itertools.product(range(3), repeat=length):
             totals[labelling(path, blank % 3)] += frames[np.arange(length), list(path)].prod()
@@ -120,7 +123,7 @@ def test_ctc_decode_finds_the_best_path_and_with_enough_beams_the_best_labelling
 def test_a_narrow_prefix_search_equals_a_plain_one():
     """Prefixes drop out and come back, and must still be merged with those that extend them."""
     logits, wanted = RNG.normal(size=(20, 30, 3)).astype("f"), []
-    for frames in np.exp(log_softmax(logits.astype(float), -1)):
+    for frames in np.exp(log_softmax(logits.astype(float))):
         kept = {(): np.array([1.0, 0.0])}
         for chances in frames:
             new = collections.defaultdict(lambda: np.zeros(2))
