@@ -1,4 +1,4 @@
-"""Recurrent networks for JAX: write a cell once, as a pure function, and run it over time on a fused loop."""
+"""A functional library for recurrent networks in JAX, whose engine also speeds up any other loop."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

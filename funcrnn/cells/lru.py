@@ -20,7 +20,7 @@ from funcrnn.layers.products import along_rows, dot, join, plus_bias, split, wid
 
 
 class Complex(NamedTuple):
-    """Complex numbers as two real arrays, which the fused loop can carry."""
+    """Complex numbers as two real arrays, which native code can carry."""
 
     re: Any
     im: Any
