@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import funcrnn as fr
 from tests.interop.helpers import XS, assert_same, run
@@ -61,6 +60,8 @@ def test_linen_cells(name, options):
 
 @pytest.mark.parametrize(("name", "options"), FLAX_CELLS)
 def test_nnx_cells(name, options):
+    from flax import nnx
+
     graph, params = nnx.split(nnx.eval_shape(lambda: getattr(nnx, name)(3, 4, rngs=nnx.Rngs(0), **options)))
     params = randomized(params)
     imported = fr.interop.from_module(nnx.merge(graph, params))
@@ -109,15 +110,6 @@ def test_other_cells_and_parameters_are_refused():
         fr.interop.load(nn.GRUCell(4))
 
 
-class InNNX(nnx.Module):
-    def __init__(self, layer, example, rngs):
-        self.layer = layer
-        self.params = nnx.data(jax.tree.map(nnx.Param, layer.init(rngs.params(), example)))
-
-    def __call__(self, xs):
-        return fr.unroll(self.layer, nnx.as_pure(self.params), xs)[0]
-
-
 class InLinen(nn.Module):
     layer: fr.Layer
 
@@ -126,17 +118,11 @@ class InLinen(nn.Module):
         return fr.unroll(self.layer, self.param("rnn", self.layer.init, xs), xs)[0]
 
 
-class InEquinox(eqx.Module):
-    layer: fr.Layer = eqx.field(static=True)
-    params: dict
-
-    def __call__(self, xs):
-        return fr.unroll(self.layer, self.params, xs)[0]
-
-
 def in_nnx(layer, xs):
-    graph, params = nnx.split(InNNX(layer, xs, nnx.Rngs(0)), nnx.Param)
-    return params, lambda params: nnx.merge(graph, params)(xs)
+    from flax import nnx
+
+    graph, params = nnx.split(fr.interop.as_nnx(layer, xs, rngs=nnx.Rngs(0)), nnx.Param)
+    return params, lambda params: nnx.merge(graph, params)(xs)[0]
 
 
 def in_linen(layer, xs):
@@ -144,7 +130,8 @@ def in_linen(layer, xs):
 
 
 def in_equinox(layer, xs):
-    return InEquinox(layer, layer.init(KEY, xs)), lambda model: jax.vmap(model)(xs)
+    params, rest = eqx.partition(fr.interop.as_equinox(layer, xs, key=KEY), eqx.is_array)
+    return params, lambda params: jax.vmap(eqx.combine(params, rest))(xs)[0]
 
 
 @pytest.mark.parametrize("wrapped", [in_nnx, in_linen, in_equinox])

@@ -1,17 +1,14 @@
-"""Our layers as modules of Flax NNX and Equinox, in those libraries' own loops, modes and checkpoints."""
+"""Our layers as modules of Flax NNX, in its own loops, modes and checkpoints."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx, serialization
 
 import funcrnn as fr
 from tests.support import assert_close, normal, random_params
-
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-serialization = pytest.importorskip("flax.serialization")
 
 XS, KEY = normal(0, 3, 5, 2), jax.random.key(1)
 NOISY = fr.stack(rnn=fr.freeze(fr.recurrent_dropout(fr.lstm(4), 0.5), "u"), head=fr.affine(1))
@@ -59,32 +56,9 @@ def test_a_layer_without_noise_needs_no_keys_and_takes_unrolls_options():
     expected = fr.unroll(layer, params, XS, state, lengths=lengths, reverse=True)
     in_nnx = fr.interop.as_nnx(layer, XS, rngs=nnx.Rngs(0), params=params)
     assert not jax.tree.leaves(nnx.state(in_nnx, nnx.RngState))
-    for module in (in_nnx, fr.interop.as_equinox(layer, XS, key=KEY, params=params)):
-        assert_close(module(XS, state, lengths=lengths, reverse=True), expected)
+    assert_close(in_nnx(XS, state, lengths=lengths, reverse=True), expected)
 
 
-def test_equinox_dropout_follows_inference_mode():
-    module, call = fr.interop.as_equinox(NOISY, XS, key=KEY), eqx.filter_jit(lambda m, key: m(XS, key=key)[0])
-    assert_close(call(module, KEY), fr.unroll(NOISY, module.params, XS, key=KEY)[0])
-    plain = fr.unroll(NOISY, module.params, XS)[0]
-    assert not np.allclose(call(module, KEY), plain)
-    assert_close(call(eqx.nn.inference_mode(module), KEY), plain)
-    assert_close(jax.vmap(eqx.nn.inference_mode(module))(XS)[0], plain)
-    with pytest.raises(ValueError, match="needs a key"):
-        module(XS)
-
-
-def test_equinox_differentiates_all_but_the_frozen_and_restores_its_leaves(tmp_path):
-    module = fr.interop.as_equinox(NOISY, XS, key=KEY)
-    gradients = eqx.filter_jit(eqx.filter_grad(lambda m: m(XS, key=KEY)[0].sum()))(module)
-    assert jax.tree.map(lambda g: bool(g.any()), gradients.params) == fr.trainable(NOISY, module.params)
-    eqx.tree_serialise_leaves(tmp_path / "model.eqx", module)
-    like = eqx.filter_eval_shape(fr.interop.as_equinox, NOISY, XS, key=jax.random.key(9))
-    assert eqx.tree_equal(eqx.tree_deserialise_leaves(tmp_path / "model.eqx", like), module)
-
-
-def test_mistakes():
+def test_a_key_is_no_rngs():
     with pytest.raises(TypeError, match=r"nnx\.Rngs\(0\)"):
         fr.interop.as_nnx(NOISY, XS, rngs=KEY)
-    with pytest.raises(TypeError, match=r"subclass of `fr\.Cell`"):
-        fr.interop.as_equinox(lambda params, x, h: (h, h), XS, key=KEY)
