@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 _LARGEST_UNROLLED = 3  # Up to here a turn's masks are constants. Past it the time to trace each turn outweighs that.
+_FEWEST_ROWS_IN_PLACE = 16  # Masks are about level at 12, and at 24 take 1.4 times as long in LU and 2.8 in a solve.
 _LONGEST_MASKED_ORDER = 32  # Two vectors: a swap by masks is then as quick as two loads and two stores.
 
 
@@ -53,6 +55,8 @@ def _size(a: Array) -> Array:
 
 def lu(a: Array) -> list[Array]:
     """L and U in one matrix; the row that each was swapped with; and the order of the rows."""
+    if min(a.shape[-2:]) >= _FEWEST_ROWS_IN_PLACE:
+        return list(jnp.vectorize(_lu_of_one, signature="(m,n)->(m,n),(k),(m)")(a))
     count, rows = min(a.shape[-2:]), positions(a[..., :1], -2)
 
     def eliminate(k: Any, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -71,16 +75,41 @@ def lu(a: Array) -> list[Array]:
     return [a, pivots[..., :count, 0], order[..., 0]]
 
 
+def _lu_of_one(a: Array) -> tuple[Array, Array, Array]:
+    """A larger matrix has its rows swapped in place, so that a turn passes over it only once."""
+    count, rows, columns = min(a.shape), positions(a[:, 0]), positions(a[0])
+
+    def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        a, pivots, order = state
+        column = at(a, k, 1)[:, 0]
+        sizes = jnp.where(rows >= k, _size(column), -1)
+        best = first((sizes == sizes.max()) | (sizes != sizes))
+        pivot, row = at(column, best, 0), at(a, best, 0)
+        factors = jnp.where(rows == best, at(column, k, 0), column) / jnp.where(pivot == 0, 1, pivot)
+        a, below = _exchanged(a, k, best), (rows > k)[:, None]
+        changed = jnp.where(columns == k, factors[:, None], a - factors[:, None] * row)
+        return (
+            jnp.where(below & (columns >= k), changed, a),
+            jnp.where(rows == k, best, pivots),
+            _exchanged(order, k, best),
+        )
+
+    a, pivots, order = for_each(count, eliminate, (a, rows, rows))
+    return a, pivots[:count], order
+
+
+def _exchanged(a: Array, k: Array, other: Array) -> Array:
+    put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
+    return put(put(a, at(a, other, 0), k), at(a, k, 0), other)
+
+
 def pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
     order = lax.broadcasted_iota(np.int32, (*pivots.shape[:-1], permutation_size, 1), pivots.ndim - 1)
     if permutation_size <= _LONGEST_MASKED_ORDER:
         return for_each(pivots.shape[-1], lambda k, a: _swapped(a, k, at(pivots, k, -1)[..., None]), order)[..., 0]
 
     def of_one_matrix(pivots: Array, order: Array) -> Array:
-        def swap(k: Any, order: Array) -> Array:
-            return order.at[k].set(order[pivots[k]]).at[pivots[k]].set(order[k])
-
-        return for_each(len(pivots), swap, order)
+        return for_each(len(pivots), lambda k, order: _exchanged(order, k, at(pivots, k, 0)[0]), order)
 
     return jnp.vectorize(of_one_matrix, signature="(k),(n)->(n)")(pivots, order[..., 0])
 
@@ -113,5 +142,15 @@ def triangular_solve(
         solved = at(b, k, -2) if unit_diagonal else at(b, k, -2) * (1 / at(column, k, -2))
         return jnp.where(rows == k, solved, jnp.where(rows > k if lower else rows < k, b - column * solved, b))
 
-    b = for_each(count, substitute, b)
+    def gather_row(turn: Any, x: Array) -> Array:
+        """With many columns, a row is better made at once from those that are done. The others are still zeros."""
+        k = turn if lower else count - 1 - turn
+        row = at(a, k, -2)
+        known = jnp.where(positions(row) < k if lower else positions(row) > k, row, 0)
+        solved = at(b, k, -2) - jnp.matmul(known, x, precision="highest")
+        solved = solved if unit_diagonal else solved * (1 / at(row, k, -1))
+        return lax.dynamic_update_index_in_dim(x, solved, k, x.ndim - 2, allow_negative_indices=False)
+
+    is_wide = min(b.shape[-2:]) >= _FEWEST_ROWS_IN_PLACE
+    b = for_each(count, gather_row, jnp.zeros_like(b)) if is_wide else for_each(count, substitute, b)
     return b if left_side else b.mT

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax._src import checkify
 from jax._src.interpreters import mlir
 from jax.interpreters import ad
@@ -21,6 +22,15 @@ def defining_function(primitive: Any) -> Callable[..., Any] | None:
     if not getattr(entry.rule, "__qualname__", "").startswith("lower_fun."):
         return None
     return inspect.getclosurevars(entry.rule).nonlocals.get("fun")
+
+
+def drawing_function(primitive: Any, avals: Sequence[Any], result: Any, **params: Any) -> Callable[..., Any]:
+    """The JAX function, of a key's words and a parameter, that `random_gamma` or `random_poisson` is compiled as."""
+    params.pop("out_sharding", None)
+    if make := getattr(inspect.getmodule(jax.random.gamma), f"_{primitive.name}_decomp", None):
+        return make(*avals, result, **params)
+    each = {**params, "use_vmap": True}  # JAX 0.10
+    return lambda words, a: primitive.impl(jax.random.wrap_key_data(words, impl="threefry2x32"), a, **each)
 
 
 def pass_for(trace: Any, other: Any) -> None:

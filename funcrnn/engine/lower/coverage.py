@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from funcrnn.decompositions import table
+from funcrnn.engine.graph.internals import defining_function
 from funcrnn.engine.graph.nodes import GraphNode, dot_sizes
 from funcrnn.engine.graph.operations import CALLBACKS, FACTORISATIONS, IDENTITIES
 from funcrnn.engine.lower.reasons import check_algorithm
@@ -20,12 +21,19 @@ def _decomposed(node: GraphNode, *arrays: Any) -> Any:
     return table.decomposed(node.name, node.params, *arrays)
 
 
+def _as_defined(node: GraphNode, *arrays: Any) -> Any:
+    if (function := defining_function(node.primitive)) is None:
+        raise Unfit(f"this version of JAX does not write `{node.name}` in JAX")
+    return function(*arrays, **node.params)
+
+
 RULES = {**elementwise.RULES, **rearranging.RULES, **reductions.RULES, **indexing.RULES}
 """These take one tensor for each operand, and are applied to each part of a complex number or a key."""
 WHOLE_RULES = {**control.RULES, **routines.RULES, **callbacks.RULES}
 """These take all the parts of each operand at once."""
 REWRITES = {
     **{name: _decomposed for name in table.DECOMPOSITIONS if name not in RULES},
+    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta"), _as_defined),
     **ordering.REWRITES,
     **linalg.REWRITES,
     **precision.REWRITES,

@@ -15,6 +15,7 @@ from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop, split
 from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.lower.lowering import GraphLowering
 from funcrnn.engine.lower.placement import Placement
+from funcrnn.engine.lower.rewrites.linalg import with_fixed_matrices_apart
 from funcrnn.engine.lower.tensor import Value, flat, whole
 from funcrnn.engine.lower.totals import RunningTotal, joined_total
 from funcrnn.engine.lower.types import parts_of, put_together, taken_apart
@@ -33,7 +34,7 @@ class TensorLowering:
     """
 
     def __init__(self, loop: Loop, threads: float = math.inf) -> None:
-        self.loop = loop = loop.opened()
+        self.loop = loop = with_fixed_matrices_apart(loop.opened())
         self._placement = placement = Placement(loop, threads)
         self.split = placement.split
         self._b = GraphLowering()

@@ -10,27 +10,31 @@ import jax
 import numpy as np
 
 from funcrnn.engine.graph.jaxprs import opened, operation_of, trace
-from funcrnn.engine.graph.loop import split
+from funcrnn.engine.graph.loop import merge, pick, split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import EXACT
 from funcrnn.engine.lower import coverage
 from funcrnn.engine.lower.builder import Builder, GraphBuilder
 from funcrnn.engine.lower.edits import always_overwrites, journal_of
 from funcrnn.engine.lower.live import LiveValues
-from funcrnn.engine.lower.pieces import piece_by_piece
+from funcrnn.engine.lower.pieces import combined, is_few_numbers, piece_by_piece, stored_apart
+from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rules import indexing
 from funcrnn.engine.lower.tensor import Tensor, Value, apply, edited, filled, flat, grouped_like, mapped, whole
 from funcrnn.engine.lower.types import NARROW_FLOATS, parts_of, taken_apart
 from funcrnn.engine.program import tensors as ir
+from funcrnn.engine.program.unfit import Unfit
 
 _DEEPEST = 16  # Keeps Python's stack short, and a nest's registers few.
 _MOST_EDITS = 256  # Each read of a table writes its edits out again, so past this a copy keeps the code short.
+_COMBINING = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
 
 class GraphLowering(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._rewritten: dict[Hashable, StepGraph] = {}
+        self._unused: set[Var] = set()
 
     def run(self, graph: StepGraph, arguments: Sequence[Value], owned: Iterable[Tensor] = ()) -> list[Value]:
         """The outputs of an opened graph in which no node has an obstacle. It may overwrite the `owned` arguments."""
@@ -51,7 +55,7 @@ class GraphLowering(GraphBuilder):
     def _keep(self, live: LiveValues, variables: Sequence[Var], values: Sequence[Value]) -> None:
         for var, value in zip(variables, values, strict=True):
             if live.uses[var] and var not in live:
-                live[var] = [self.stored(t) if live.uses[var] > 1 or t.depth > _DEEPEST else t for t in value]
+                live[var] = [stored_apart(self, t) if live.uses[var] > 1 or t.depth > _DEEPEST else t for t in value]
 
     def _add_constants(self, live: LiveValues, variables: Sequence[Var]) -> None:
         for var in (var for var in variables if var not in live):
@@ -68,6 +72,7 @@ class GraphLowering(GraphBuilder):
                 if len(ir.nests_of(tensor.edits)) > _MOST_EDITS:
                     live.replace(tensor, self.copy(tensor))
         operands = [live[var] for var in node.inputs]
+        self._unused = {var for var in node.outputs if not live.uses[var]}
         with self.captured() as work:
             made = self._lower(node, operands)
         live.drop_inputs_of(node)
@@ -121,6 +126,8 @@ class GraphLowering(GraphBuilder):
     def _on_one_part(self, node: GraphNode, tensors: list[Tensor]) -> list[Tensor]:
         if node.name in coverage.REWRITES:
             return flat(self._inline(coverage.REWRITES[node.name], node, [[t] for t in tensors], parts=1))
+        if node.name in _COMBINING and is_few_numbers(tensors[0]) and node.outputs[0].aval.size == 1:
+            return [combined(self, _COMBINING[node.name], tensors[0], node.outputs[0].shape)]
         takes_pieces = node.name in coverage.TAKE_PIECES
         ready = {t: self.copy(t) if t.pieces and not takes_pieces else t for t in dict.fromkeys(tensors)}
         made = coverage.RULES[node.name](self, node, *(ready[tensor] for tensor in tensors))
@@ -129,21 +136,31 @@ class GraphLowering(GraphBuilder):
     def _inline(
         self, rewrite: Callable[..., Any], node: GraphNode, operands: Sequence[Value], parts: int = 0
     ) -> list[Value]:
-        """Lowers a function that is written in JAX. It is given a list for an operand that has two parts."""
-        tensors = flat(operands)
-        types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)
+        """Lowers a function that is written in JAX, which gives so many `parts` of each output, or else all."""
+        graph, counts = self._graph_of(rewrite, node, operands), [parts or len(parts_of(v.dtype)) for v in node.outputs]
+        used = [var not in self._unused for var, count in zip(node.outputs, counts, strict=True) for _ in range(count)]
+        graph_of_used = graph.between(graph.inputs, pick(graph.outputs, used))
+        made = flat(self.run(graph_of_used, [[tensor] for tensor in flat(operands)]))
+        blanks = [filled(var.shape, 0, parts_of(var.dtype)[0]) for var in graph.outputs]
+        return split(merge(used, made, blanks), *counts)[:-1]
+
+    def _graph_of(self, rewrite: Callable[..., Any], node: GraphNode, operands: Sequence[Value]) -> StepGraph:
+        """The rewrite is given a list for an operand that has two parts."""
+        types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in flat(operands))
         key = rewrite, operation_of(node), types, tuple(map(len, operands)), node.outputs[0].dtype
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            groups = split(arrays, *map(len, operands))[:-1]
+            results = rewrite(node, *(group if len(group) > 1 else group[0] for group in groups))
+            return [part for result in jax.tree.leaves(results) for part in taken_apart(result)]
+
         if key not in self._rewritten:
-
-            def function(*arrays: jax.Array) -> list[jax.Array]:
-                groups = split(arrays, *map(len, operands))[:-1]
-                results = rewrite(node, *(group if len(group) > 1 else group[0] for group in groups))
-                return [part for result in jax.tree.leaves(results) for part in taken_apart(result)]
-
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                self._rewritten[key] = opened(trace(function, types))
-        made = flat(self.run(self._rewritten[key], [[tensor] for tensor in tensors]))
-        return list(split(made, *(parts or len(parts_of(var.dtype)) for var in node.outputs))[:-1])
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), node.as_traced():
+                graph = opened(trace(function, types))
+            if found := next(filter(None, map(coverage.obstacle, graph.nodes)), None):
+                raise Unfit(at_line(node, f"`{node.name}` needs `{found.node.name}`, which {found.problem}"))
+            self._rewritten[key] = graph
+        return self._rewritten[key]
 
 
 def _rounded(b: Builder, node: GraphNode, var: Var, value: Value) -> Value:

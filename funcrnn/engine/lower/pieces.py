@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
 from funcrnn.engine.lower.builder import Builder
-from funcrnn.engine.lower.tensor import Tensor, joined
+from funcrnn.engine.lower.tensor import Tensor, apply, joined, mapped
+from funcrnn.engine.program import tensors as ir
 
 _MOST_PIECES = 25  # A grid that is shifted two places each way along both axes. More would only lengthen the code.
+_MOST_NUMBERS = 4  # The processor overlaps so many. A vector costs some 40 cycles to build and to reduce.
 
 
 def piece_by_piece(b: Builder, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
@@ -25,6 +28,28 @@ def piece_by_piece(b: Builder, function: Callable[..., Tensor], tensors: Sequenc
 
     parts = list(distinct.values())
     return of(parts if sum(map(_count, parts)) <= _MOST_PIECES else [b.readable(part) for part in parts])
+
+
+def is_few_numbers(tensor: Tensor) -> bool:
+    """Whether it is a short stack of single numbers. Those are quicker to use one by one than to make a vector of."""
+    return tensor.joined_on is not None and len(tensor.pieces) == tensor.size <= _MOST_NUMBERS
+
+
+def stored_apart(b: Builder, tensor: Tensor) -> Tensor:
+    """As `Builder.stored`, but a few numbers stay apart."""
+    if tensor.joined_on is None or not is_few_numbers(tensor):
+        return b.stored(tensor)
+    return joined([b.stored(piece.tensor) for piece in tensor.pieces], tensor.joined_on)
+
+
+def combined(b: Builder, operation: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A few numbers reduced to one, which has this shape."""
+
+    def combine(*numbers: ir.Expression) -> ir.Expression:
+        return functools.reduce(functools.partial(apply, operation), numbers)
+
+    total = mapped(combine, tensor.dtype, *(b.readable(piece.tensor) for piece in tensor.pieces))
+    return total.view(shape, lambda _: [ir.Index()] * len(tensor.shape))
 
 
 def _only_joined(b: Builder, tensor: Tensor) -> Tensor:

@@ -101,6 +101,8 @@ lax.<<asin;acos;atanh;sinh;cosh;erf_inv>>({unit})
 lax.<<atan;asinh;bessel_i0e;bessel_i1e>>({a})
 <<lax.lgamma;lax.digamma;lax.cbrt;jnp.log10;jnp.reciprocal>>({positive})
 <<lax.polygamma(1.0, {positive});lax.zeta(2.5, 1 + {exact})>> / 4
+lax.<<igamma;igammac;igamma_grad_a>>(1.5, lax.stop_gradient({positive}))
+lax.betainc(1.5, 2.5, (1 + {exact}) / 2)
 lax.acosh(1 + {positive})
 jnp.<<arctan2;hypot;logaddexp>>({b} + 0.13, <<{positive};-{positive}>>)
 <<lax.rem;jnp.mod;jnp.floor_divide>>(3 * {b} + 0.37, <<{positive};0.83;-0.83>>)
@@ -230,6 +232,8 @@ jnp.where(jax.random.bernoulli(jax.random.fold_in(jax.random.PRNGKey(2), {index}
 jax.random.categorical(jax.random.fold_in(jax.random.key(3), {index}), {a}, {axis})
 jax.random.bits(jax.random.clone(jax.random.split(jax.random.fold_in(jax.random.key(4), {index}), 3)[{index}]), {shape})
 jax.random.bits(jax.random.<<key;PRNGKey>>({index}), {shape})
+jnp.tanh(jax.random.gamma(jax.random.key({index}), 2.5, (3,), {real})) + jax.random.poisson(jax.random.key({index}), 2)
+jax.grad(lambda s: jnp.tanh(jax.random.gamma(jax.random.key({index}), s, dtype={real}) / 4))(2.5)
 threefry.random_bits(jnp.stack([{index}, {index} * 3]).astype("uint32"), <<8;32>>, {shape})
 """
 

@@ -1,11 +1,14 @@
 """Factorisations, Fourier transforms, long sorts and special functions in generated code, against XLA's own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import funcrnn as fr
 from tests.engine.targets.c.steps import assert_none_wrong, in_generated_code, in_xla, wrong_ones
 from tests.support import assert_close, normal
 
@@ -25,6 +28,7 @@ def matrices(seed, *shape, dtype="float32"):
     return (normal(seed, *shape) + imaginary).astype(dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_eigenvectors_and_singular_vectors_have_jaxs_own_signs(dtype):
     def factorisations(a, wide):
@@ -44,7 +48,8 @@ def test_eigenvectors_and_singular_vectors_have_jaxs_own_signs(dtype):
     assert_agrees(factorisations, matrices(0, 2, 4, 4, dtype=dtype), matrices(1, 2, 4, 6, dtype=dtype))
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(5, "float32"), (5, "complex64"), (70, "float32"), (70, "complex64")])
+@pytest.mark.long
+@pytest.mark.parametrize(("size", "dtype"), [(5, "complex64"), (17, "float32"), (70, "float32"), (70, "complex64")])
 def test_solves_and_factorisations(size, dtype):
     def factorisations(a, b):
         definite = a @ a.conj().mT / size + jnp.eye(size)
@@ -52,6 +57,7 @@ def test_solves_and_factorisations(size, dtype):
         root = jnp.linalg.cholesky(definite)
         return {
             "solve": jnp.linalg.solve(regular, b),
+            "inverse": jnp.linalg.inv(regular),
             "order": lax.linalg.lu(regular)[1:],
             "cholesky": root,
             "triangular": lax.linalg.triangular_solve(root, b.mT, lower=True, transpose_a=True, conjugate_a=True),
@@ -87,6 +93,7 @@ def test_float64(float64):
     assert_agrees(functions, normal(0, 4, 4), normal(1, 262), tolerance=1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lengths", [(1,), (90,), (512,), (2 * 37,), (131,), (6, 35), (3, 40, 5)])
 def test_fourier_transforms(lengths):
     axes = tuple(range(-len(lengths), 0))
@@ -125,6 +132,35 @@ def test_keys_that_are_made_in_the_step():
         return jax.random.key_data(keys), jax.random.bits(jax.random.PRNGKey(seeds[1]), (3,))
 
     assert_same(draws, np.int32([0, -7, 2**31 - 1]))
+
+
+def test_rejection_samplers_draw_what_jax_draws():
+    def draws(words, shapes):
+        key = jax.random.wrap_key_data(words)
+        gamma, slope = jax.jvp(lambda a: jax.random.gamma(key, a), (shapes,), (shapes,))
+        return gamma, slope, jax.random.loggamma(key, shapes), jax.random.poisson(key, 3 * shapes)
+
+    assert_agrees(draws, np.uint32([1, 2]), np.float32([0.3, 1, 2.5, 9]))
+
+
+def test_incomplete_gamma_and_beta_functions():
+    def functions(a, x):
+        return lax.igamma(a, x), lax.igammac(a, x), lax.igamma_grad_a(a, x), lax.betainc(a, x, a / (a + x + 1))
+
+    assert_agrees(functions, np.float32([0.3, 1, 2.5, 9]), np.float32([2, 0.1, 2.5, 12]))
+
+
+def test_a_fixed_tridiagonal_matrix_that_needs_pivoting():
+    def solved(scan, diagonals, xs):
+        def step(u, x):
+            u = lax.linalg.tridiagonal_solve(*diagonals, u + x)
+            return u / abs(u).max(), u
+
+        return scan(step, xs[0], xs)
+
+    arguments = normal(0, 3, 9).at[1, 0].set(0), normal(1, 5, 9, 2)
+    compiled = functools.partial(fr.scan, backend="compiled")
+    assert_close(*(in_xla(functools.partial(solved, scan), *arguments) for scan in (compiled, lax.scan)))
 
 
 def test_special_functions():

@@ -49,6 +49,34 @@ def test_indices_out_of_range():
     assert_as_in_xla(indexing, normal(0, 6, 6), places, places.astype("uint32"))
 
 
+def test_checks_on_indices_are_dropped_only_where_they_cannot_fail():
+    def arithmetic(table, i):
+        results = {}
+        for period in (1, 5, 8):
+            wrapped, cut = i % period, lax.rem(i, jnp.full_like(i, period))
+            results[period] = wrapped, cut, table[wrapped], table[cut], wrapped < period - 1, (wrapped + 3) % 4
+        narrow = (i % 100).astype("int8")
+        results[0] = (
+            narrow + narrow < 0,
+            (i & 7) * 2**29 < 0,
+            jnp.clip(i, -3, 3) - 3 <= -6,
+            i % -8,
+            jnp.minimum(i & 7, 6),
+        )
+        return results
+
+    places = np.int32([-(2**31), 2**31 - 1, -17, -8, -5, -1, 0, 4, 5, 7, 8, 99])
+    assert_as_in_xla(arithmetic, normal(0, 7), places)
+
+
+def test_a_few_stacked_numbers():
+    def reductions(a):
+        stacked = [jnp.stack([row[0], row[1], -row[2]]) for row in a]
+        return [(s.max(), s.min(keepdims=True), (s * s).sum(), s.argmax(), s + a[0, 2:]) for s in stacked]
+
+    assert_as_in_xla(reductions, ROWS[np.array([0, 2, 4])])
+
+
 def test_singular_and_indefinite_matrices():
     def factorisations(a):
         return {

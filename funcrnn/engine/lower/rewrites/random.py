@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from funcrnn.engine.graph.internals import drawing_function
 from funcrnn.engine.graph.nodes import GraphNode
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -60,11 +61,21 @@ def _words(data: Array) -> Sequence[Array]:
     return jnp.unstack(data, axis=-1)
 
 
+def _by_rejection(node: GraphNode, key: Sequence[Array], parameter: Array) -> Array:
+    """JAX's own sampler, so that the draws are JAX's."""
+    avals = [var.aval for var in node.inputs]
+    return drawing_function(node.primitive, avals, node.outputs[0].aval, **node.params)(jnp.stack(key, -1), parameter)
+
+
 def _gather(node: GraphNode, key: Sequence[Array], indices: Array) -> list[Array]:
     return [node.apply(word, indices, fill_value=np.iinfo(np.uint32).max)[0] for word in key]
 
 
-REWRITES: dict[str, Callable[..., Any]] = {"threefry2x32": _threefry, "iota_2x32_shape": _counters}
+REWRITES: dict[str, Callable[..., Any]] = {
+    "threefry2x32": _threefry,
+    "iota_2x32_shape": _counters,
+    "random_gamma_grad": lambda _, shape, draw: jax.lax.random_gamma_grad(shape, draw),
+}
 ON_KEYS: dict[str, Callable[..., Any]] = {
     "random_seed": lambda _, seeds: _words(_seed(seeds)),
     "random_wrap": lambda _, data: _words(data),
@@ -73,5 +84,7 @@ ON_KEYS: dict[str, Callable[..., Any]] = {
     "random_split": lambda node, key: _words(_for_each_key(node, "split", key, settings=["shape"])),
     "random_fold_in": lambda node, key, data: _words(_for_each_key(node, "fold_in", key, data)),
     "random_bits": lambda node, key: _for_each_key(node, "random_bits", key, settings=["bit_width", "shape"]),
+    "random_gamma": _by_rejection,
+    "random_poisson": _by_rejection,
     "gather": _gather,
 }

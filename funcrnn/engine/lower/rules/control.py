@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts, trace
 from funcrnn.engine.graph.loop import Loop, split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.graph.operations import CALLBACKS
 from funcrnn.engine.lower.builder import Builder, GraphBuilder
 from funcrnn.engine.lower.rules import selection
 from funcrnn.engine.lower.tensor import Tensor, Value, apply, flat, grouped_like, mapped, whole
@@ -70,9 +72,26 @@ def _with_carry(b: Builder, operands: Sequence[Value], before: int, carries: int
     return split(grouped_like(operands, b.taken(tensors, range(start, start + len(flat(carry))))), before, carries)
 
 
+def _hoisted(b: GraphBuilder, body: StepGraph, constants: Sequence[Value]) -> tuple[StepGraph, list[Value]]:
+    """Does, before a loop, the work that is the same at each turn. Gives the rest of the body, and its constants.
+
+    Loops and callbacks stay, since the body may never run. So does work on literals alone, which the generator folds.
+    """
+    given, changing = split(body.inputs, len(constants))
+    staying = (node for node in body.nodes if node.effects or node.name in RULES or node.name in CALLBACKS)
+    varying = body.downstream([*changing, *(var for node in staying for var in node.outputs)])
+    fixed = body.downstream(given) - varying
+    rest = StepGraph((), tuple(body.upstream(body.outputs, fixed, effects=True)), body.outputs)
+    read = [var for var in dict.fromkeys((*rest.readers, *body.outputs)) if var in fixed]
+    values = b.run_with_edits(body.between(given, read), constants)
+    return dataclasses.replace(rest, inputs=(*read, *changing)), _each(b.stored, values)
+
+
 def _scan(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (body,), length = bodies_of(node), node.params["length"]
-    constants, carry, xs = _with_carry(b, operands, *scan_counts(node))
+    constants, carry, xs = split(operands, *scan_counts(node))
+    body, constants = _hoisted(b, body, constants)
+    constants, carry, xs = _with_carry(b, [*constants, *carry, *xs], len(constants), len(carry))
     ys, counter = [_temporary(b, var) for var in node.outputs[len(carry) :]], ir.Axis(length)
 
     def now(values: Iterable[Value]) -> list[Value]:
@@ -89,8 +108,11 @@ def _scan(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
 
 def _while(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (condition, body), flag = bodies_of(node), ir.Buffer((), ir.BOOL)
-    constants, carry, _ = _with_carry(b, operands, len(operands) - len(node.outputs), len(node.outputs))
-    for_condition, for_body = split(constants, node.params["cond_nconsts"])
+    for_condition, for_body, carry = split(operands, node.params["cond_nconsts"], node.params["body_nconsts"])
+    body, for_body = _hoisted(b, body, for_body)
+    operands = (*for_condition, *for_body, *carry)
+    constants, carry, _ = _with_carry(b, operands, len(operands) - len(carry), len(carry))
+    for_condition, for_body = split(constants, len(for_condition))
     (going,) = _temporary(b, condition.outputs[0])  # Under `vmap`, one for each copy.
 
     def test() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.builder import Builder
-from funcrnn.engine.lower.pieces import piece_by_piece
+from funcrnn.engine.lower.pieces import is_few_numbers, piece_by_piece
 from funcrnn.engine.lower.rules import selection
 from funcrnn.engine.lower.tensor import Tensor, apply, cast, constant, converted, filled, mapped
 from funcrnn.engine.lower.types import held_as
@@ -76,7 +76,8 @@ def _each(formula: Formula, b: Builder, node: GraphNode, *tensors: Tensor) -> Te
     def ready(a: Tensor) -> Tensor:
         if a.shape != shape:
             return b.spread(b.readable(a), shape, range(len(a.shape)))
-        return a if a.joined_on is not None and shape[a.joined_on] >= _LONG and a.size >= _LARGE else b.readable(a)
+        is_long = a.joined_on is not None and shape[a.joined_on] >= _LONG and a.size >= _LARGE
+        return a if is_long or is_few_numbers(a) else b.readable(a)
 
     distinct = {tensor: ready(tensor) for tensor in dict.fromkeys(tensors)}
     return piece_by_piece(b, function, [distinct[tensor] for tensor in tensors])

@@ -8,16 +8,17 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets.c import maths
 from funcrnn.engine.targets.c.arithmetic import Arithmetic
 from funcrnn.engine.targets.c.code import Code, Value
+from funcrnn.engine.targets.c.ranges import RangedArithmetic
 from funcrnn.engine.targets.c.render import Renderer
 from funcrnn.engine.targets.c.vectors import VectorTypes
 
 _FROM_LIBRARY = {"rem": "fmod", "nextafter": "nextafter", "cbrt": "cbrt", "pow": "pow"}
-_IN_FLOAT64 = ("pow", "lgamma", "digamma")
+_IN_FLOAT64 = ("pow", "lgamma", "digamma")  # Their formulas cancel, and would lose digits in float32.
 _PERIODIC = ("sin", "cos", "tan")
-_LONGEST_INLINED = 80
+_LONGEST_INLINED = 80  # Lines. A call costs about ten instructions, which beyond this is worth the shorter compilation.
 
 
-class Operations(Arithmetic):
+class Operations(RangedArithmetic):
     """Every operation of a tensor program."""
 
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
