@@ -1,4 +1,4 @@
-"""`fr.scan` beside `jax.lax.scan` on the steps in `recurrences.py`: time, memory, and the first call.
+"""`fr.scan` beside `jax.lax.scan` on two sets of steps: time, memory, and the first call.
 
 The gradient is that of the sum of the squared outputs, for the parameters.
 """
@@ -21,9 +21,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from recurrences import RECURRENCES, Recurrence
+from recurrences_wide import WIDE
 from timing import machine, print_table, race
 
 import funcrnn as fr
+
+SETS = {"recurrences": RECURRENCES, "wide": WIDE}
 
 
 class Built(NamedTuple):
@@ -83,20 +86,21 @@ def report(title: str, built: dict[str, tuple[Built, Built, Built]]) -> None:
         "First call, s",
         "Cached, s",
     ]
-    print_table(
-        f"{title}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}", headers, rows
-    )
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    print_table(f"{title}: geometric mean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}", headers, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="?", default="", help="a regular expression for their names")
+    parser.add_argument("--set", choices=SETS, default="recurrences", help="the steps of which file")
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--busy", type=int, default=0, help="also time them beside this many processes that spin")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", arguments.float64)
     print(machine())
-    cases = {name: make() for name, make in RECURRENCES.items() if re.search(arguments.cases, name, re.IGNORECASE)}
+    makers = SETS[arguments.set]
+    cases = {name: make() for name, make in makers.items() if re.search(arguments.cases, name, re.IGNORECASE)}
     for title, gradient in (("Gradient", True), ("Forward", False)):
         built = {name: contenders(case, gradient) for name, case in cases.items() if case.has_gradient or not gradient}
         if built:
