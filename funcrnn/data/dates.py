@@ -47,10 +47,10 @@ def check_index(index: Any, name: str, by: Any = None) -> None:
     is_time = dates is not None or (index.name is not None and index.dtype.kind in "iuf")
     if is_time and not times.is_monotonic_increasing:
         row = int(np.argmax(times[1:] < times[:-1]))
-        raise ValueError(
-            f"The dates of {name} must rise, oldest first, and {times[row + 1]} comes after {times[row]}. If it is one "
-            "series, call `sort_index()` on it. If it is several, name their column with `by=`, or pass a list."
-        )
+        fix = "If it is one series, call `sort_index()` on it. If it is several, name their column with `by=`."
+        if by is not None:
+            fix = "Sort the frame by date, with `sort_index()`, or with `sort_values` if the dates are a column."
+        raise ValueError(f"The dates of {name} must rise, and {times[row + 1]} comes after {times[row]}. {fix}")
     if dates is not None and (row := _first_break(dates)) is not None:
         raise ValueError(_broken(dates, row, name, by))
 

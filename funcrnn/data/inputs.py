@@ -53,11 +53,11 @@ def on_every_step(xs: PyTree) -> tuple[PyTree, tuple[bool, ...]]:
 
 
 def is_ragged(xs: Any) -> bool:
-    """A list of examples; or a tuple or dict that holds lists of arrays, with one array for each example."""
+    """A list of examples; or a tuple or dict that holds a list with a sequence for each example."""
     if isinstance(xs, list):
         return True
-    parts = jax.tree.leaves(xs, is_leaf=_is_list)
-    return any(isinstance(part, list) and not is_list_of_numbers(part) for part in parts)
+    lists = filter(_is_list, jax.tree.leaves(xs, is_leaf=_is_list))
+    return any(not is_list_of_numbers(part) or len({np.shape(item) for item in part}) > 1 for part in lists)
 
 
 def ragged_inputs(xs: Any) -> list[PyTree]:

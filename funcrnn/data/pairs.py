@@ -164,6 +164,7 @@ def _input_length(example: Any) -> int:
 def _check_counts(counts: list[int]) -> int:
     if len(set(counts)) != 1 or not counts[0]:
         raise ValueError(
-            f"Inputs, targets and weights need the same number of examples, first, and 1 or more; got {counts}."
+            f"Inputs, targets and weights need the same number of examples, first, and 1 or more; got {counts}. "
+            "A list holds examples: for a model with several inputs, pass a tuple or a dict of them."
         )
     return counts[0]

@@ -33,12 +33,14 @@ class Series:
         arrays: One (N, D) for each series, or (N,) for tokens.
         indexes: Their pandas indexes, or None for an array.
         keys: What tells them apart: the values of `by`, or their places in the list. None for a single series.
+        rows: With `by`, the rows of the frame that each one has.
     """
 
     arrays: list[np.ndarray]
     columns: list[SourceColumn]
     indexes: list[Any]
     keys: list[Any] | None
+    rows: list[np.ndarray] | None = None
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
@@ -94,6 +96,10 @@ def read_series(source: Any, name: str, by: Any = None) -> Series:
     if by is not None:
         return _long_frame(source, name, by)
     items: list[Any] = [source] if hasattr(source, "shape") else list(source)
+    if items and isinstance(items[0], tuple) and any(map(is_pandas, items[0])):
+        raise TypeError(
+            f"{name} holds pairs of a key and a frame, as from `groupby`. Pass the whole frame, with `by=`."
+        )
     items = [items] if not items or isinstance(items[0], numbers.Number) else items
     names = [name] if len(items) == 1 else [f"{name}[{k}]" for k in range(len(items))]
     indexes = [item.index if is_pandas(item) else None for item in items]
@@ -132,11 +138,28 @@ def _long_frame(frame: Any, name: str, by: Any) -> Series:
     dated = [column for column, dtype in column_types(frame) if dtype.kind == "M" or dtype.name.startswith("period")]
     if len(dated) == 1 and frame.index.dtype.kind in "iu":
         frame = frame.set_index(dated[0])
-    whole = _rows(frame, name)
-    indexes = [frame.index[rows] for rows in rows_by_key.values()]
-    for key, index in zip(rows_by_key, indexes, strict=True):
+    keys, rows = list(rows_by_key), list(rows_by_key.values())
+    whole, indexes = _rows(frame, name), [frame.index[own] for own in rows]
+    for key, index in zip(keys, indexes, strict=True):
         check_index(index, f"the series {key!r}", by)
-    return Series([whole[rows] for rows in rows_by_key.values()], _columns(frame, whole), indexes, list(rows_by_key))
+    return Series([whole[own] for own in rows], _columns(frame, whole), indexes, keys, rows)
+
+
+def read_beside(values: Any, name: str, series: Series, frame: Any) -> Series:
+    """Values for each row of the long `frame`, as the same series that it was read into."""
+    is_aligned = values.index.equals(frame.index) if is_pandas(values) else np.shape(values)[:1] == (len(frame),)
+    if not is_aligned:
+        raise ValueError(
+            f"With `by`, {name} must have the frame's own index, with a value for each of its rows. "
+            f"Align them with `{name}.reindex(frame.index)`, or name columns of the frame."
+        )
+    if is_pandas(values) and values.ndim == 2 and frame.ndim == 2:  # it may repeat the names and the dates
+        inputs = [column.name for column in series.columns]
+        values = values.drop(columns=[label for label in frame if label not in inputs], errors="ignore")
+    whole = _rows(values, name)
+    return dataclasses.replace(
+        series, arrays=[whole[own] for own in series.rows or []], columns=_columns(values, whole)
+    )
 
 
 def _rows(item: Any, name: str) -> np.ndarray:

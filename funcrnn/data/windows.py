@@ -14,7 +14,7 @@ from funcrnn.data.arrays import filled_up
 from funcrnn.data.batch import Batch, OrderedBatches, check_count, in_groups
 from funcrnn.data.dates import dates_of
 from funcrnn.data.gaps import complete_steps
-from funcrnn.data.series import Series, as_list, read_series
+from funcrnn.data.series import Series, as_list, read_beside, read_series
 from funcrnn.data.shuffle import ShuffledGroups
 
 _CHUNK = 1 << 16
@@ -78,7 +78,7 @@ def window_batches(
     check_count("gap", gap, least=0)
     inputs = read_series(series, "series", by)
     known_ahead = [] if future is None else inputs.places_of(future, "future")
-    outputs, places = _targets(inputs, targets, known_ahead, by)
+    outputs, places = _targets(inputs, targets, known_ahead, series)
     if known_ahead and not horizon:
         raise ValueError("`future` needs a `horizon`. To forecast past the end, add rows that have only those columns.")
     if (scale or known_ahead) and {inputs.arrays[0].ndim, outputs.arrays[0].ndim} != {2}:
@@ -224,7 +224,7 @@ class _Cutter:
         return _Scale.of(rows, self.outputs.quantities()).of_columns(self.target_places)
 
 
-def _targets(inputs: Series, targets: Any, known_ahead: list[int], by: Any) -> tuple[Series, list[int] | None]:
+def _targets(inputs: Series, targets: Any, known_ahead: list[int], source: Any) -> tuple[Series, list[int] | None]:
     """The series that the targets come from, and which of its columns."""
     if targets is None:
         plain = [column.places[0] for column in inputs.columns if column.categories is None]
@@ -238,7 +238,9 @@ def _targets(inputs: Series, targets: Any, known_ahead: list[int], by: Any) -> t
         if set(places) & set(known_ahead):
             raise ValueError("A column cannot be in both `targets` and `future`: the model would be shown the answer.")
         return inputs, places
-    outputs = read_series(targets, "targets", by)
+    if inputs.rows is not None:
+        return read_beside(targets, "targets", inputs, source), None
+    outputs = read_series(targets, "targets")
     lengths = [[len(array) for array in each.arrays] for each in (inputs, outputs)]
     if lengths[0] != lengths[1]:
         raise ValueError(
@@ -246,7 +248,7 @@ def _targets(inputs: Series, targets: Any, known_ahead: list[int], by: Any) -> t
             f"rows, and `targets` {lengths[1][:8]}. For columns, pass their names or positions in a list. For a frame "
             "with other dates, pass `targets.reindex(series.index)`."
         )
-    if (by is not None and inputs.keys != outputs.keys) or not all(map(_same_rows, inputs.indexes, outputs.indexes)):
+    if not all(map(_same_rows, inputs.indexes, outputs.indexes)):
         raise ValueError(
             "`targets` must have the same index as the series, or each window would get the targets of other dates. "
             "Align them with `targets.reindex(series.index)`. To forecast further ahead, use `gap`."

@@ -193,6 +193,13 @@ def test_a_long_frame_gives_the_windows_of_its_series(index):
     assert windows.index.tolist() == [(s, DAYS[t + 2], DAYS[t + h]) for s in "za" for t in range(4) for h in (4, 5)]
 
 
+@pytest.mark.parametrize("columns", ["sales", ["shop", "date", "sales"]], ids=str)
+def test_a_long_frames_targets_may_be_apart(columns):
+    apart = fr.window_batches(SHOPS.drop(columns="sales"), 4, 3, by="shop", targets=SHOPS[columns], scale=True)
+    inside = fr.window_batches(SHOPS, 4, 3, by="shop", targets="sales", scale=True)
+    np.testing.assert_allclose(apart[1].data[1], inside[1].data[1])
+
+
 def test_the_remedy_for_a_long_frame_works():
     frame = SHOPS.drop(index=6).set_index("date")
     with pytest.raises(ValueError, match=r"series 'z'.*groupby\('shop'\).resample\(\"D\"\).first\(\)"):
@@ -226,6 +233,9 @@ def test_each_window_is_scaled_by_its_own_rows_and_predict_undoes_it():
     [
         (SHOPS.groupby("shop"), {}, "groupby.*by="),
         (SHOPS.drop(columns="date"), {}, "by='shop'.*category"),
+        (list(SHOPS.groupby("shop")), {}, "groupby.*by="),
+        (SHOPS[::-1], {"by": "shop"}, "sort_values"),
+        (SHOPS, {"by": "shop", "targets": SHOPS["sales"][::-1]}, "frame's own index"),
         (SHOPS, {"by": "store"}, "received 'store'"),
         (SHOPS, {"by": "size"}, "column 'shop'"),
         (SHOPS.drop(columns="shop"), {"by": "size"}, "repeated in the series"),

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from sklearn.metrics import f1_score, mean_pinball_loss
 
 import funcrnn as fr
 from tests.support import assert_close
@@ -131,6 +130,7 @@ def test_weights_for_each_step_of_ragged_examples():
 
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_metrics_are_those_of_the_whole_data(on_mesh):
+    f1_score = pytest.importorskip("sklearn.metrics").f1_score
     metrics = {
         "f1": lambda y, t: f1_score(t, y.argmax(-1), average="macro"),
         "rms": lambda y, t: jnp.sqrt(jnp.mean(y**2)),
@@ -170,6 +170,7 @@ def test_mistaken_options_are_named(options, message):
 
 
 def test_pinball_is_scikit_learns_with_the_quantiles_last_or_flattened():
+    mean_pinball_loss = pytest.importorskip("sklearn.metrics").mean_pinball_loss
     quantiles, targets = (0.1, 0.5, 0.8), RNG.normal(size=(21, 4, 1))
     expected = np.mean([mean_pinball_loss(targets[..., 0], XS[..., k], alpha=q) for k, q in enumerate(quantiles)])
     assert scores(fr.pinball(quantiles), targets, model=(fr.activation("identity"), {}))["loss"] == pytest.approx(
