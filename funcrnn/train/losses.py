@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import optax
@@ -68,7 +68,7 @@ def checked_loss(loss: Any) -> Loss:
             f"With a model, the loss is one of {', '.join(map(repr, NAMES))}, or a function of (prediction, target); "
             f"received {loss!r}."
         )
-    return next((name for function, name in _SAME_AS_NAMED if function is loss), loss)
+    return cast(Loss, next((name for function, name in _SAME_AS_NAMED if function is loss), loss))
 
 
 def optax_name(loss: Loss) -> str:
