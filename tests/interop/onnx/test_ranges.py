@@ -131,6 +131,20 @@ def test_functions_of_one_float():
     assert disagreements(ONE_FLOAT, FLOATS) == {}
 
 
+def test_the_bits_of_a_float_are_exact():
+    def bits(x):
+        return lax.bitcast_convert_type(x, jnp.int32)
+
+    functions = {
+        "bits": bits,
+        "and back": lambda x: lax.bitcast_convert_type(bits(x), jnp.float32),
+        "masked": lambda x: lax.bitcast_convert_type(bits(x) & -4096, jnp.float32),
+    }
+    powers = np.float32(2.0 ** np.arange(-125, 128))
+    beside = [np.nextafter(powers, np.float32(way)) for way in (0, np.inf)]
+    assert disagreements(functions, np.concatenate([FLOATS, powers, *beside, -beside[0]]), tolerance=0) == {}
+
+
 def test_functions_of_two_floats():
     assert disagreements(TWO_FLOATS, *combinations(FEW, 2).T) == {}
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from funcrnn.decompositions import table
 from funcrnn.interop.onnx.write.rules import (
+    bits,
     control,
     elementwise,
     functions,
@@ -27,5 +28,5 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     for name, function in table.DECOMPOSITIONS.items()
     if name not in RULES and name not in table.names_in(table.Family.FACTORISATION)  # `linalg` has those that fit
 }
-for _family in (functions, rearranging, reductions, indexing, products, linalg):
+for _family in (bits, functions, rearranging, reductions, indexing, products, linalg):
     DECOMPOSITIONS |= _family.DECOMPOSITIONS

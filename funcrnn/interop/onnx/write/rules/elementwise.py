@@ -13,6 +13,7 @@ from funcrnn.interop.errors import Refusal
 from funcrnn.interop.onnx.write.graph import OnnxGraph, OnnxValue
 from funcrnn.interop.onnx.write.inlining import InliningGraph
 from funcrnn.interop.onnx.write.primitive import OperatorCall
+from funcrnn.interop.onnx.write.rules.bits import clears_low_bits, without_low_bits
 from funcrnn.interop.onnx.write.rules.integers import quotient, remainder, saturated
 
 _SAME_NAME = "abs neg exp log tanh sqrt sin cos tan asin acos atan sinh cosh asinh acosh atanh erf floor ceil"
@@ -67,7 +68,10 @@ def _power(graph: OnnxGraph, out: Any, x: OnnxValue, y: OnnxValue) -> str:
     return _plain("Pow", graph, out, x, exponent)
 
 
-def _logical(kind: str, graph: OnnxGraph, out: Any, *operands: OnnxValue) -> str:
+def _logical(kind: str, graph: InliningGraph, out: Any, *operands: OnnxValue) -> str | OnnxValue:
+    mask = operands[-1]
+    if kind == "And" and mask.known and not mask.shape and clears_low_bits(mask.known()):
+        return graph.inline(without_low_bits, *operands)
     if out.dtype != jnp.bool_:
         raise Refusal(f"ONNX cannot express the operation `{kind.lower()}` on the bits of integers")
     return graph.node(kind, *_operands(out, *operands))

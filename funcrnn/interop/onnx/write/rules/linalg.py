@@ -31,5 +31,5 @@ def _if_small(name: str) -> Callable[..., Any]:
     return checked
 
 
-# QR's decomposition reads the bits of floats, which ONNX cannot.
+# QR's decomposition shifts the bits of integers, which ONNX cannot.
 DECOMPOSITIONS = {name: _if_small(name) for name in ("cholesky", "lu", "triangular_solve", "tridiagonal_solve")}
