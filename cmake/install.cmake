@@ -24,7 +24,7 @@ function(try_to_build name)
     message(STATUS "${log}")
     if(NOT status EQUAL 0)
       # The first error is the cause. CMake gives its own on the lines after the word.
-      string(REGEX MATCH "CMake Error.*|[^\n]*error:.*" cause "${log}")
+      string(REGEX MATCH "CMake Error.*|[^\n]*error:[^\n]*" cause "${log}")
       if(cause STREQUAL "")
         set(cause "${log}")
       endif()

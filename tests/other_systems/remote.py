@@ -8,6 +8,7 @@ import threading
 
 import jax
 import numpy as np
+import pytest
 
 _FUNCTION, _HANDLER = range(2)
 # The numbers that XLA's interface gives to kinds of attribute, and to types.
@@ -42,6 +43,9 @@ class RemoteLibrary:
 
     def funcrnn_release_library(self, held):
         """The garbage collector may call this in the middle of another message, so nothing is sent."""
+
+    def funcrnn_set_handler(self, number, address):
+        pytest.skip("it calls LAPACK or Python, which are not in the emulator")
 
     def _call(self, name, result_type, arguments):
         message = [_FUNCTION, name.encode(), result_type is ctypes.c_char_p, len(arguments)]
