@@ -100,7 +100,7 @@ def _zig_target() -> str:
     library, version = platform.libc_ver() if sys.platform == "linux" else ("", "")
     if library == "glibc":  # 2.27 brought faster maths, and nothing later is of use
         return f"native-linux-gnu.2.{min(int(version.split('.')[1]), 27)}"
-    return {"darwin": "native-macos", "win32": "native-windows-gnu"}.get(sys.platform, "native")
+    return {"darwin": "native-macos.11.0", "win32": "native-windows-gnu"}.get(sys.platform, "native")
 
 
 @functools.cache
