@@ -15,7 +15,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.S | re.M)
 FILE = re.compile(r'^```\w+ title="([\w.]+)"\n(.*?)^```$', re.S | re.M)
 LIBRARIES_PAGE = ROOT / "docs/libraries.md"  # `make libraries-check` installs what it needs.
 PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf-8"))
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if BLOCK.search(page.read_text("utf-8"))
 ]
 SOURCES = [source for source in sorted(ROOT.glob("funcrnn/**/*.py")) if ">>>" in source.read_text("utf-8")]
 

@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 
 from funcrnn.engine import choose
 from funcrnn.engine.graph.bodies import with_bodies, with_equations
-from funcrnn.engine.graph.jaxprs import graph_of, scan_counts
+from funcrnn.engine.graph.jaxprs import graph_of, has_only_callbacks, scan_counts
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.intercept import intercepting
@@ -26,7 +26,6 @@ Around = Callable[[Loop, Callable[..., Any], Sequence[Any]], Sequence[Any]]
 
 # For each body, for as long as JAX keeps it in its cache of traces.
 _LOOPS: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-_CALLBACKS = frozenset({"DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect"})
 
 
 def run_scan(call: Callable[[], Any], backend: str, around: Around | None = None) -> Any:
@@ -106,7 +105,7 @@ def why_no_loop(node: GraphNode) -> str | None:
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return "it works on something other than arrays"
     body = _step_of(node)
-    if any(type(effect).__name__ not in _CALLBACKS for effect in body.effects):
+    if not has_only_callbacks(body):
         return choose.side_effects(body)
     if not all(isinstance(size, int) for size in (length, *(n for aval in avals for n in aval.shape))):
         return "the shapes are symbolic"

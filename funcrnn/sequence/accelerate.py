@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import types
+import inspect
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import jax
 
@@ -14,53 +14,18 @@ from funcrnn.sequence.explain import Explanation, placement
 from funcrnn.values import is_array, is_traced, partition
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
 
 # A `jit` that has run before would otherwise find its old program, and never show its loops.
 _INSIDE = jax.make_user_context(False)
 
 
-class Accelerated(Generic[Arguments, Result]):
-    """What `accelerate` returns."""
+class Accelerated(Protocol[Arguments, Result]):
+    """What `accelerate` returns: an ordinary function, with one attribute."""
 
-    def __init__(self, fn: Callable[Arguments, Result]) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
-    def __repr__(self) -> str:
-        return f"accelerate({self._fn!r})"
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """So that it decorates a method."""
-        return self if instance is None else Accelerated(types.MethodType(self._fn, instance))
-
-    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        # On first use: `jax.extend` is slow to import.
-        from funcrnn.engine.accelerate import bind_accelerated
-        from funcrnn.engine.intercept import intercepting, is_eager
-
-        with _INSIDE(True) if is_eager() else contextlib.nullcontext(), intercepting(bind_accelerated):
-            return self._fn(*args, **kwargs)
-
-    def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """A row for each loop: its file and line, its path, and the reason if that is not native code.
-
-        It traces the function and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
-        """
-        from funcrnn.engine.accelerate import describe_loops
-
-        def is_abstract(leaf: Any) -> bool:
-            return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-
-        fn: Callable[..., Any] = self._fn
-        arrays, rebuilt = partition((args, kwargs), is_abstract)
-
-        def traced(arrays: list[Any]) -> list[Any]:
-            args, kwargs = rebuilt(arrays)
-            return list(filter(is_traced, jax.tree.leaves(fn(*args, **kwargs))))
-
-        platform, devices = placement(arrays)
-        return Explanation(platform, tuple(describe_loops(jax.make_jaxpr(traced)(arrays), platform, devices)))
+    def explain(self, *args: Any, **kwargs: Any) -> Explanation: ...
 
 
 def accelerate(fn: Callable[Arguments, Result]) -> Accelerated[Arguments, Result]:
@@ -85,7 +50,41 @@ def accelerate(fn: Callable[Arguments, Result]) -> Accelerated[Arguments, Result
 
     Args:
         fn: any function.
+
+    Returns:
+        The function, with an attribute `explain`. That takes the same arguments, and gives an `Explanation` with a row
+        for each loop: its file and line, its path, and the reason if that is not native code. It traces the function
+        and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function, as in accelerate(fn)(x); received {type(fn).__name__}.")
-    return Accelerated(fn)
+
+    # Libraries leave marks on functions, as Flax's `compact` does. The attributes of an object would not hold for ours.
+    @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        # On first use: `jax.extend` is slow to import.
+        from funcrnn.engine.accelerate import bind_accelerated
+        from funcrnn.engine.intercept import intercepting, is_eager
+
+        with _INSIDE(True) if is_eager() else contextlib.nullcontext(), intercepting(bind_accelerated):
+            return fn(*args, **kwargs)
+
+    result: Any = accelerated
+    result.explain = functools.partial(_explain, fn)
+    return result
+
+
+def _explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    from funcrnn.engine.accelerate import describe_loops  # on first use: `jax.extend` is slow to import
+
+    def is_abstract(leaf: Any) -> bool:
+        return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+    arrays, rebuilt = partition((args, kwargs), is_abstract)
+
+    def traced(arrays: list[Any]) -> list[Any]:
+        args, kwargs = rebuilt(arrays)
+        return list(filter(is_traced, jax.tree.leaves(fn(*args, **kwargs))))
+
+    platform, devices = placement(arrays)
+    return Explanation(platform, tuple(describe_loops(jax.make_jaxpr(traced)(arrays), platform, devices)))

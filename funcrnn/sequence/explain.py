@@ -96,14 +96,14 @@ def explain(
     It takes all of `unroll`'s arguments, and runs nothing, so a `jax.ShapeDtypeStruct` will do for an array.
 
     >>> import funcrnn as fr, jax.numpy as jnp
-    >>> def rotated(params, x, h):
-    ...     h = jnp.linalg.qr(x + h)[0]
+    >>> def bent(params, x, h):
+    ...     h = (x + h).at[:, 0].apply(jnp.cos)
     ...     return h, h
-    >>> report = fr.explain(rotated, None, jnp.ones((2, 5, 3, 3)), jnp.zeros((2, 3, 3)))
+    >>> report = fr.explain(bent, None, jnp.ones((2, 5, 3, 3)), jnp.zeros((2, 3, 3)))
     >>> report.forward == "fused"
     False
     >>> print(report.reasons[0])  # doctest: +ELLIPSIS
-    rotated: `qr` is not an operation of the fused loop (...:2); for a few columns, write Gram-Schmidt's steps...
+    bent: `scatter[update_jaxpr]` ... (...:2); write `a.at[i].set(f(a[i]))`
     """
     layer = as_layer(layer)
     settings, arrays = check_arguments(xs, state, **options)

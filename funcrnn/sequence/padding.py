@@ -20,7 +20,7 @@ from funcrnn.cell import PyTree, State
 from funcrnn.engine.graph.masking import or_another_row
 from funcrnn.engine.graph.row_axes import RowAxes
 from funcrnn.sequence.traced import TracedFunction
-from funcrnn.values import by_row
+from funcrnn.values import by_row, over_features
 
 
 class Mixing(NamedTuple):
@@ -40,8 +40,18 @@ class Mixing(NamedTuple):
 
 
 def filled_from_each_step(xs: PyTree, mask: jax.Array, time_axis: int) -> PyTree:
-    """`xs`, with a valid row of the same step at each masked one, where there is any."""
-    return jax.vmap(lambda x, mask: _from_this_step(x, mask, x), time_axis, time_axis)(xs, mask)
+    """`xs`, with a valid row of the same step at each masked one, where there is any.
+
+    A boolean is false there instead, so that a step which is given the mask as an input can leave those rows out.
+    """
+
+    def one_step(x: PyTree, mask: jax.Array) -> PyTree:
+        def unless_masked(leaf: jax.Array) -> jax.Array:
+            return leaf & over_features(mask | ~mask.any(), leaf) if leaf.dtype == jnp.bool_ else leaf
+
+        return jax.tree.map(unless_masked, _from_this_step(x, mask, x))
+
+    return jax.vmap(one_step, time_axis, time_axis)(xs, mask)
 
 
 def first_valid_state(

@@ -102,9 +102,9 @@ def explain_scan(
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> def step(a, x):
-    ...     return jnp.linalg.eigh(a + x)[1], None
+    ...     return (a + x).at[0].apply(jnp.cos), None
     >>> print(fr.explain_scan(step, jnp.eye(3), jnp.ones((100, 3, 3))).reasons[0])  # doctest: +ELLIPSIS
-    step: `eigh` is not an operation of the fused loop (...:2); use `cholesky` or `solve` if one of them will do
+    step: `scatter[update_jaxpr]` ... (...:2); write `a.at[i].set(f(a[i]))`
     """
     from funcrnn.engine.scan import describe_scan  # on first use: `jax.extend` is slow to import
 

@@ -25,8 +25,11 @@ def while_loop(cond: Callable[[Carry], Any], body: Callable[[Carry], Carry], ini
     0.25
 
     The gradient is that of the steps that were taken. It says nothing of how their number would change. The backward
-    pass runs steps again from checkpoints, once each up to 32 steps and at most six times for a million. It does
-    not repeat what they print. A small carry gets up to 1,024 checkpoints, and then fewer runs.
+    pass runs steps again from checkpoints: once or twice if the carry is small, and at most seven times for a
+    million steps. It does not repeat what they print.
+
+    A body that works across a named axis or on references runs as nested scans, which are slower. If it has an
+    `io_callback` that gives a value, or a reference, the gradient's memory follows the bound.
 
     Args:
         cond: `carry -> bool`. The loop goes on while it is true.

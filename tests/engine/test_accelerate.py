@@ -117,6 +117,19 @@ def test_it_decorates_a_method():
     assert_close(Filter().run(), smoothed(0.7))
 
 
+def test_it_decorates_a_method_of_a_flax_module():
+    from flax import linen
+
+    class Model(linen.Module):
+        @fr.accelerate
+        @linen.compact
+        def __call__(self, gain):
+            return linen.Dense(2)(smoothed(gain))
+
+    ys, params = Model().init_with_output(jax.random.key(0), 0.7)
+    assert_close(ys, smoothed(0.7) @ params["params"]["Dense_0"]["kernel"])
+
+
 def test_types_are_kept():
     def function(x):
         return lax.scan(lambda h, _: (h * 0.5 + 1, h), x, length=99), lax.while_loop(lambda i: i < 9, jnp.cosh, x)

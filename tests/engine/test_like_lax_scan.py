@@ -118,6 +118,17 @@ def test_a_scan_in_a_custom_jvp_rule_can_be_transposed(wrap):
     assert_close(of(fr.scan), of(jax.lax.scan))
 
 
+def test_a_backward_rule_may_work_across_a_named_axis():
+    averaged = jax.custom_vjp(lambda h: h)
+    averaged.defvjp(lambda h: (h, None), lambda _, d: (jax.lax.pmean(d, "all"),))
+
+    def loss(scan, gain):
+        return scan(lambda h, x: (jnp.sin(gain * averaged(h) + x), None), gain, XS[:, 0])[0]
+
+    gradients = (jax.vmap(jax.grad(functools.partial(loss, s)), axis_name="all") for s in (fr.scan, jax.lax.scan))
+    assert_close(*(gradient(jnp.array([0.5, 0.9])) for gradient in gradients))
+
+
 def test_a_librarys_primitive_that_holds_an_open_jaxpr_is_compiled():
     gains = normal(1, 4)
     operator = jax.make_jaxpr(lambda x: jnp.sin(gains * x))(gains).jaxpr

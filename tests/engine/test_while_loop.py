@@ -1,12 +1,14 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import funcrnn as fr
-from funcrnn.engine import while_loop as engine
+from funcrnn.engine.while_loop import reversal
 from tests.support import assert_close, normal
 
 W, TABLE = normal(0, 3, 3) / 2, normal(1, 300, 3)
@@ -33,9 +35,9 @@ def both(transform, *arguments):
     return [jax.jit(transform(functools.partial(rollout, loop)))(*arguments) for loop in (fr.while_loop, by_scan)]
 
 
-@pytest.mark.parametrize("checkpoints", [3, 1024])
-def test_values_and_gradients_for_any_number_of_steps(checkpoints, monkeypatch):
-    monkeypatch.setattr(engine, "_MOST_CHECKPOINTS", checkpoints)
+@pytest.mark.parametrize("room", [64, 1 << 16])
+def test_values_and_gradients_for_any_number_of_steps(room, monkeypatch):
+    monkeypatch.setattr(reversal, "_ROOM", room)
     ours, theirs = (
         jax.jit(jax.value_and_grad(functools.partial(rollout, loop), (0, 1, 2))) for loop in (fr.while_loop, by_scan)
     )
@@ -65,6 +67,8 @@ def root(loop, a):
         pytest.param(jax.jacfwd, id="forward"),
         pytest.param(jax.hessian, id="hessian"),
         pytest.param(lambda f: jax.grad(jax.grad(f)), id="reverse twice", marks=pytest.mark.long),
+        pytest.param(lambda f: jax.grad(jax.jacfwd(f)), id="reverse of forward"),
+        pytest.param(lambda f: jax.grad(lambda a: checkify.checkify(f)(a)[1]), id="checkify"),
         pytest.param(lambda f: jax.grad(jax.checkpoint(f)), id="checkpoint"),
     ],
 )
@@ -94,6 +98,63 @@ def test_a_large_bound_costs_little_memory():
 
     compiled = jax.jit(jax.grad(loss)).lower(jnp.ones(1000)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 100 * 4000
+
+
+def test_a_ring_buffer_is_not_kept_for_each_step():
+    def echo(loop, line, max_steps):
+        def body(state):
+            i, line, total = state
+            y = jnp.sin(line[i % len(line)] + line[(i + 7) % len(line)])
+            return i + 1, line.at[i % len(line)].set(y), total + y
+
+        return loop(lambda state: state[0] < 200, body, (0, line, 0.0), max_steps=max_steps)[2]
+
+    ours, theirs = (jax.jit(jax.grad(echo, 1), static_argnums=(0, 2)) for _ in range(2))
+    assert_close(ours(fr.while_loop, normal(0, 90), 10**6), theirs(by_scan, normal(0, 90), 200))
+    blocks = reversal.Reversal.__init__
+    with mock.patch.object(reversal.Reversal, "__init__", autospec=True, side_effect=blocks) as made:
+        jax.eval_shape(lambda line: ours(fr.while_loop, line, 10**6), jnp.zeros(100_000))
+    assert made.call_args.args[0]._block > 10_000
+
+
+def test_members_may_work_together_across_a_named_axis():
+    def loss(loop, gain):
+        def member(x):
+            return loop(
+                lambda x: jax.lax.pmax(x, "all") < 9, lambda x: x + gain * jax.lax.pmean(x, "all"), x, max_steps=40
+            )
+
+        return jax.vmap(member, axis_name="all")(jnp.array([1.0, 2.0])).sum()
+
+    assert_close(*(jax.value_and_grad(functools.partial(loss, loop))(0.3) for loop in (fr.while_loop, by_scan)))
+
+
+def test_devices_may_stop_at_their_own_steps_and_share_a_parameter():
+    def grown(loop, rate, x):
+        return loop(lambda x: x.sum() < 9, lambda x: x * rate + 0.1, x, max_steps=99)
+
+    def on_devices(rate, xs):
+        mesh, specs = jax.sharding.Mesh(jax.devices()[:2], ("each",)), (jax.P(), jax.P("each"))
+        return jax.shard_map(functools.partial(grown, fr.while_loop), mesh=mesh, in_specs=specs, out_specs=specs[1])(
+            rate, xs
+        ).sum()
+
+    xs = jnp.array([1.0, 6.0])
+    expected = jax.grad(lambda rate: sum(grown(by_scan, rate, x) for x in xs))(1.1)
+    assert_close(jax.jit(jax.grad(on_devices))(1.1, xs), expected)
+
+
+def test_a_draw_that_has_no_key_is_not_made_again():
+    def product(x):
+        return fr.while_loop(lambda _: True, lambda x: x * jax.lax.rng_uniform(0.5, 1.5, ()), x, max_steps=20)
+
+    assert_close(*jax.jit(jax.value_and_grad(product))(1.0))
+
+
+def test_a_body_may_write_to_a_reference():
+    total = jax.new_ref(jnp.float32(0))
+    fr.while_loop(lambda i: True, lambda i: jax.ref.addupdate(total, ..., 1.0 * i) or i + 1, 0, max_steps=20)
+    assert total[...] == 190
 
 
 def test_a_print_happens_once_for_each_step():

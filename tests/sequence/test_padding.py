@@ -198,3 +198,13 @@ def test_where_rows_meet_the_result_depends_on_no_setting(where):
         assert_close(jax.jit(jax.value_and_grad(lambda w, options=options: run(w, xs, **options)))(W), expected)
     loss = jax.jit(lambda w: run(w, xs, **ORACLE))
     np.testing.assert_allclose(expected[1].sum(), (loss(W + 0.01) - loss(W - 0.01)) / 0.02, rtol=1e-2)
+
+
+def test_a_step_that_is_given_the_mask_can_leave_padded_rows_out_of_a_mean():
+    def centred(_, inputs, h):
+        x, counts = inputs
+        return x - x.mean(0, where=counts[:, None]), h
+
+    mask = np.arange(6) < LENGTHS[:, None]
+    ys, _ = fr.unroll(centred, None, (PADDED, mask), jnp.zeros((3, 1)), mask=mask)
+    assert_close(ys[0, :2], XS[0, :2] - XS[::2, :2].mean(0), scale=1)

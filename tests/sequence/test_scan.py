@@ -489,19 +489,19 @@ def line_of(function, offset):
 def test_explain_names_the_line_and_what_to_write():
     def step(a, x):
         a = jnp.tanh(a + x)
-        return jnp.linalg.svd(a)[0], None
+        return a.at[0].apply(jnp.cos), None
 
     report = fr.explain_scan(step, jnp.eye(3), jax.ShapeDtypeStruct((T, 3), "float32"))
     assert (report.forward, report.backward) == ("scan", "scan")
-    assert report.reasons[0].startswith("step: `svd`") and f"{line_of(step, 2)}; use `cholesky`" in report.reasons[0]
-    with pytest.raises(ValueError, match=r'backend="compiled" cannot run this step: `svd`'):
+    assert report.reasons[0].startswith("step: `scatter") and f"{line_of(step, 2)}; write `a.at" in report.reasons[0]
+    with pytest.raises(ValueError, match=r'backend="compiled" cannot run this step: `scatter'):
         COMPILED(step, jnp.eye(3), XS)
 
 
 def test_explain_names_the_line_inside_an_inner_loop():
     def step(a, x):
         def turn(_, a):
-            return jnp.linalg.qr(a + x)[0]
+            return (a + x).at[0].apply(jnp.cos)
 
         return lax.fori_loop(0, 2, turn, a), None
 

@@ -6,6 +6,7 @@ give NaN. JAX's own rules decide, since only they know what a branch, an inner l
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jax.interpreters import partial_eval
 from funcrnn.engine.graph.avals import reshaped, shaped_like
 from funcrnn.engine.graph.bodies import bodies_in
 from funcrnn.engine.graph.internals import has_tangent
+from funcrnn.engine.graph.jaxprs import trace
 from funcrnn.engine.graph.loop import FlatFunction, Loop, merge, pick, split
 from funcrnn.engine.graph.operations import ALL_CALLS, REARRANGING, REMAT_CALLS
 
@@ -41,11 +43,12 @@ class TangentFlow:
     """Attributes:
     operands: those that have a tangent. A part of the carry counts if it gets one at any step.
     results: the same for the results.
+    has_effects: whether the step or its forward-mode rules have any.
     """
 
     def __init__(self, loop: Loop, given: Sequence[bool]) -> None:
         self._first_carry, self._carries, self._is_while = loop.constants, loop.carries, loop.repeated is not None
-        step = loop.repeated or loop.reverse_mode or loop.body
+        step = loop.repeated.step if loop.repeated else loop.reverse_mode or loop.body
         constants, carry, xs = loop.split_operands(given)
         while True:
             self.operands = (*constants, *carry, *xs)
@@ -54,6 +57,7 @@ class TangentFlow:
             if grown == carry:
                 break
             carry = grown
+        self.has_effects = bool(self._jaxpr.effects)
         self.results = (*carry, *self._moved[loop.carries :])
 
     def needed(self, given: Sequence[bool]) -> Needed:
@@ -92,6 +96,25 @@ def flow_of(loop: Loop, given: Sequence[bool]) -> TangentFlow:
         flow = TangentFlow(loop, given)
         known[tuple(given)] = known[flow.operands] = flow
     return flow
+
+
+def with_only(loop: Loop, results: Sequence[bool]) -> Loop:
+    """The same loop, with no derivative for its other results.
+
+    Zeros cannot be taken out of a transposed branch or inner loop afterwards. And JAX never calls a `custom_vjp` whose
+    result is not needed, which may send a gradient back although it receives none.
+    """
+
+    def stopping(step: FlatFunction) -> FlatFunction:
+        def stopped(*operands: Any) -> list[Any]:
+            return [a if on else jax.lax.stop_gradient(a) for a, on in zip(step(*operands), results, strict=True)]
+
+        return stopped
+
+    assert loop.reverse_mode is not None
+    body = trace(stopping(loop.body), [var.aval for var in loop.body.inputs])
+    step = body if loop.reverse_mode is loop.body else stopping(loop.reverse_mode)
+    return dataclasses.replace(loop, body=body, reverse_mode=step)
 
 
 def symbolic_jvp(

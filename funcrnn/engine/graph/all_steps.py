@@ -97,10 +97,12 @@ class AllSteps:
         axes = [None if self.get(var)[1] is None else self._axis_for(var) for var in node.inputs]
         return [self.once(v) if a is None else self.stacked(v, a) for v, a in zip(node.inputs, axes, strict=True)], axes
 
-    def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array]) -> list[Any]:
+    def sums(self, plan: SumPlan, totals: Mapping[Var, jax.Array], has_float64: bool = True) -> list[Any]:
         """The loop's sums. Terms that are not among `totals` are totalled here."""
-        is_wide = any(jnp.finfo(total.dtype).bits == 64 for total in totals.values())
-        own = [totals[term] if term in totals else self._total(term, is_wide) for term in plan.terms]
+        tables = plan.meeting_in_tables - totals.keys() if has_float64 else set()
+        is_wide = bool(tables) or any(jnp.finfo(total.dtype).bits == 64 for total in totals.values())
+        precise = {*tables, *(term for term in plan.terms if is_wide and term not in self._loop.varying)}
+        own = [totals[term] if term in totals else self._total(term, term in precise) for term in plan.terms]
         sums = plan.finish([self.once(var) for var in plan.fixed], own)
         with allowing_wide_types(is_wide):
             return [typed_like(jnp.asarray(total), var.aval) for total, var in zip(sums, self._loop.sums, strict=True)]
@@ -116,7 +118,7 @@ class AllSteps:
             if node.name == "dot_general" and all(changing):
                 return self._total_product(node)
             if node.name == "scatter-add" and changing == [False, True, True]:
-                return self._total_scatter(node)
+                return self._total_scatter(node, is_wide)
             if any(changing) and term.aval.size > sum(
                 var.aval.size for var in node.inputs if self.get(var)[1] is not None
             ):
@@ -134,14 +136,14 @@ class AllSteps:
             return own
         return node.apply(*arrays, dimension_numbers=numbers, preferred_element_type=dtype)[0]
 
-    def _total_scatter(self, node: GraphNode) -> jax.Array:
+    def _total_scatter(self, node: GraphNode, is_wide: bool) -> jax.Array:
         """One scatter of every step's updates: an embedding's gradient."""
         target, indices, updates = node.inputs
-        patch = Patch(
-            self.stacked(indices, 0), self.stacked(updates, 0), node.params["dimension_numbers"], node.params["mode"]
-        )
-        start = self.once(target).astype(accumulator_dtype(target.dtype)) * self._loop.steps
-        return patch.of_stacked().added_to(start)
+        numbers, mode = node.params["dimension_numbers"], node.params["mode"]
+        patch = Patch(self.stacked(indices, 0), self.stacked(updates, 0), numbers, mode).of_stacked()
+        start = self._total(target, is_wide)
+        with allowing_wide_types(is_wide):
+            return patch.added_to(start)
 
     def _total_step_by_step(self, node: GraphNode, term: Var) -> jax.Array:
         """For a term too large to stack."""

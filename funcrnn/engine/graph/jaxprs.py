@@ -23,6 +23,7 @@ from funcrnn.engine.graph.operations import ALL_CALLS, PLAIN_CALLS, REMAT_CALLS
 # Their only effect is to name an axis of `shard_map`.
 _MESH_CASTS = frozenset({"pvary", "psum_invariant"})
 _UNDECLARED_EFFECTS = frozenset({"rng_uniform"})  # It draws anew at each call, with no key.
+_CALLBACKS = frozenset({"DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect"})
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _LARGEST_EMBEDDED_INDEX = 1 << 14
 
@@ -133,6 +134,11 @@ def _all_nodes(graph: StepGraph) -> list[GraphNode]:
 
 def with_inner_nodes(nodes: Iterable[GraphNode]) -> list[GraphNode]:
     return [deep for node in nodes for deep in (node, *inner_nodes(node))]
+
+
+def has_only_callbacks(graph: StepGraph) -> bool:
+    """Whether it has no other effects. Those on references and named axes need rules of JAX's own."""
+    return all(type(effect).__name__ in _CALLBACKS for node in _all_nodes(graph) for effect in node.effects)
 
 
 def has_custom_vjp(nodes: Iterable[GraphNode]) -> bool:

@@ -35,6 +35,13 @@ class Mapped(NamedTuple):
         return tuple(0 if on else None for on in self.operands)
 
 
+class Repeated(NamedTuple):
+    """A bounded `while`: one step of it, and all of it in a slower form that JAX itself can differentiate."""
+
+    step: StepGraph
+    as_scans: FlatFunction
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
     """A step and how to run it.
@@ -55,7 +62,7 @@ class Loop:
         snapshots: how many of the ys, from the last, are kept at one step in `SNAPSHOT_INTERVAL`, in running order.
         replayed: how many of the carries, from the last, are large states of the forward loop. They run the opposite
             way, from their snapshots, which are their operands. Their results are zeros.
-        repeated: for a loop whose one step is a bounded `while`, the body of that. It says where tangents go.
+        repeated: for a loop whose one step is a bounded `while`, what transformations need to know of that.
     """
 
     body: StepGraph
@@ -76,7 +83,7 @@ class Loop:
     snapshots: int = 0
     replayed: int = 0
     has_rows: bool = False
-    repeated: StepGraph | None = None
+    repeated: Repeated | None = None
 
     def __repr__(self) -> str:
         return f"Loop({self.steps} steps of {len(self.body.nodes)} operations, reverse={self.reverse})"

@@ -21,9 +21,10 @@ from jax import lax
 from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 
 from funcrnn.engine.graph.avals import typed_like, zeros
-from funcrnn.engine.graph.jaxprs import graph_of, scan_counts, trace, with_inner_nodes
+from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts, trace, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop, merge, pick, split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
 from funcrnn.engine.graph.sums import is_blank
 
 # An array of up to four vectors is added whole sooner than a place in it is found.
@@ -86,9 +87,10 @@ def with_small_gradients(loop: Loop) -> Loop:
     """The same backward loop, in which a step touches only those parts of a large gradient that change."""
     if not _makes_patches(loop.body.nodes):
         return loop
+    body = opened(loop.body, PLAIN_CALLS | REMAT_CALLS)  # A checkpoint has done its work by now.
 
     def step(*operands: Any) -> list[Any]:
-        carry, ys, sums = loop.split_results(evaluate(loop.body, *operands))
+        carry, ys, sums = loop.split_results(evaluate(body, *operands))
         return [*map(whole, (*carry, *ys)), *(a.as_terms() if isinstance(a, Patched) else a for a in sums)]
 
     return dataclasses.replace(loop, body=trace(step, [var.aval for var in loop.body.inputs]))

@@ -35,6 +35,8 @@ class SumPlan:
         terms: the values to total over time.
         fixed: the values that the linear function reads which are the same at every step.
         meeting: the terms whose totals are added to others, or whose elements are added to each other.
+        meeting_in_tables: those of them that are scattered into a table, which are listed here instead. Each call makes
+            the whole table, so extra digits serve them better than many calls.
     """
 
     def __init__(self, loop: Loop, is_term: Callable[[Var], bool]) -> None:
@@ -55,9 +57,11 @@ class SumPlan:
         self.fixed = list(dict.fromkeys(var for var, on in operands if not on))
 
         mixed = reachable((node.outputs[0] for node in _adding_nodes(graph, nodes)), parts)
-        # An element of a scattered table gets few terms, and each call would make the whole table again.
-        scattered = {var for node in graph.nodes if node.name == "scatter-add" for var in node.outputs}
-        self.meeting = (mixed.intersection(self.terms) & loop.varying) - scattered
+        meeting = mixed.intersection(self.terms) & loop.varying
+        self.meeting_in_tables = {
+            var for var in meeting if var in graph.producer and graph.producer[var].name == "scatter-add"
+        }
+        self.meeting = meeting - self.meeting_in_tables
 
         def on_totals(node: GraphNode) -> GraphNode:
             inputs = tuple(totals[v] if i in (linear[node] or ()) else v for i, v in enumerate(node.inputs))

@@ -19,7 +19,7 @@ from jax.interpreters import batching
 from funcrnn.engine import choose
 from funcrnn.engine.graph.loop import FlatFunction, Loop, Mapped, pick
 from funcrnn.engine.graph.mapped import Axes, mapped_results, with_map_inside
-from funcrnn.engine.primitive.loop import keeping_types, loop_p
+from funcrnn.engine.primitive.loop import for_jax, keeping_types, loop_p
 from funcrnn.engine.primitive.tangent import LinearMap, evaluate, tangent_p
 from funcrnn.engine.targets.xla.scan import on_scan
 
@@ -28,7 +28,7 @@ from funcrnn.engine.targets.xla.scan import on_scan
 def _map_loop(operands: Sequence[Any], axes: Axes, *, loop: Loop) -> tuple[Sequence[Any], Axes]:
     size = _size(operands, axes)
     if not size or _is_sharded(operands):
-        return _by_jax(on_scan(loop), operands, axes)
+        return _by_jax(for_jax(loop), operands, axes)
     if loop.maps or loop.has_rows or loop.reverse_mode not in (None, loop.body):
         level = Mapped(size, tuple(axis is not None for axis in axes))
         results = loop_p.bind(*_axes_first(operands, axes), loop=dataclasses.replace(loop, maps=(level, *loop.maps)))

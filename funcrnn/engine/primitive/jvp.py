@@ -15,18 +15,19 @@ from funcrnn.engine.autodiff.flow import flow_of, symbolic_jvp
 from funcrnn.engine.graph.jaxprs import ClosesOverTracer
 from funcrnn.engine.graph.loop import FlatFunction, Loop, merge, pick, split
 from funcrnn.engine.graph.pruning import without_effects
-from funcrnn.engine.primitive.loop import keeping_types, loop_p
+from funcrnn.engine.primitive.loop import for_jax, keeping_types, loop_p
 from funcrnn.engine.primitive.tangent import LinearMap, evaluate, tangent_p
-from funcrnn.engine.targets.xla.scan import on_scan
 
 
 @keeping_types
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
     # Second derivatives are the scan's. So are those of a step that cannot run again without repeating an effect.
     if loop.reverse_mode is None or without_effects(loop.body).effects:
-        return _by_jax(on_scan(loop), primals, tangents)
+        return _by_jax(for_jax(loop), primals, tangents)
     takes = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
     flow = flow_of(loop, takes)
+    if flow.has_effects and not loop.body.effects:  # They are in a derivative rule, which would run twice.
+        return _by_jax(for_jax(loop), primals, tangents)
     if not any(flow.results):
         return _with_zeros(loop_p.bind(*primals, loop=loop), [None] * len(flow.results))
     try:
@@ -36,7 +37,7 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     except ClosesOverTracer as reason:
         if loop.backend in choose.NATIVE:
             raise choose.refusal(loop.backend, str(reason)) from None
-        return _by_jax(on_scan(loop), primals, tangents)
+        return _by_jax(for_jax(loop), primals, tangents)
 
     forward = loop if derivative is None else derivative.forward
     results, residuals = split(loop_p.bind(*primals, loop=forward), len(flow.results))

@@ -13,7 +13,8 @@ from jax.interpreters import mlir
 
 from funcrnn.engine import choose
 from funcrnn.engine.graph.avals import shaped_like
-from funcrnn.engine.graph.loop import FlatFunction, Loop
+from funcrnn.engine.graph.jaxprs import has_only_callbacks, trace
+from funcrnn.engine.graph.loop import FlatFunction, Loop, pick
 from funcrnn.engine.graph.pruning import pruned
 from funcrnn.engine.targets.xla.scan import on_scan
 
@@ -42,12 +43,26 @@ def keeping_types(rule: Callable[..., Any]) -> Callable[..., Any]:
     return kept
 
 
+def for_jax(loop: Loop) -> FlatFunction:
+    """The same function in plain JAX, for a transformation that is left to JAX's own rules."""
+    return on_scan(differentiable(loop))
+
+
+def differentiable(loop: Loop) -> Loop:
+    if loop.repeated is None:
+        return loop
+    body = trace(loop.repeated.as_scans, [var.aval for var in loop.body.inputs])
+    return dataclasses.replace(loop, body=body, reverse_mode=None, repeated=None)
+
+
 def run_for(loop: Loop, operands: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """The results of the loop, with None for those that are not wanted, and no work for them."""
     smaller, read, given = pruned(loop, wanted)
     if not any(given) and not smaller.body.effects:
         return [None] * len(wanted)
-    results = iter(loop_p.bind(*(a for a, on in zip(operands, read, strict=True) if on), loop=smaller))
+    # A backward pass may work across a named axis, which only JAX's own rules can follow.
+    run = functools.partial(loop_p.bind, loop=smaller) if has_only_callbacks(smaller.body) else on_scan(smaller)
+    results = iter(run(*pick(operands, read)))
     return [next(results) if on else None for on in given]
 
 

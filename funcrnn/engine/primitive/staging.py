@@ -6,6 +6,7 @@ One is `checkify`. The other is partial evaluation, when only some operands are 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from jax.interpreters import partial_eval
 from funcrnn.engine.graph.avals import shaped_like
 from funcrnn.engine.graph.internals import CHECKIFY_RULES
 from funcrnn.engine.graph.loop import Loop
-from funcrnn.engine.primitive.loop import keeping_types, loop_p
-from funcrnn.engine.primitive.tangent import LinearMap, tangent_p
+from funcrnn.engine.primitive.loop import for_jax, keeping_types, loop_p
+from funcrnn.engine.primitive.tangent import LinearMap, evaluate, tangent_p
 
 
 def _as_call(function: Callable[..., Any], like: Sequence[Any]) -> Any:
@@ -35,13 +36,14 @@ def _checked(function: Callable[..., Any], count: int, arguments: Sequence[Any])
 
 @keeping_types
 def _check_loop(*arguments: Any, loop: Loop) -> Any:
-    return _checked(loop_p.in_plain_jax(loop), len(loop.body.inputs), arguments)
+    return _checked(for_jax(loop), len(loop.body.inputs), arguments)
 
 
 @keeping_types
 def _check_tangents(*arguments: Any, linear: LinearMap) -> Any:
+    plain = functools.partial(evaluate, linear=linear, plain=True)
     residuals = linear.derivative.forward.residuals if linear.derivative else 0
-    return _checked(tangent_p.in_plain_jax(linear), len(linear.takes) + residuals + sum(linear.takes), arguments)
+    return _checked(plain, len(linear.takes) + residuals + sum(linear.takes), arguments)
 
 
 @keeping_types
@@ -49,7 +51,7 @@ def _split_while_tracing(trace: Any, *tracers: Any, loop: Loop) -> Sequence[Any]
     if all(trace.to_jaxpr_tracer(tracer).is_known() for tracer in tracers):
         return trace.default_process_primitive(loop_p, tracers, {"loop": loop})
     with jex.set_current_trace(trace):
-        return loop_p.in_plain_jax(loop)(*tracers)
+        return for_jax(loop)(*tracers)
 
 
 def _split_for_checkpoint(saveable: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> Any:
@@ -58,7 +60,7 @@ def _split_for_checkpoint(saveable: Any, unknown: Sequence[bool], at_hand: Seque
     avals, count = [var.aval for var in eqn.invars], len(eqn.outvars)
     if any(unknown) or eqn.effects:  # JAX knows which effects a second pass repeats.
         with loop.keeping_types():
-            call = _as_call(loop_p.in_plain_jax(loop), avals).replace(invars=eqn.invars, outvars=eqn.outvars)
+            call = _as_call(for_jax(loop), avals).replace(invars=eqn.invars, outvars=eqn.outvars)
         return partial_eval.partial_eval_jaxpr_custom_rules[call.primitive](saveable, unknown, at_hand, call)
     if saveable(loop_p, *avals, **eqn.params) is True:
         return eqn, None, [False] * count, [False] * count, []

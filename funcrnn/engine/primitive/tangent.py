@@ -16,9 +16,9 @@ from funcrnn.engine.autodiff.derivative import Derivative
 from funcrnn.engine.autodiff.flow import TangentFlow, symbolic_jvp
 from funcrnn.engine.autodiff.tangents import tangent_loop, with_tangents
 from funcrnn.engine.graph.avals import zeros
-from funcrnn.engine.graph.loop import FlatFunction, Item, Loop, Mapped, merge, pick, split
+from funcrnn.engine.graph.loop import Item, Loop, Mapped, merge, pick, split
 from funcrnn.engine.graph.pruning import without_effects
-from funcrnn.engine.primitive.loop import keeping_types, run_for
+from funcrnn.engine.primitive.loop import differentiable, keeping_types, run_for
 from funcrnn.engine.targets.xla.scan import on_scan
 
 
@@ -47,18 +47,12 @@ class LinearMap:
         return split(items, len(self.takes), len(items) - len(self.takes) - sum(self.takes))
 
 
-class _TangentPrimitive(jex.Primitive):
-    multiple_results = True
-
-    def in_plain_jax(self, linear: LinearMap) -> FlatFunction:
-        """The same function, on `lax.scan`."""
-        return functools.partial(evaluate, linear=linear, plain=True)
-
-
-tangent_p = _TangentPrimitive("funcrnn_tangent_loop")
+tangent_p = jex.Primitive("funcrnn_tangent_loop")
+tangent_p.multiple_results = True
 
 
 def evaluate(*operands: Any, linear: LinearMap, plain: bool = False) -> Sequence[Any]:
+    """With `plain`, in a form that JAX's own rules can transform."""
     function = functools.partial(_forward_mode, linear, plain)
     for level in reversed(linear.maps):
         function = jax.vmap(function, level.axes, axis_size=level.size)
@@ -69,7 +63,8 @@ def _forward_mode(linear: LinearMap, plain: bool, *operands: Any) -> list[Any]:
     primals, _, given = linear.split_operands(operands)
     tangents = merge(linear.takes, given, [None] * len(primals))
     # The steps run again beside their tangents, but their effects have happened.
-    loop = dataclasses.replace(linear.loop, body=without_effects(linear.loop.body), maps=(), reverse_mode=None)
+    loop = differentiable(linear.loop) if plain else linear.loop
+    loop = dataclasses.replace(loop, body=without_effects(loop.body), maps=(), reverse_mode=None)
     flow = linear.flow
     if not plain and choose.compiles_tangents(loop) and not choose.why_plain_scan(both := tangent_loop(loop, flow)):
         pairs = pick(zip(primals, tangents, strict=True), flow.operands)

@@ -12,14 +12,12 @@ from jax.interpreters import ad
 
 from funcrnn.engine import choose
 from funcrnn.engine.autodiff.derivative import Derivative, NoGradient
-from funcrnn.engine.autodiff.flow import Needed, flow_of
+from funcrnn.engine.autodiff.flow import Needed, flow_of, with_only
 from funcrnn.engine.graph.avals import zeros
-from funcrnn.engine.graph.jaxprs import trace
 from funcrnn.engine.graph.loop import FlatFunction, Loop, Mapped, merge, pick, split
 from funcrnn.engine.graph.pruning import without_effects
-from funcrnn.engine.primitive.loop import keeping_types, loop_p, run_for
+from funcrnn.engine.primitive.loop import for_jax, keeping_types, loop_p, run_for
 from funcrnn.engine.primitive.tangent import LinearMap, evaluate, tangent_p
-from funcrnn.engine.targets.xla.scan import on_scan
 
 
 class _MappedValue(NamedTuple):
@@ -102,27 +100,11 @@ def _run_backward(
 def _derive_again(
     loop: Loop, needed: Needed, primals: Sequence[_MappedValue], maps: Sequence[Mapped]
 ) -> tuple[Derivative, list[_MappedValue]]:
-    """The derivative of only the needed results, and its residuals, for which the loop runs a second time.
-
-    Zeros cannot be taken out of a transposed branch or inner loop afterwards. And JAX never calls a `custom_vjp` whose
-    result is not needed, which may send a gradient back although it receives none.
-    """
-
-    def stopping(step: FlatFunction) -> FlatFunction:
-        def stopped(*operands: Any) -> list[Any]:
-            return [
-                a if on else jax.lax.stop_gradient(a) for a, on in zip(step(*operands), needed.results, strict=True)
-            ]
-
-        return stopped
-
-    assert loop.reverse_mode is not None
-    body = trace(stopping(loop.body), [var.aval for var in loop.body.inputs])
-    step = body if loop.reverse_mode is loop.body else stopping(loop.reverse_mode)
-    loop = dataclasses.replace(loop, body=body, reverse_mode=step)
+    """The derivative of only the needed results, and its residuals, for which the loop runs a second time."""
+    loop = with_only(loop, needed.results)
     derivative = choose.differentiate(loop, flow_of(loop, needed.operands).operands)
     forward = dataclasses.replace(derivative.forward, body=without_effects(derivative.forward.body))
-    is_residual = [i >= len(body.outputs) for i in range(len(forward.body.outputs))]
+    is_residual = [i >= len(loop.body.outputs) for i in range(len(forward.body.outputs))]
     results = run_for(_under(maps, forward, primals), [primal.value for primal in primals], is_residual)
     return derivative, [_MappedValue(value, (True,) * len(maps)) for value in pick(results, is_residual)]
 
@@ -135,7 +117,7 @@ def _under(maps: Sequence[Mapped], loop: Loop, operands: Sequence[_MappedValue])
 @keeping_types
 def _transpose_loop(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
     """For `jax.linear_transpose` of a linear loop, such as a backward one."""
-    return _by_jax(on_scan(loop), cotangents, operands)
+    return _by_jax(for_jax(loop), cotangents, operands)
 
 
 def _by_jax(function: FlatFunction, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:

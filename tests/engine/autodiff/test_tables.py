@@ -25,6 +25,7 @@ READS = {
     "a slice": lambda table, i: lax.dynamic_slice_in_dim(table, i * 90, 4).prod(0),
     "tokens": lambda table, i: table[jnp.stack([i, 3, i])].sum(0),
     "in a branch": lambda table, i: lax.switch(i % 3, [lambda: table[i], lambda: XS[0], lambda: jnp.sin(table[i + 1])]),
+    "in a checkpoint": jax.checkpoint(lambda table, i: jnp.sin(table[i])),
     "in a loop": lambda table, i: lax.fori_loop(0, 3, lambda k, h: jnp.sin(h) * table[i + k], XS[0]),
 }
 WRITES = {

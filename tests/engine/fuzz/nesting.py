@@ -47,8 +47,11 @@ def in_linear_solve(function, argument):
     """As the auxiliary result of a solve, which has no derivative; so it runs outside too."""
     fixed = lax.stop_gradient(argument)
     _, found = lax.custom_linear_solve(lambda x: x, 1.0, lambda _, b: (b, function(fixed)), has_aux=True)
-    pairs = found, function(argument)
-    return jax.tree.map(lambda inner, outer: jnp.where(lax.stop_gradient(inner) == outer, outer, inner), *pairs)
+
+    def with_derivative(inner, outer):
+        return lax.stop_gradient(inner) + (outer - lax.stop_gradient(outer)) if inner.dtype.kind in "fc" else inner
+
+    return jax.tree.map(with_derivative, found, function(argument))
 
 
 NESTINGS = {

@@ -48,6 +48,10 @@ def matrix_used_twice(w, h, pair):
     return h, h
 
 
+def token_losses(bias, h, token):
+    return h / 2, jax.nn.logsumexp(bias + h) - (bias + h)[token.astype("int32")]
+
+
 def cancelling(name, steps):
     """A step whose gradient is what is left of far larger terms; its parameters, first carry and inputs."""
     rng = np.random.default_rng(0)
@@ -55,6 +59,8 @@ def cancelling(name, steps):
         return local_level, [0.01, 1], [0, 1], np.cumsum(0.1 * rng.normal(size=steps)) + rng.normal(size=steps)
     if name == "subtraction":
         return two_sides, 0.7, 0, 30 + rng.normal(size=(steps, 2))
+    if name == "tokens":
+        return token_losses, np.where(np.arange(70) < 3, 0, -30), np.zeros(70), rng.integers(0, 3, steps)
     if name == "rows":
         return shared_mean, 0, np.zeros(32), np.tile([30, -30], 16) + rng.normal(size=(steps, 32))
     return matrix_used_twice, rng.normal(size=(40, 40)) / 6, np.zeros(40), 3 + rng.normal(size=(steps, 2, 40))
@@ -67,6 +73,7 @@ def cancelling(name, steps):
         ("likelihood", 300_000, "hoisted"),
         ("subtraction", 100_001, "auto"),
         ("subtraction", 200, "auto"),
+        ("tokens", 200_000, "auto"),
         ("rows", 50_000, "auto"),
         ("products", 30_000, "auto"),
     ],

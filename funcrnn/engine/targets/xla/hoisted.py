@@ -30,7 +30,8 @@ class HoistedScan:
         fusible = {var for node in graph.nodes if node.name in FUSIBLE for var in node.outputs} & loop.varying
         wanted = [*loop.ys, *(var for term in self._sums.terms for var in term_inputs(graph, term))]
         able = (loop.carried | fusible) - late if loop.carries else set()
-        self.split = split = LoopSplit(loop, able, loop.next_carry, wanted, apart=bool(self._sums.meeting))
+        apart = bool(self._sums.meeting or self._sums.meeting_in_tables)
+        self.split = split = LoopSplit(loop, able, loop.next_carry, wanted, apart=apart)
         self._step = graph.between((*split.fixed, *loop.carry, *split.streamed), (*loop.next_carry, *split.stacked))
 
     def __call__(self, loop: Loop, *operands: Any) -> list[Any]:
@@ -49,4 +50,4 @@ class HoistedScan:
             for var, array in zip(self.split.stacked, stacked, strict=True):
                 values.provide(var, array, 0)
         ys = [values.stacked(var, axis) for var, axis in zip(loop.ys, loop.y_axes, strict=True)]
-        return [*carry, *ys, *values.sums(self._sums, {})]
+        return [*carry, *ys, *values.sums(self._sums, {}, has_float64=False)]  # A TPU has none.
