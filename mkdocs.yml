@@ -7,31 +7,47 @@ theme:
   features: [toc.integrate, navigation.footer, content.code.copy]
 nav:
   - Home: index.md
-  - Guides:
-      - scan.md
+  - Recurrent networks:
       - sequences.md
       - cells.md
       - layers.md
       - language-models.md
+      - decoding.md
       - own-cells.md
       - graphs.md
+      - examples.md
+      - coming-from.md
+  - Any loop:
+      - scan.md
+      - accelerate.md
+      - libraries.md
+      - long-series.md
+  - Training:
       - training.md
+      - own-loss.md
+      - batches.md
       - forecasting.md
+      - saving.md
+      - devices.md
+      - command-line.md
       - rmsprop.md
+      - plots.md
+  - In and out:
       - interop.md
+      - flax.md
       - c.md
       - pedal.md
       - onnx.md
-      - plots.md
-      - examples.md
-      - coming-from.md
   - Speed:
       - performance.md
       - precision.md
       - accelerators.md
-  - API:
+      - results.md
+  - Reference:
       - api/index.md
       - api/sequences.md
+      - api/unroll.md
+      - api/loops.md
       - api/cells.md
       - api/layers.md
       - api/models.md
@@ -40,8 +56,9 @@ nav:
       - api/training.md
       - api/rmsprop.md
       - api/interop.md
+      - api/formats.md
+      - api/exports.md
       - api/plots.md
-  - Reference:
       - file-format.md
       - compatibility.md
       - architecture.md

@@ -99,19 +99,23 @@ def describe_loops(
 ) -> Iterator[choose.LoopReport]:
     """A report for each loop, in order. `outer` is that of a native loop which holds these."""
     for eqn in jaxpr.eqns:
-        report, kind = outer, eqn.primitive.name
-        if kind in (*_LOOPS, loop_p.name):
-            name = at_line(_node_of_equation(eqn), {"while": "while_loop", "scan": "scan"}.get(kind, "loop"))
-            if outer is None:
-                loop = eqn.params["loop"] if kind == loop_p.name else _taken_equation(eqn, platform)
-                row = choose.describe(name, loop, platform, devices)
-            else:
-                row = outer._replace(name=name, forward_reason=None, backward_reason=None)
-            if kind == "while":
-                row = row._replace(
-                    backward="none", backward_reason=None, compiled=(row.compiled[0], False), in_time=(False, False)
-                )
-            report = row if row.forward == "fused" else outer
-            yield row
-        for body in bodies_in(eqn.params) if kind in _ENTERED else ():
-            yield from describe_loops(body, platform, devices, report)
+        holder = outer
+        if eqn.primitive.name in (*_LOOPS, loop_p.name):
+            report = _describe(eqn, platform, devices, outer)
+            holder = report if report.forward == "fused" else None
+            yield report
+        for body in bodies_in(eqn.params) if eqn.primitive.name in _ENTERED else ():
+            yield from describe_loops(body, platform, devices, holder)
+
+
+def _describe(eqn: Any, platform: str, devices: int, outer: choose.LoopReport | None) -> choose.LoopReport:
+    ours: Loop | None = eqn.params.get("loop")
+    is_while = eqn.primitive.name == "while" or (ours is not None and ours.repeated is not None)
+    name = at_line(_node_of_equation(eqn), "while_loop" if is_while else "scan")
+    if outer is None:
+        report = choose.describe(name, ours or _taken_equation(eqn, platform), platform, devices)
+    else:
+        report = outer._replace(name=name, forward_reason=None, backward_reason=None)
+    if eqn.primitive.name == "while":
+        report = report._replace(backward="none", backward_reason=None, in_time=(False, False))
+    return report._replace(handwritten=report.handwritten and not is_while)

@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 
 from funcrnn.engine import choose
 from funcrnn.engine.graph.bodies import with_bodies, with_equations
-from funcrnn.engine.graph.jaxprs import graph_of, has_only_callbacks, scan_counts
+from funcrnn.engine.graph.jaxprs import graph_of, has_only_callbacks, scan_counts, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.intercept import intercepting
@@ -106,7 +106,7 @@ def why_no_loop(node: GraphNode) -> str | None:
         return "it works on something other than arrays"
     body = _step_of(node)
     if not has_only_callbacks(body):
-        return choose.side_effects(body)
+        return choose.side_effects(dataclasses.replace(body, nodes=tuple(with_inner_nodes(body.nodes))))
     if not all(isinstance(size, int) for size in (length, *(n for aval in avals for n in aval.shape))):
         return "the shapes are symbolic"
     if any(any(aval.sharding.spec) for aval in avals):

@@ -121,7 +121,7 @@ def test_members_may_work_together_across_a_named_axis():
     def loss(loop, gain):
         def member(x):
             return loop(
-                lambda x: jax.lax.pmax(x, "all") < 9, lambda x: x + gain * jax.lax.pmean(x, "all"), x, max_steps=40
+                lambda x: jax.lax.psum(x, "all") < 9, lambda x: x + gain * jax.lax.pmean(x, "all"), x, max_steps=40
             )
 
         return jax.vmap(member, axis_name="all")(jnp.array([1.0, 2.0])).sum()

@@ -98,8 +98,7 @@ class Derivative:
     def _trace_joint(self) -> StepGraph:
         """`(operands, cotangents) -> (results, gradients)`, for one step."""
         body, count = self.loop.body, len(self.wrt)
-        is_hand_written = self.loop.reverse_mode is not body
-        step = self.loop.reverse_mode if is_hand_written else functools.partial(with_cheap_writes, body)
+        step = self.loop.reverse_mode if self.loop.is_hand_written else functools.partial(with_cheap_writes, body)
         assert step is not None
 
         def joint(*arguments: Any) -> list[Any]:
@@ -119,7 +118,7 @@ class Derivative:
         except ClosesOverTracer:
             raise
         except Exception as error:  # Forward mode may still work, so this waits until a gradient is asked for.
-            if is_hand_written:
+            if self.loop.is_hand_written:
                 raise
             raise NoGradient(str(error)) from error
 

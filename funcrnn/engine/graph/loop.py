@@ -116,6 +116,11 @@ class Loop:
     def sums(self) -> list[Var]:
         return self.split_results(self.body.outputs)[2]
 
+    @property
+    def is_hand_written(self) -> bool:
+        """Whether its backward pass is one of its own, rather than JAX's derivative of the body."""
+        return self.reverse_mode not in (None, self.body)
+
     @functools.cached_property
     def carried(self) -> set[Var]:
         """The values that depend on the carry, or on an effect, which must happen at each step in turn too."""

@@ -28,7 +28,7 @@ def pruned(loop: Loop, used: Sequence[bool]) -> Pruned:
     """A part of the carry stays if it is used, or if anything that stays reads it."""
     if loop.repeated is not None:
         return Pruned(loop, [True] * len(loop.body.inputs), [True] * len(used))
-    body, own_pass = loop.body, loop.reverse_mode not in (None, loop.body)
+    body, own_pass = loop.body, loop.is_hand_written
     results = list(used)
     while True:
         smaller = _needed_part(body, pick(body.outputs, results))

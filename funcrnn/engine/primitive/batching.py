@@ -28,8 +28,8 @@ from funcrnn.engine.targets.xla.scan import on_scan
 def _map_loop(operands: Sequence[Any], axes: Axes, *, loop: Loop) -> tuple[Sequence[Any], Axes]:
     size = _size(operands, axes)
     if not size or _is_sharded(operands):
-        return _by_jax(for_jax(loop), operands, axes)
-    if loop.maps or loop.has_rows or loop.reverse_mode not in (None, loop.body):
+        return _map_by_jax(for_jax(loop), operands, axes)
+    if loop.maps or loop.has_rows or loop.is_hand_written:
         level = Mapped(size, tuple(axis is not None for axis in axes))
         results = loop_p.bind(*_axes_first(operands, axes), loop=dataclasses.replace(loop, maps=(level, *loop.maps)))
         return _shared_unmapped(results, mapped_results(loop, size, level.operands))
@@ -46,7 +46,7 @@ def _map_loop(operands: Sequence[Any], axes: Axes, *, loop: Loop) -> tuple[Seque
 def _map_tangents(operands: Sequence[Any], axes: Axes, *, linear: LinearMap) -> tuple[Sequence[Any], Axes]:
     size = _size(operands, axes)
     if not size or _is_sharded(operands):
-        return _by_jax(functools.partial(evaluate, linear=linear, plain=True), operands, axes)
+        return _map_by_jax(functools.partial(evaluate, linear=linear, plain=True), operands, axes)
     level = Mapped(size, tuple(axis is not None for axis in axes))
     mapped = dataclasses.replace(linear, maps=(level, *linear.maps))
     results = tangent_p.bind(*_axes_first(operands, axes), linear=mapped)
@@ -77,7 +77,7 @@ def _shared_unmapped(results: Sequence[Any], differs: Sequence[bool]) -> tuple[l
     return [a if on else a[0] for a, on in zip(results, differs, strict=True)], [0 if on else None for on in differs]
 
 
-def _by_jax(function: FlatFunction, operands: Sequence[Any], axes: Axes) -> tuple[list[Any], Axes]:
+def _map_by_jax(function: FlatFunction, operands: Sequence[Any], axes: Axes) -> tuple[list[Any], Axes]:
     results = list(jax.vmap(function, tuple(axes))(*operands))
     return results, [0] * len(results)
 

@@ -23,11 +23,11 @@ from funcrnn.engine.primitive.tangent import LinearMap, evaluate, tangent_p
 def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) -> tuple[list[Any], list[Any]]:
     # Second derivatives are the scan's. So are those of a step that cannot run again without repeating an effect.
     if loop.reverse_mode is None or without_effects(loop.body).effects:
-        return _by_jax(for_jax(loop), primals, tangents)
+        return _jvp_by_jax(for_jax(loop), primals, tangents)
     takes = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
     flow = flow_of(loop, takes)
     if flow.has_effects and not loop.body.effects:  # They are in a derivative rule, which would run twice.
-        return _by_jax(for_jax(loop), primals, tangents)
+        return _jvp_by_jax(for_jax(loop), primals, tangents)
     if not any(flow.results):
         return _with_zeros(loop_p.bind(*primals, loop=loop), [None] * len(flow.results))
     try:
@@ -37,7 +37,7 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
     except ClosesOverTracer as reason:
         if loop.backend in choose.NATIVE:
             raise choose.refusal(loop.backend, str(reason)) from None
-        return _by_jax(for_jax(loop), primals, tangents)
+        return _jvp_by_jax(for_jax(loop), primals, tangents)
 
     forward = loop if derivative is None else derivative.forward
     results, residuals = split(loop_p.bind(*primals, loop=forward), len(flow.results))
@@ -52,10 +52,10 @@ def _loop_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: Loop) ->
 
 @keeping_types
 def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, linear: LinearMap) -> tuple[list[Any], list[Any]]:
-    return _by_jax(functools.partial(evaluate, linear=linear, plain=True), primals, tangents)
+    return _jvp_by_jax(functools.partial(evaluate, linear=linear, plain=True), primals, tangents)
 
 
-def _by_jax(function: FlatFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _jvp_by_jax(function: FlatFunction, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
     return _with_zeros(*symbolic_jvp(function, primals, given))
 

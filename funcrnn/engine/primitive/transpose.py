@@ -40,7 +40,7 @@ def _transpose_tangents(cotangents: Sequence[Any], *values: Any, linear: LinearM
         try:
             derivative, residuals = _derive_again(loop, needed, primals, maps)
         except NoGradient:  # JAX words the error
-            return _by_jax(functools.partial(evaluate, linear=linear, plain=True), cotangents, values)
+            return _transpose_by_jax(functools.partial(evaluate, linear=linear, plain=True), cotangents, values)
 
     # The members of a `vmap` add up their gradients inside the loop, if they share every constant that gets one.
     by_operand = merge(linear.takes, tangents, [None] * len(primals))
@@ -117,10 +117,10 @@ def _under(maps: Sequence[Mapped], loop: Loop, operands: Sequence[_MappedValue])
 @keeping_types
 def _transpose_loop(cotangents: Sequence[Any], *operands: Any, loop: Loop) -> list[Any]:
     """For `jax.linear_transpose` of a linear loop, such as a backward one."""
-    return _by_jax(for_jax(loop), cotangents, operands)
+    return _transpose_by_jax(for_jax(loop), cotangents, operands)
 
 
-def _by_jax(function: FlatFunction, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+def _transpose_by_jax(function: FlatFunction, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     linear = {i: zeros(operand.aval) for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)}
     given = [not isinstance(cotangent, ad.Zero) for cotangent in cotangents]
 
