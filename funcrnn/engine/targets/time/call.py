@@ -14,9 +14,9 @@ from funcrnn.engine.passes.tiles import Tiling
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.runtime import compiler, installed, loader
 from funcrnn.engine.targets.c import CompiledLoop, source
-from funcrnn.engine.targets.time.flow import is_stream
+from funcrnn.engine.targets.time.flow import is_stream, outer_size
 from funcrnn.engine.targets.time.lanes import in_lanes
-from funcrnn.engine.targets.time.plan import TimePlan, is_total, outer_size
+from funcrnn.engine.targets.time.plan import TimePlan, is_total
 from funcrnn.engine.targets.time.stages import TimeStages
 
 # As `Role` in `runtime/native/time/plan.h`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from funcrnn.engine.graph.reach import reachable
@@ -13,6 +14,11 @@ from funcrnn.engine.program import tensors as ir
 def is_stream(buffer: ir.Buffer) -> bool:
     """Whether it has a value for each step."""
     return None in buffer.shape
+
+
+def outer_size(stream: ir.Buffer) -> int:
+    """The product of the sizes ahead of the steps."""
+    return math.prod(stream.shape[: stream.shape.index(None)])
 
 
 def is_over_steps(part: ir.Instruction) -> bool:

@@ -17,7 +17,7 @@ from funcrnn.engine.runtime import compiler
 from funcrnn.engine.runtime.cores import cores
 from funcrnn.engine.targets.c import source
 from funcrnn.engine.targets.time import worth
-from funcrnn.engine.targets.time.flow import is_stream, named
+from funcrnn.engine.targets.time.flow import is_stream, named, outer_size
 from funcrnn.engine.targets.time.lanes import without_branches
 from funcrnn.engine.targets.time.rounding import rounded_as
 from funcrnn.engine.targets.time.stages import TimeStages, in_stages
@@ -27,8 +27,8 @@ FEWEST_STEPS = 2048
 # An LSTM's 16 numbers meet in every bit after 1,000 steps, and 32 after 5,000. A Kalman filter's covariance is easier.
 _LARGEST_STATE = 128
 _LARGEST_TOTALS = 8192  # With a copy for each lane, they fill half of the second cache.
-_LEAST_GAIN = 2  # A NaN makes a round run twice, which must still be no loss.
-_LOST_SHARE = 0.06  # Of the plain loop's time, on one that does not forget.
+_LEAST_GAIN = 1.6  # The estimates are rough, and some chunks run twice.
+_LOST_SHARE = 0.055  # Of the plain loop's time, on one that does not forget.
 _CALL_CYCLES = 15_000  # What a call of a jitted function takes with no steps at all.
 _SINGLE_STEP_CYCLES = 120  # What it costs to call the plain loop for just one step.
 _CYCLES_PER_THREAD = 100_000  # Waking one takes some 20 microseconds.
@@ -119,11 +119,6 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
         forced=_is_forced.get(),
     )
     return TimePlan(program, stages, settings)
-
-
-def outer_size(stream: ir.Buffer) -> int:
-    """The product of the sizes ahead of the steps."""
-    return math.prod(stream.shape[: stream.shape.index(None)])
 
 
 def _check(program: ir.TensorProgram, plain: Tiling, steps: int) -> None:

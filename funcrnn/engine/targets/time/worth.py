@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from funcrnn.engine.passes import cost
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.targets.time.flow import is_over_steps, is_stream
+from funcrnn.engine.targets.time.flow import is_over_steps, is_stream, outer_size
 from funcrnn.engine.targets.time.stages import TimeStages
 
+# All were measured on a Zen 5, with the series of `benchmarks/long_series.py`. The estimates are within a factor of two.
 _LATENCIES = {
     **dict.fromkeys(ir.FUNCTIONS, 50),
     "rem": 15,
@@ -23,9 +24,10 @@ _LATENCIES = {
     "bitcast": 0,
 }
 _PLAIN_LATENCY = 2
-_INSTRUCTIONS_PER_CYCLE = 1.5
-_PLAIN_SHARE = 0.55
-_CYCLES_PER_NUMBER_MOVED = 0.8
+_INSTRUCTIONS_PER_CYCLE = 2
+_PLAIN_SHARE = 0.55  # Of the cycles that the tiling counts: it takes no account of one step overlapping the next.
+_CYCLES_PER_NUMBER_MOVED = 0.8  # Into a lane or out of one, from the third cache.
+_NUMBERS_PER_ROW_APART = 1.5  # Each row that lies apart in memory costs as much again as so many numbers.
 
 
 class Cycles(NamedTuple):
@@ -40,18 +42,20 @@ def estimate(program: ir.TensorProgram, plain_work: float, stages: TimeStages, l
     """`plain_work` is the cycles that one step of the plain loop keeps the processor busy."""
     # A branch may be costly and seldom taken, and the chunks must run it at every step.
     outside_branches = _instructions(program.body) / max(_instructions(program.body, branches=True), 1)
-    plain = max(_PLAIN_SHARE * plain_work * outside_branches, _chain(program.body), 1)
+    chain = max(_chain(program.body), 1)
+    plain = min(max(_PLAIN_SHARE * plain_work * outside_branches, chain), chain + _instructions(program.body) / 4)
     own = stages.chunks
-    moved = sum(buffer.size for buffer in (*own.operands, *own.results) if is_stream(buffer))
+    streams = [buffer for buffer in (*own.operands, *own.results) if is_stream(buffer)]
+    moved = sum(stream.size + _NUMBERS_PER_ROW_APART * (outer_size(stream) - 1) for stream in streams)
     work = _instructions(own.body) / _INSTRUCTIONS_PER_CYCLE * math.ceil(width / lanes)
-    chunks = max(work, _chain(own.body)) + moved * width * _CYCLES_PER_NUMBER_MOVED
+    chunks = math.hypot(work, _chain(own.body)) + moved * width * _CYCLES_PER_NUMBER_MOVED
     others = (stage.body for stage in (stages.ahead, stages.after) if stage)
     return Cycles(plain, chunks, sum(max(_chain(body), _instructions(body) / lanes, 1) for body in others))
 
 
 def waits_for_itself(program: ir.TensorProgram) -> bool:
     """Whether a step has so little to do beside its chain that a second vector of chunks would cost little."""
-    return 2 * _instructions(program.body) / _INSTRUCTIONS_PER_CYCLE <= 2 * _chain(program.body)
+    return _instructions(program.body) / _INSTRUCTIONS_PER_CYCLE <= 0.75 * _chain(program.body)
 
 
 def _step(body: Sequence[ir.Instruction], branches: bool = False, times: int = 0) -> Iterator[tuple[ir.Nest, int]]:

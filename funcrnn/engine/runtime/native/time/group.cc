@@ -39,12 +39,14 @@ void Group::take(Size first, const std::vector<Size>& ends, Arena& arena) {
 
 namespace {
 
-// Calls visit(place in a `State`, place among the lanes, bytes) for each element of these parts.
+// Calls visit(place in a `State`, place among the lanes, bytes) for each element of these parts. The usual size is
+// passed as a constant, so that copying an element takes one instruction.
 template <class F>
 void each_element(const std::vector<const Array*>& parts, Size width, Size lane, F visit) {
   for (const Array* part : parts) {
     for (Size at = part->offset; at < part->offset + part->bytes(); at += part->itemsize) {
-      visit(at, at * width + lane * part->itemsize, part->itemsize);
+      const Size own = at * width + lane * part->itemsize;
+      part->itemsize == 4 ? visit(at, own, 4) : visit(at, own, part->itemsize);
     }
   }
 }

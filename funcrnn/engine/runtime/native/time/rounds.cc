@@ -22,15 +22,16 @@ namespace {
 constexpr Size kTile = 16;  // Steps are transposed in whole tiles wherever possible.
 constexpr Size kLag = 24;   // The probe's guess is the state of this many steps before.
 constexpr Size kMostPasses = 6;
-// The last of 16 lanes meets after up to four times as many steps as one probe does. This keeps that to a sixth.
-constexpr Size kOverlapsPerChunk = 24;
+// A chunk is at least so many times as long as the probe was, whatever the risk, or running it again would cost too
+// much. A few numbers meet at about the same step in each lane, but the last lane of an LSTM took 20 times the probe.
+constexpr Size kOverlapsUntried = 6, kOverlapsSmallState = 8, kOverlapsLargeState = 24, kSmallStateBytes = 32;
 
 // The distance to the next comparison of two runs. A run goes on for up to that much after it has met the other.
 Size next_distance(Size done, Size overlap) { return round_up(std::max({kTile, overlap / 4, done / 3}), kTile); }
 
-bool is_nan(const char* number, Size bytes) {
-  if (bytes == sizeof(float)) return std::isnan(*reinterpret_cast<const float*>(number));
-  return std::isnan(*reinterpret_cast<const double*>(number));
+double real_at(const State& state, Size at, Size bytes) {
+  if (bytes == sizeof(float)) return *reinterpret_cast<const float*>(&state[at]);
+  return *reinterpret_cast<const double*>(&state[at]);
 }
 
 class Rounds {
@@ -123,6 +124,7 @@ class Rounds {
     }
     cycle_.foretell(done_, guess);
     has_seen_forgetting_ = !have_met(guess, state_);
+    const double first_gap = gap_between(guess, state_);
     for (overlap_ = 0; overlap_ < most && left() > 0;) {
       const Size steps = std::min({next_distance(overlap_, 0), round_up(most - overlap_, kTile), left()});
       whole_.rehearse({done_, steps}, guess);
@@ -130,6 +132,8 @@ class Rounds {
       overlap_ += steps;
       credit_ -= steps;
       if (have_met(guess, state_)) return true;
+      // To lose all 24 of its bits in time, the gap must have lost some by now.
+      if (3 * overlap_ > most && 8 * gap_between(guess, state_) > first_gap) return false;
     }
     return false;
   }
@@ -142,13 +146,30 @@ class Rounds {
     });
   }
 
+  double gap_between(const State& a, const State& b) const {
+    double gap = 0;
+    each_real(
+        [&](Size at, Size bytes) { gap = std::max(gap, std::abs(real_at(a, at, bytes) - real_at(b, at, bytes))); });
+    return gap;
+  }
+
+  // Calls visit(place in a `State`, bytes) for each real number that the chunks carry.
+  template <class F>
+  void each_real(F visit) const {
+    for (const Array* part : kernels_.lanes.arrays) {
+      if (part->role != Role::kFirst || !part->is_real) continue;
+      for (Size i = 0; i < part->inner; ++i) visit(part->offset + i * part->itemsize, part->itemsize);
+    }
+  }
+
   // The chunks of the next round, unless the plain loop would be about as quick.
   std::optional<Cut> next_cut() const {
     const Size groups = std::clamp<Size>(left() / (plan_.width * overlap_), 1, std::min(plan_.threads, pool_.threads));
     const Size chunks = groups * plan_.width;
     // A round that fails has run twice.
     const Size affordable = std::min(credit_ * 128 / plan_.price, plan_.most_steps / chunks);
-    const Size longest = std::max(affordable, (has_seen_forgetting_ ? kOverlapsPerChunk : 6) * overlap_);
+    const Size overlaps = plan_.state_bytes <= kSmallStateBytes ? kOverlapsSmallState : kOverlapsLargeState;
+    const Size longest = std::max(affordable, (has_seen_forgetting_ ? overlaps : kOverlapsUntried) * overlap_);
     Size length = left() / chunks;
     if (2 * length > 3 * longest) length = longest;
     // Whole tiles, and an odd number of them: lanes that lie a multiple of 4 KB apart crowd into one set of the cache.
@@ -184,6 +205,7 @@ class Rounds {
   // Every chunk's guess is the last true state, with the counters and the cycle moved on.
   void hand_out(Cut cut) {
     std::vector<Size> ends;
+    ends.reserve(32);
     for (Size end = 0; end < cut.length;)
       ends.push_back(end = std::min(end + next_distance(end, overlap_), cut.length));
     while (Size(groups_.size()) < cut.groups) groups_.emplace_back(plan_, kernels_.lanes, arena_);
@@ -222,21 +244,18 @@ class Rounds {
 
   // A NaN seldom leaves a state again. So once one has come, it is the best guess for all the chunks that follow.
   void pass_last_states_on(Size chunks, bool spreads_nan) {
-    State start(plan_.state_bytes);
-    for (Size chunk = 1; chunk < chunks; ++chunk) {
-      const State before = std::exchange(start, last_of(chunk - 1));
+    State start(plan_.state_bytes), before(plan_.state_bytes);
+    for (Size chunk = 1; chunk < chunks; ++chunk, std::swap(start, before)) {
+      start = last_of(chunk - 1);
       if (spreads_nan) keep_nan(before, start);
       group_of(chunk).set_start(chunk % plan_.width, start);
     }
   }
 
   void keep_nan(const State& from, State& to) const {
-    for (const Array* part : kernels_.lanes.arrays) {
-      if (part->role != Role::kFirst || !part->is_real) continue;
-      for (Size at = part->offset; at < part->offset + part->bytes(); at += part->itemsize) {
-        if (is_nan(&from[at], part->itemsize)) std::memcpy(&to[at], &from[at], part->itemsize);
-      }
-    }
+    each_real([&](Size at, Size bytes) {
+      if (std::isnan(real_at(from, at, bytes))) std::memcpy(&to[at], &from[at], bytes);
+    });
   }
 
   Size count_unmet(Size chunks) {
