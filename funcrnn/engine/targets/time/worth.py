@@ -12,7 +12,7 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets.time.flow import is_over_steps, is_stream, outer_size
 from funcrnn.engine.targets.time.stages import TimeStages
 
-# All were measured on a Zen 5, with the series of `benchmarks/long_series.py`. The estimates are within a factor of two.
+# Measured on a Zen 5, with the series of `benchmarks/long_series.py`. The estimates are within a factor of two.
 _LATENCIES = {
     **dict.fromkeys(ir.FUNCTIONS, 50),
     "rem": 15,

@@ -30,8 +30,8 @@ def test_a_long_filter_is_tried_in_both_directions():
 
 @pytest.mark.parametrize(
     ("step", "shape", "steps"),
-    [(smooth, (), 500), (smooth, (64,), 10_000), (add_up, (), 10_000), (search, (), 10_000)],
-    ids=["short", "rows fill the vectors", "only a total", "a while loop"],
+    [(smooth, (), 500), (smooth, (256,), 10_000), (add_up, (), 10_000), (search, (), 10_000)],
+    ids=["short", "many rows", "only a total", "a while loop"],
 )
 def test_others_are_not(step, shape, steps):
     assert tried(step, shape, steps) == (False, False)

@@ -1,6 +1,7 @@
 """Steps that are built to defeat running in parallel in time. Each must give the bits of the plain loop."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,18 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.targets import time
-from funcrnn.engine.targets.time import plan
+from funcrnn.engine.targets.time import plan, worth
 from tests.engine.targets.time.paths import assert_same_bits, in_order, in_parallel, normal, only_in_order
 
 STEPS = 30_011  # a prime, so that no number of chunks divides it
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _the_same_choices_on_any_machine():
+    """What is worth trying depends on the vectors and the cores. `test_plan.py` has the real estimates."""
+    cycles = worth.Cycles(plain=20, chunks=30, in_order=0)
+    with mock.patch.object(worth, "estimate", return_value=cycles), mock.patch.object(plan, "cores", return_value=2):
+        yield
 
 
 def share_in_parallel(step, start, xs, **options):
@@ -167,8 +176,7 @@ def test_the_sign_of_a_zero_is_part_of_the_state():
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_counters_and_running_totals(reverse, monkeypatch):
-    monkeypatch.setattr(plan, "_LEAST_GAIN", 0)  # they are most of this step's work
+def test_counters_and_running_totals(reverse):
     table = jnp.asarray(normal(7))
 
     def step(state, x):
@@ -184,9 +192,7 @@ def test_counters_and_running_totals(reverse, monkeypatch):
     assert share_in_parallel(step, start, normal(STEPS), reverse=reverse) > 0.9
 
 
-def test_a_random_key(monkeypatch):
-    monkeypatch.setattr(plan, "_LEAST_GAIN", 0)
-
+def test_a_random_key():
     def step(state, x):
         level, key = state
         key, own = jax.random.split(key)

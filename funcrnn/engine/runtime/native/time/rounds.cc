@@ -198,7 +198,7 @@ class Rounds {
     const Size proved = count_proved(chunks);
     accept(proved, cut.length);
     credit_ += proved * cut.length - price_of(first_pass + reruns);
-    if (proved == chunks) overlap_ = std::max(overlap_, reruns / 4);
+    if (proved == chunks && !has_nan(state_)) overlap_ = std::max(overlap_, reruns / 4);
     return proved == chunks;
   }
 
@@ -250,6 +250,12 @@ class Rounds {
       if (spreads_nan) keep_nan(before, start);
       group_of(chunk).set_start(chunk % plan_.width, start);
     }
+  }
+
+  bool has_nan(const State& state) const {
+    bool found = false;
+    each_real([&](Size at, Size bytes) { found = found || std::isnan(real_at(state, at, bytes)); });
+    return found;
   }
 
   void keep_nan(const State& from, State& to) const {
