@@ -70,7 +70,8 @@ def _transform(
 
 def _stage(x: Array, roots: np.ndarray, real_only: bool = False) -> list[Array]:
     """From (..., part, digit, left, done) to parts of (..., left, frequency, done)."""
-    matrix = np.array([[roots.real, roots.imag], [-roots.imag, roots.real]], x.dtype)  # (part, part out, digit, k)
+    cosines, sines = np.real(roots), np.imag(roots)
+    matrix = np.array([[cosines, sines], [-sines, cosines]], x.dtype)  # (part, part out, digit, k)
     matrix, summed = matrix[: x.shape[-4], : 1 if real_only else 2], (x.ndim - 4, x.ndim - 3)
     # The last axis of a product fills the vectors, so it must be a long one.
     if x.shape[-1] == 1:
@@ -87,9 +88,9 @@ def _as_convolution(parts: Sequence[Array], length: int, sign: int, kept: int, s
     kernel = np.concatenate([chirp, np.zeros(longer - 2 * length + 1), chirp[:0:-1]]).conj()
 
     x = parts if len(parts) == 2 else (parts[0], jnp.zeros_like(parts[0]))
-    x = _transform(multiply(tuple(x), _pair(chirp[: x[0].shape[-1]], x[0])), longer, -1)
-    x = _transform(multiply(tuple(x), _pair(np.fft.fft(kernel) / longer, x[0])), longer, 1, kept)
-    return multiply(tuple(x), _pair(scale * chirp[:kept], x[0]))
+    x = _transform(multiply(list(x), _pair(chirp[: x[0].shape[-1]], x[0])), longer, -1)
+    x = _transform(multiply(list(x), _pair(np.fft.fft(kernel) / longer, x[0])), longer, 1, kept)
+    return multiply(list(x), _pair(scale * chirp[:kept], x[0]))
 
 
 def _radices(length: int) -> list[int]:
@@ -110,12 +111,12 @@ def _smooth_length(least: int) -> int:
 def _roots(rows: int, columns: int, order: int, sign: int) -> np.ndarray:
     """Powers of a root of unity, whose zeros are exact."""
     roots = np.exp(sign * 2j * np.pi / order * (np.outer(range(rows), range(columns)) % order))
-    real, imaginary = (np.where(abs(part) < 1e-15, 0, part) for part in (roots.real, roots.imag))
+    real, imaginary = (np.where(abs(part) < 1e-15, 0, part) for part in (np.real(roots), np.imag(roots)))
     return real + 1j * imaginary
 
 
 def _pair(numbers: np.ndarray, like: Array) -> Pair:
-    return [jnp.asarray(part.astype(like.dtype)) for part in (numbers.real, numbers.imag)]
+    return [jnp.asarray(part.astype(like.dtype)) for part in (np.real(numbers), np.imag(numbers))]
 
 
 def _padded(a: Array, length: int) -> Array:

@@ -106,13 +106,15 @@ def _polynomial(x: Real, coefficients: Sequence[float]) -> Real:
 
 
 def _fitted(x: Real, function: Callable[[float], float], low: float, high: float, degree: int) -> Real:
-    """The Chebyshev series of a smooth function, by Clenshaw's recurrence."""
+    """The Chebyshev series of a smooth function. A long one needs Clenshaw's recurrence to keep its digits."""
     # NumPy's own fit loses two digits of a float64.
     count = degree + 1
     cosines = np.cos(np.outer(range(count), range(1, 2 * count, 2)) % (4 * count) * (math.pi / (2 * count)))
     values = np.array([function((low + high + (high - low) * t) / 2) for t in cosines[1].tolist()])
     series = [values.mean(), *(2 / count * math.fsum(row * (values - values.mean())) for row in cosines[1:])]
     t = x.fma(2 / (high - low), (low + high) / (low - high))
+    if x.single:
+        return _polynomial(t, np.polynomial.chebyshev.cheb2poly(series).tolist())
     twice, last, before = t + t, x.like(series[-1]), x.like(0)
     for coefficient in series[-2:0:-1]:
         last, before = twice.fma(last, float(coefficient) - before), last
@@ -194,18 +196,27 @@ def cosh(x: Real) -> Real:
     return half + 0.25 / half
 
 
-def log(x: Real, binary: bool = False) -> Real:
-    """With x = 2^n (1 + f) and s = f / (2 + f), log x = n log 2 + 2 atanh s."""
+def _exponent(x: Real) -> tuple[Real, Real]:
+    """The n for which x / 2^n is within a factor of sqrt 2 of 1; and what multiplying by 2^n adds to a float's bits."""
     dtype, fraction = x.value.dtype, x.info.nmant
     one, root_half = (int(dtype.type(number).view(integer_like(dtype, "u"))) for number in (1, 0.5**0.5))
-    moved = x.bits + (one - root_half)
-    whole_from = 2.0**fraction
-    n = (moved.apply("shift_right_logical", fraction) | x.like(whole_from).bits).real - (whole_from + x.info.maxexp - 1)
-    f = ((moved & ((1 << fraction) - 1)) + root_half).real - 1
+    biased = (x.bits + (one - root_half)).apply("shift_right_logical", fraction)
+    whole_from = 2.0**fraction  # From here on the lowest bits of a float count in ones.
+    n = (biased | x.like(whole_from).bits).real - (whole_from + x.info.maxexp - 1)
+    return n, biased.apply("shift_left", fraction) - one
+
+
+def _log_of_parts(n: Real, f: Real, binary: bool = False) -> Real:
+    """With s = f / (2 + f), log 2^n (1 + f) = n log 2 + 2 atanh s."""
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if x.single else 10)])
+    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(4 if f.single else 10)])
     rest = s.fma((s * s).fma(series, -f), f if binary else n.fma(_LN2_LOW, f))
-    result = rest.fma(1 / math.log(2), n) if binary else n.fma(_LN2_HIGH, rest)
+    return rest.fma(1 / math.log(2), n) if binary else n.fma(_LN2_HIGH, rest)
+
+
+def log(x: Real, binary: bool = False) -> Real:
+    n, scaling = _exponent(x)
+    result = _log_of_parts(n, (x.bits - scaling).real - 1, binary)
     corner = where(x.apply("eq", 0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, corner)
 
@@ -215,9 +226,12 @@ def log2(x: Real) -> Real:
 
 
 def log1p(x: Real) -> Real:
-    total = x + 1
-    logarithm = log(total)
-    return where(abs(x) < 1e-20, x, where(abs(logarithm) < math.inf, logarithm + (x - (total - 1)) / total, logarithm))
+    """(1 + x) / 2^n - 1 is worked out as x / 2^n + (1 / 2^n - 1), which keeps every digit of a small x."""
+    n, scaling = _exponent(x + 1)
+    rest = (x.like(4).bits - scaling).real.fma(0.25, -1)  # 1 / 2^n itself may be too small to hold
+    result = _log_of_parts(n, (x.bits - scaling).real + rest)
+    corner = where(x.apply("eq", -1), -math.inf, where(x < -1, math.nan, x))
+    return where((x > -1) & (x < math.inf) & (abs(x) > 1e-20), result, corner)
 
 
 def asinh(x: Real) -> Real:
