@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,33 @@ def _expm1(a: Pair) -> Pair:
 
 def _log(a: Pair) -> Pair:
     return jnp.log(jnp.hypot(*a)), jnp.arctan2(a[1], a[0])
+
+
+def _log1p(a: Pair) -> Pair:
+    """Near 0, |1 + a|² - 1 is worked out without adding 1."""
+    real, angle = _log((1 + a[0], a[1]))
+    is_small = jnp.maximum(abs(a[0]), abs(a[1])) < 0.5
+    return jnp.where(is_small, jnp.log1p(a[0] * (2 + a[0]) + a[1] * a[1]) / 2, real), angle
+
+
+def _pow(a: Pair, exponent: Any) -> Pair:
+    b = [part.astype(a[0].dtype) for part in as_pair(exponent)]
+    real, imaginary = _exp(multiply(b, _log(a)))
+    is_one = (b[0] == 0) & (b[1] == 0)
+    is_zero = (a[0] == 0) & (a[1] == 0) & (b[0] > 0) & (b[1] == 0)
+    return jnp.where(is_one, 1, jnp.where(is_zero, 0, real)), jnp.where(is_one | is_zero, 0, imaginary)
+
+
+def _polynomial(x: Any, *coefficients: Any) -> Pair:
+    total = as_pair(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = [p + c for p, c in zip(multiply(total, as_pair(x)), as_pair(coefficient), strict=True)]
+    return jnp.broadcast_arrays(*total, as_pair(x)[0])[:2]
+
+
+def _tan(a: Pair) -> Pair:
+    imaginary, real = _tanh((a[1], a[0]))
+    return real, imaginary
 
 
 def _sqrt(a: Pair) -> Pair:
@@ -101,10 +129,18 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": _exp,
     "expm1": _expm1,
     "log": _log,
+    "log1p": _log1p,
+    "log2": lambda a: [part / math.log(2) for part in _log(a)],
+    "exp2": lambda a: _exp([part * math.log(2) for part in a]),
+    "pow": _pow,
+    "polynomial": _polynomial,
     "sqrt": _sqrt,
     "rsqrt": lambda a: power(_sqrt(a), -1),
     "sin": lambda a: (lax.sin(a[0]) * lax.cosh(a[1]), lax.cos(a[0]) * lax.sinh(a[1])),
     "cos": lambda a: (lax.cos(a[0]) * lax.cosh(a[1]), -lax.sin(a[0]) * lax.sinh(a[1])),
+    "tan": _tan,
+    "sinh": lambda a: (lax.sinh(a[0]) * lax.cos(a[1]), lax.cosh(a[0]) * lax.sin(a[1])),
+    "cosh": lambda a: (lax.cosh(a[0]) * lax.cos(a[1]), lax.sinh(a[0]) * lax.sin(a[1])),
     "tanh": _tanh,
 }
 """The primitives whose parameters change no value, by name."""

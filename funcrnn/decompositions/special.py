@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +50,7 @@ def _bessel_series(order: int, terms: int) -> tuple[list[float], list[float]]:
         x = 2 * _BESSEL_SEAM / (t + 1)
         return over_power(x) * x ** (order + 0.5)
 
-    fit = np.polynomial.chebyshev.chebinterpolate
+    fit: Any = np.polynomial.chebyshev.chebinterpolate
     return fit(near, terms - 1).tolist(), fit(far, terms - 1).tolist()
 
 
@@ -59,6 +60,21 @@ def _chebyshev(coefficients: list[float], t: Array) -> Array:
     for coefficient in coefficients[:0:-1]:
         last, before = 2 * t * last + (coefficient - before), last
     return t * last + (coefficients[0] - before)
+
+
+def sinpi(x: Array) -> Array:
+    """Whole turns are taken off exactly, so the zeros are exact."""
+    rest = x - 2 * jnp.round(x / 2)
+    size = jnp.sin(math.pi * jnp.minimum(abs(rest), 1 - abs(rest)))
+    return jnp.where(size == 0, 0 * x, size * jnp.sign(rest))
+
+
+def cospi(x: Array) -> Array:
+    return jnp.sin(math.pi * (0.5 - abs(x - 2 * jnp.round(x / 2))))
+
+
+def atanpi(x: Array) -> Array:
+    return jnp.arctan(x) / math.pi
 
 
 def zeta(s: Array, q: Array) -> Array:

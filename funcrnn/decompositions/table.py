@@ -93,6 +93,9 @@ PRIMITIVES: dict[str, Primitive] = {
     **_each("erf erfc erf_inv lgamma digamma", Family.FUNCTION, own_maths=True),
     "bessel_i0e": Primitive(Family.FUNCTION, (), special.bessel_i0e),
     "bessel_i1e": Primitive(Family.FUNCTION, (), special.bessel_i1e),
+    "sinpi": Primitive(Family.FUNCTION, (), special.sinpi),
+    "cospi": Primitive(Family.FUNCTION, (), special.cospi),
+    "atanpi": Primitive(Family.FUNCTION, (), special.atanpi),
     "polygamma": Primitive(Family.FUNCTION, (), special.polygamma),
     "zeta": Primitive(Family.FUNCTION, (), special.zeta),
     #

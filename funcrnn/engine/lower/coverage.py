@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from funcrnn.decompositions import table
 from funcrnn.engine.graph.internals import defining_function
 from funcrnn.engine.graph.nodes import GraphNode, dot_sizes
@@ -74,10 +76,15 @@ def _pairs(node: GraphNode) -> list[Any]:
     return [var.dtype for var in (*node.inputs, *node.outputs) if len(parts_of(var.dtype)) == 2]
 
 
-def rewrite_of_pairs(node: GraphNode) -> Callable[..., Any] | None:
-    """The rewrite for a node that works on complex numbers or on keys, if it does and there is one."""
-    pairs = _pairs(node)
-    return (random.ON_KEYS if is_key(pairs[0]) else _ON_COMPLEX).get(node.name) if pairs else None
+def rewrite_for_types(node: GraphNode) -> Callable[..., Any] | None:
+    """The rewrite, if any, for a node on types that a program does not hold as they are."""
+    if pairs := _pairs(node):
+        return (random.ON_KEYS if is_key(pairs[0]) else _ON_COMPLEX).get(node.name)
+    if node.name == "bitcast_convert_type":
+        types = node.inputs[0].dtype, node.outputs[0].dtype
+        if types[0].itemsize != types[1].itemsize or any(dtype in NARROW_FLOATS for dtype in types):
+            return precision.bitcast
+    return None
 
 
 def obstacle(node: GraphNode) -> Obstacle | None:
@@ -112,14 +119,12 @@ def _unknown_type(node: GraphNode) -> tuple[str, str] | None:
     types = [var.dtype for var in (*node.inputs, *node.outputs)]
     if unknown := next((dtype for dtype in types if not parts_of(dtype)), None):
         return f"works on {unknown.name}", "use JAX's default keys" if is_key(unknown) else "use a wider type"
-    if node.name in WHOLE_RULES or rewrite_of_pairs(node):
+    if node.name in WHOLE_RULES or rewrite_for_types(node):
         return None
     if _pairs(node) or not (node.name in RULES or node.name in REWRITES):
         return f"works on {(_pairs(node) or types)[0].name}", "write it with the real and imaginary parts"
-    if node.name in ("bitcast_convert_type", "nextafter"):
-        changes_width = len({dtype.itemsize for dtype in types}) > 1
-        if changes_width or any(dtype in NARROW_FLOATS for dtype in types):
-            return "works on 16-bit floats, or changes the width", "use 32-bit types"
+    if node.name == "nextafter" and types[0] in NARROW_FLOATS:
+        return "works on 16-bit floats", "use 32-bit types"
     return None
 
 
@@ -128,6 +133,10 @@ def _unknown_case(node: GraphNode) -> tuple[str, str] | None:
         return "is a long inner loop with large products", "it is a fused loop of its own, so little is lost"
     if node.name in FACTORISATIONS and not all(var.aval.size for var in node.inputs):
         return "is given an empty array", "leave that call out"
+    if isinstance(node.params.get("accuracy"), jax.lax.Tolerance):
+        return "is given a tolerance", "leave it out: generated code is within a few units in the last place"
+    if node.params.get("num_streams", 1) != 1:
+        return "draws several streams at once", "draw each with a key of its own"
     if node.name in indexing.RULES:
         return _bad_indexing(node)
     try:

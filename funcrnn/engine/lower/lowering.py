@@ -108,7 +108,7 @@ class GraphLowering(GraphBuilder):
             return [[filled(var.shape, 0, dtype) for dtype in parts_of(var.dtype)] for var in node.outputs]
         if node.name in coverage.WHOLE_RULES:
             return coverage.WHOLE_RULES[node.name](self, node, *operands)
-        if rewrite := coverage.rewrite_of_pairs(node):
+        if rewrite := coverage.rewrite_for_types(node):
             return self._inline(rewrite, node, operands)
         if node.name not in coverage.TAKE_EDITS:
             operands = self._without_edits(operands)
@@ -142,12 +142,12 @@ class GraphLowering(GraphBuilder):
         graph_of_used = graph.between(graph.inputs, pick(graph.outputs, used))
         made = flat(self.run(graph_of_used, [[tensor] for tensor in flat(operands)]))
         blanks = [filled(var.shape, 0, parts_of(var.dtype)[0]) for var in graph.outputs]
-        return split(merge(used, made, blanks), *counts)[:-1]
+        return [*split(merge(used, made, blanks), *counts)[:-1]]
 
     def _graph_of(self, rewrite: Callable[..., Any], node: GraphNode, operands: Sequence[Value]) -> StepGraph:
         """The rewrite is given a list for an operand that has two parts."""
         types = tuple(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in flat(operands))
-        key = rewrite, operation_of(node), types, tuple(map(len, operands)), node.outputs[0].dtype
+        key = rewrite, operation_of(node), types, tuple(var.dtype for var in (*node.inputs, *node.outputs))
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             groups = split(arrays, *map(len, operands))[:-1]

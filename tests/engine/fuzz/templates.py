@@ -103,6 +103,8 @@ lax.<<atan;asinh;bessel_i0e;bessel_i1e>>({a})
 <<lax.polygamma(1.0, {positive});lax.zeta(2.5, 1 + {exact})>> / 4
 lax.<<igamma;igammac;igamma_grad_a>>(1.5, lax.stop_gradient({positive}))
 lax.betainc(1.5, 2.5, (1 + {exact}) / 2)
+<<sinpi;cospi;atanpi;jax.scipy.special.ndtr>>({a})
+{a} + (lambda s: s.view("uint8").view(s.dtype))({exact}.astype(<<"float16";"bfloat16">>)[None])[0].astype({real})
 lax.acosh(1 + {positive})
 jnp.<<arctan2;hypot;logaddexp>>({b} + 0.13, <<{positive};-{positive}>>)
 <<lax.rem;jnp.mod;jnp.floor_divide>>(3 * {b} + 0.37, <<{positive};0.83;-0.83>>)
@@ -132,9 +134,10 @@ jnp.where({flag}, {i}, {j})
 COMPLEX = """
 {z} <<+;-;*>> <<{y};{w};(0.6 - 0.5j)>>
 {y} / (2 + jnp.exp(1j * {a}))
-jnp.<<exp;sin;cos;tanh;log1p;square>>({z} / (1 + jnp.abs({z} + 0.13)))
+jnp.<<exp;exp2;sin;cos;tan;sinh;cosh;tanh;log1p;square>>({z} / (1 + jnp.abs({z} + 0.13)))
 <<jnp.log;jnp.sqrt;jnp.angle;jnp.abs;jnp.sign;lax.rsqrt>>(lax.complex({positive}, {b}))
 lax.complex({positive}, {unit}) ** <<-2;0;3>> / 3
+lax.complex({positive}, {unit}) ** <<0.7;(0.3 - 0.4j)>>
 jnp.expm1(lax.complex({unit}, {b}))
 lax.complex({exact}, -{exact}) <<==;!=>> 0
 jnp.<<conj;real;imag;negative>>({z})
@@ -153,6 +156,7 @@ lax.top_k(jnp.moveaxis(<<{a};{exact}>>, {axis}, -1), <<{k};min({n}, 11)>>)[<<0;1
 jnp.<<sort;argsort>>(<<{a};{exact};{i}>>, {axis}, descending=<<True;False>>)
 jax.nn.one_hot({a}.argmax({axis}), {n}, dtype={real})
 {a} * jnp.linspace(-1, 1, {a}.shape[-1])
+jnp.<<prod;cumprod>>(1 + {z} / (1 + abs({z} + 0.13)) / {n}, {axis})
 <<{z}.mean({some_axes});{z} @ ({square} * (0.6 + 0.5j))>>
 """
 

@@ -51,8 +51,14 @@ def noise(shape, dtype):
 
 
 fmuladd = getattr(lax, "fmuladd", lambda a, b, c: a * b + c)  # JAX 0.10 has none
+IN_HALF_TURNS = {  # nor these
+    "sinpi": getattr(lax, "sinpi", lambda x: jnp.sin(np.pi * x)),
+    "cospi": getattr(lax, "cospi", lambda x: jnp.cos(np.pi * x)),
+    "atanpi": getattr(lax, "atanpi", lambda x: jnp.arctan(x) / np.pi),
+}
 
 NAMES = {
+    **IN_HALF_TURNS,
     "scan": functools.partial(fr.scan, backend="compiled"),
     **{"jax": jax, "jnp": jnp, "np": np, "lax": lax, "fmuladd": fmuladd, "threefry": threefry_prng_impl},
     **{function.__name__: function for function in (checkpoint_name, spike, clip_gradient, penalised, noise, tables)},

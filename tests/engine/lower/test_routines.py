@@ -163,6 +163,36 @@ def test_a_fixed_tridiagonal_matrix_that_needs_pivoting():
     assert_close(*(in_xla(functools.partial(solved, scan), *arguments) for scan in (compiled, lax.scan)))
 
 
+def test_complex_functions():
+    def functions(z):
+        names = ("log1p", "log2", "exp2", "tan", "sinh", "cosh", "prod", "cumprod", "sinc")
+        powers = z**0.7, z ** z[::-1], (0 * z) ** jnp.arange(3.0), jnp.log1p(1e-6 * z)
+        return {name: getattr(jnp, name)(z) for name in names}, powers, jnp.polyval(z[0], z), jnp.linalg.slogdet(z)
+
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        assert_agrees(functions, matrices(0, 3, 3, dtype="complex64"))
+
+
+def test_bits_of_narrow_floats_and_of_other_widths():
+    def casts(bits):
+        floats = [lax.bitcast_convert_type(bits, dtype) for dtype in ("float16", "bfloat16")]
+        kept = [jnp.where(a == a, lax.bitcast_convert_type(a, "uint16"), 0) for a in floats]
+        draws = [jax.random.uniform(jax.random.key(bits[1]), (4,), dtype) for dtype in ("float16", "bfloat16")]
+        return floats, kept, draws, bits.view("uint8"), bits.view("int32")
+
+    assert_same(
+        casts, np.uint16([0, 0x8000, 0x1FF, 0x83FF, 0x400, 0x3C01, 0xFBFF, 0x7C00, 0xFC00, 0x7E00, 0x7F80, 0x7FC0])
+    )
+
+
+def test_what_jaxs_statistics_are_made_of():
+    def functions(x):
+        special = jax.scipy.special
+        return special.ndtr(x), special.betaln(abs(x) + 0.1, x + 0.3), special.rel_entr(abs(x), 2.0), jnp.sinc(x)
+
+    assert_agrees(functions, np.float32([0, 1e-3, -0.4, 1, 2.5, -7.9]))
+
+
 def test_special_functions():
     def functions(x):
         positive = abs(x) + 0.01

@@ -74,7 +74,7 @@ def _gather(node: GraphNode, key: Sequence[Array], indices: Array) -> list[Array
 REWRITES: dict[str, Callable[..., Any]] = {
     "threefry2x32": _threefry,
     "iota_2x32_shape": _counters,
-    "random_gamma_grad": lambda _, shape, draw: jax.lax.random_gamma_grad(shape, draw),
+    "random_gamma_grad": lambda _, shape, draw: jax.lax.random_gamma_grad(shape, draw),  # pyright: ignore
 }
 ON_KEYS: dict[str, Callable[..., Any]] = {
     "random_seed": lambda _, seeds: _words(_seed(seeds)),

@@ -65,7 +65,7 @@ class _OnBuffers:
             raise RuntimeError(f"Mismatched number of outputs from callback. {counts}")
         for i, (var, result) in enumerate(zip(self.node.outputs, results, strict=True)):
             _check(i, var, result)
-            values = (result.real, result.imag) if var.dtype.kind == "c" else (result,)
+            values = (np.real(result), np.imag(result)) if var.dtype.kind == "c" else (result,)
             for part, value in zip(parts(var), values, strict=True):
                 part[...] = value
 

@@ -61,6 +61,8 @@ def _round_half_away(a: ir.Expression) -> ir.Expression:
 
 _FORMULAS: dict[str, Formula] = {
     **{name: functools.partial(apply, name) for name in (*ir.COMPARISONS, *ir.ARITHMETIC, *ir.FUNCTIONS)},
+    # JAX asks for its most accurate `exp` and `log` in some special functions. Ours have only one accuracy: that.
+    **{f"{name}[accuracy]": functools.partial(apply, name) for name in ("exp", "expm1", "log", "log1p")},
     "add": _add,
     "sub": _subtract,
     "gt": lambda a, b: apply("lt", b, a),
