@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from funcrnn.cell import Layer
+from funcrnn.built_in import is_built_in
+from funcrnn.cell import Layer, Params, PyTree
 from funcrnn.compose.direction import Reverse
 from funcrnn.compose.freezing import Frozen
 from funcrnn.compose.graph import LayerGraph
@@ -22,6 +23,7 @@ from funcrnn.layers.affine import Gate
 from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.function import Function
 from funcrnn.layers.pool import Last, Pool
+from funcrnn.train.squashed import gives_probabilities
 
 _SQUASHING: dict[str, Callable[[Any], Array]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
 _IDENTITY = Activation("identity")
@@ -54,11 +56,14 @@ class Readout:
         return _SQUASHING[self.squashing](ys) if self.squashing and self.removed else ys
 
 
-def readout(model: Layer, squashing: str | None) -> Readout:
-    """`squashing` is the function that the loss applies to its logits, if any."""
-    ending = None if squashing is None else _ending(model)
-    if ending is None:
+def readout(model: Layer, squashing: str | None, params: Params, xs: PyTree) -> Readout:
+    """`squashing` is the function that the loss applies to its logits, if any. `xs` is a batch of inputs."""
+    if squashing is None:
         return Readout(model)
+    ending = _ending(model)
+    if ending is None:
+        is_hidden = not is_built_in(model) and gives_probabilities(model, params, xs)
+        return Readout(model, squashing if is_hidden else None)
     if ending.function == squashing and ending.without is not None:
         return Readout(ending.without, squashing, removed=True)
     return Readout(model, squashing)
@@ -95,8 +100,8 @@ def _ending_among_members(layer: NamedMembers) -> _Ending | None:
         can_remove &= not is_shared
         if isinstance(member, Last | Dropout) or (isinstance(member, Activation) and member == _IDENTITY):
             continue
-        if isinstance(member, Pool) or (isinstance(member, Function) and _only_picks(member)):
-            can_remove = False  # these give probabilities too, but not those of the logits before them
+        if isinstance(member, Pool):
+            can_remove = False  # a mean of probabilities is one too, but not that of the mean of the logits
             continue
         found = _ending(member)
         if found is None:
@@ -125,22 +130,11 @@ def _squashing_of(layer: Activation | Function) -> str | None:
     """ "sigmoid", "softmax", or "other" for any other function that gives probabilities. It is told by its values."""
     if isinstance(layer, Activation) and layer.name in _SQUASHING and layer.clip is None:
         return layer.name
-    if (ys := _probed(layer)) is None:
+    try:
+        ys = np.asarray(layer.step({}, jnp.asarray(_PROBE))[0], np.float32)
+    except Exception:  # it may need other inputs than these, and then it is no plain activation
         return None
     for name, function in _SQUASHING.items():
         if ys.shape == _PROBE.shape and np.allclose(ys, function(_PROBE), rtol=1e-5, atol=1e-12):
             return name
     return "other" if ys.size and 0 <= ys.min() < 0.5 < ys.max() <= 1 else None
-
-
-def _only_picks(layer: Function) -> bool:
-    """Whether it gives some of its inputs, as `y[:, 0]` does."""
-    ys = _probed(layer)
-    return ys is not None and bool(np.isin(ys, _PROBE).all())
-
-
-def _probed(layer: Activation | Function) -> np.ndarray | None:
-    try:
-        return np.asarray(layer.step({}, jnp.asarray(_PROBE))[0], np.float32)
-    except Exception:  # it may need other inputs than these, and then it is no plain activation
-        return None

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from funcrnn.cell import Layer, Params, State
+from funcrnn.cell import Params, State
 from funcrnn.data.batch import Batch
 from funcrnn.display import describe
 from funcrnn.layers.products import widened
 from funcrnn.train import metrics
 from funcrnn.train.forward import run_model
-from funcrnn.train.logits import Readout, readout
+from funcrnn.train.logits import Readout
 from funcrnn.train.losses import Comparison, Loss, compare, squashing_in
 from funcrnn.train.metrics import MetricFunctions, mean_where
 from funcrnn.train.objective import FAULT, Metrics
@@ -37,10 +37,6 @@ class ModelLoss:
     loss: Loss
     metrics: MetricFunctions = ()
     class_weight: ClassWeights = ()
-
-    @classmethod
-    def of(cls, loss: Loss, model: Layer, metrics: MetricFunctions) -> ModelLoss:
-        return cls(readout(model, squashing_in(loss)), loss, metrics)
 
     def __call__(self, params: Params, batch: Batch, state: State = None, key: Any = None) -> Any:
         xs, targets, *weights = batch.data

@@ -17,7 +17,8 @@ from funcrnn.compose.freezing import trainable
 from funcrnn.data.batch import Batch
 from funcrnn.data.inputs import on_every_step
 from funcrnn.data.pairs import as_pair, as_pairs, pair_batches, with_first
-from funcrnn.train.losses import checked_loss, optax_name
+from funcrnn.train.logits import readout
+from funcrnn.train.losses import checked_loss, optax_name, squashing_in
 from funcrnn.train.metrics import MetricFunctions, checked_metrics
 from funcrnn.train.pinball import Pinball
 from funcrnn.train.supervised import ModelLoss, checked_class_weight
@@ -115,7 +116,8 @@ def prepared(
             raise TypeError("`evaluate` needs the model's parameters too: pass `(model, params)`.")
         params = _first_params(model, init_key, on_every_step(as_pair(first).data[0])[0])
     if isinstance(loss, str) or not _takes_batches(loss, params, first, state):
-        loss = ModelLoss.of(loss, model, functions)
+        xs, _ = on_every_step(as_pair(first).data[0])
+        loss = ModelLoss(readout(model, squashing_in(loss), params, xs), loss, functions)
     elif functions:
         raise TypeError(_OWN_METRICS)
     task = Task(loss, params, model, batch_size)

@@ -103,10 +103,23 @@ def test_nor_is_a_mean_of_probabilities():
     assert found["loss"] == pytest.approx(-np.log(np.where(LABELS, p, 1 - p)).mean(), 1e-5)
 
 
-def test_nor_is_one_of_them():
-    model = fr.stack(fr.last(), fr.sigmoid(), lambda p: p[:, 1]), {}
-    expected = float(optax.sigmoid_binary_cross_entropy(LOGITS[:, 1], LABELS[:, 0]).mean())
-    assert scores("sigmoid_ce", LABELS[:, 0], model=model)["loss"] == pytest.approx(expected, 1e-5)
+@pytest.mark.parametrize(
+    ("loss", "targets", "ending"),
+    [
+        ("sigmoid_ce", LABELS, jax.nn.sigmoid),
+        ("sigmoid_ce", LABELS, lambda z: 1 / (1 + jnp.exp(-z))),
+        ("softmax_ce", CLASSES, jax.nn.softmax),
+        ("softmax_ce", CLASSES, lambda z: z),
+        ("sigmoid_ce", LABELS, lambda z: jnp.where(z > 0, z, jax.nn.sigmoid(z) * 0 + z)),
+    ],
+)
+def test_nor_is_a_layer_of_ones_own(loss, targets, ending):
+    class Head(fr.Cell):
+        def step(self, params, x, state=None):
+            return ending(x @ params["w"]), None
+
+    model = fr.stack(Head(), fr.last(), lambda y: y[:, :3]), {"head_0": {"w": np.eye(3, dtype=np.float32)}}
+    assert scores(loss, targets, model=model) == pytest.approx(scores(loss, targets), 1e-5)
 
 
 def test_weights_multiply_the_terms_and_class_weights_only_those_of_training():
