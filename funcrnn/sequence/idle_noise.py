@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from funcrnn.built_in import members
 from funcrnn.cell import Layer
 from funcrnn.sequence.arguments import CallSettings
+
+if TYPE_CHECKING:  # it is slow to import, so functions do that on first use
+    from jax.extend import core
 
 _MARK = "noise_is_off_in"
 
@@ -25,6 +27,8 @@ def marking_idle_noise(layer: Layer, settings: CallSettings, key: Any) -> contex
 
 def idle_noise_in(jaxpr: core.Jaxpr) -> str | None:
     """A noise layer that was run with no key, such as "dropout of 0.1"."""
+    from jax.extend import core
+
     for eqn in jaxpr.eqns:
         if found := re.search(rf"{_MARK}\[(.*?)\]", str(eqn.source_info.name_stack)):
             return found[1]

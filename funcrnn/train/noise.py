@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.extend import core
 
 from funcrnn.cell import takes_key
 from funcrnn.sequence.idle_noise import idle_noise_in
+
+if TYPE_CHECKING:
+    from jax.extend import core
 
 
 class NoiseCheck:

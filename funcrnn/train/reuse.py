@@ -10,14 +10,16 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from funcrnn.cell import PyTree
 from funcrnn.values import is_key
+
+if TYPE_CHECKING:  # it is slow to import, so functions do that on first use
+    from jax.extend import core
 
 _PROGRAMS_KEPT = 32  # a run needs a few, and a search over settings must not keep them all
 
@@ -64,6 +66,8 @@ class _Trace:
 
 @functools.lru_cache(_PROGRAMS_KEPT)
 def _compiled(trace: _Trace) -> Callable[..., list[Any]]:
+    from jax.extend import core
+
     def program(*leaves: Any) -> list[Any]:
         return core.jaxpr_as_fun(trace.jaxpr)(*leaves)
 
@@ -74,10 +78,13 @@ class _Reader:
     """Writes a jaxpr as nested tuples, in which a variable is its number and a constant is a digest of its bytes."""
 
     def __init__(self) -> None:
+        from jax.extend import core
+
+        self._jaxpr_types, self._literal_type = (core.ClosedJaxpr, core.Jaxpr), core.Literal
         self._seen: dict[int, Hashable] = {}
 
     def value(self, value: Any) -> Hashable:
-        if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+        if isinstance(value, self._jaxpr_types):
             if id(value) not in self._seen:
                 self._seen[id(value)] = self._jaxpr(value)
             return self._seen[id(value)]
@@ -97,7 +104,7 @@ class _Reader:
             return variable.aval
 
         def read(atom: Any) -> Hashable:
-            return (atom.aval, _constant(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
+            return (atom.aval, _constant(atom.val)) if isinstance(atom, self._literal_type) else numbers[atom]
 
         inputs = tuple(map(define, (*jaxpr.constvars, *jaxpr.invars)))
         equations = [

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.extend import core
 
 from funcrnn.cell import Layer, Params, PyTree
 from funcrnn.sequence.unroll import unroll
+
+if TYPE_CHECKING:  # it is slow to import, so functions do that on first use
+    from jax.extend import core
 
 _MOVES = {"broadcast_in_dim", "convert_element_type", "copy", "dynamic_slice", "gather", "reshape", "rev", "slice"}
 _MOVES |= {"squeeze", "transpose"}
@@ -55,6 +57,8 @@ def _origins(jaxpr: core.Jaxpr, value: Any, outside: Callable[[int], list[Origin
 
     `outside` gives the origins of the jaxpr's own inputs.
     """
+    from jax.extend import core
+
     if isinstance(value, core.Literal):
         return []
     eqn = next((eqn for eqn in reversed(jaxpr.eqns) if value in eqn.outvars), None)
