@@ -100,7 +100,7 @@ $(LIBRARIES)/.installed: $(BUILD_FILES) $(NATIVE)
 sanitize: $(VENV)/.group-test
 	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
-	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/targets/cpu
+	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/targets/c/test_products.py
 	set -e; for compiler in 'gcc -O1' 'clang -O0'; do \
 		export CC="$$compiler -fsanitize=address,undefined -fno-sanitize-recover=all"; \
 		$(SANITIZED) -m pytest -q -s --fail-on-skip $(GENERATED_TESTS) -k 'not (avx2 or sse2 or clang)'; \

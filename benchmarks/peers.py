@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from timing import Call, Shape, jax_call, normal, random_params
 
-from funcrnn.engine.targets.cpu.tuning import cores
+from funcrnn.engine.runtime.cores import cores
 
 GATES = {"lstm": 4, "gru": 3}
 

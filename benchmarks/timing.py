@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from funcrnn.engine.targets.cpu import library, tuning
+from funcrnn.engine.runtime import kernels
+from funcrnn.engine.runtime.cores import cores
 
 Call = Callable[[], Any]
 
@@ -107,8 +108,8 @@ def random_params(init: Callable[..., Any], *arguments: Any) -> Any:
 def machine() -> str:
     described = pathlib.Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     names = [line.partition(":")[2].strip() for line in described.splitlines() if line.startswith("model name")]
-    vectors = library.loaded().instruction_sets[library.chosen_instruction_set()]
-    return f"{names[0] if names else platform.machine()}, {tuning.cores()} cores, {vectors}, JAX {jax.__version__}"
+    vectors = kernels.chosen().name
+    return f"{names[0] if names else platform.machine()}, {cores()} cores, {vectors}, JAX {jax.__version__}"
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,37 +1,34 @@
-"""Chooses how a loop runs: the fixed rule behind `backend="auto"`."""
+"""Chooses how a loop runs: the fixed rule behind `backend="auto"`.
+
+`CONDITIONS` is that rule. The first condition that gives a reason sends the loop to the path beside it. A loop that
+meets none runs as native code, unless building that shows a reason of its own.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
 import importlib
-import math
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from funcrnn.engine import worth
 from funcrnn.engine.autodiff.derivative import Derivative
-from funcrnn.engine.graph.all_steps import Multiply
 from funcrnn.engine.graph.jaxprs import ClosesOverTracer, has_custom_vjp
-from funcrnn.engine.graph.loop import FlatFunction, Loop, Mapped, pick, under_maps
+from funcrnn.engine.graph.loop import FlatFunction, Loop
 from funcrnn.engine.graph.mapped import around_mapped, with_maps_inside
-from funcrnn.engine.graph.masking import with_unwritten_filled
 from funcrnn.engine.graph.nodes import StepGraph
-from funcrnn.engine.graph.quantized import quantized_block
 from funcrnn.engine.lower.loop import Backend, TensorLowering
+from funcrnn.engine.lower.padding import RowMask, row_mask
 from funcrnn.engine.lower.placement import first_obstacle, large_states
 from funcrnn.engine.lower.reasons import at_line
-from funcrnn.engine.lower.rows import analysis, call
-from funcrnn.engine.lower.rows.lowering import RowLowering
 from funcrnn.engine.lower.rules.callbacks import in_order
-from funcrnn.engine.lower.rules.control import differs_from_cpu
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets import c, cpu, time
-from funcrnn.engine.targets.cpu import products
+from funcrnn.engine.targets import c, time
 from funcrnn.engine.targets.xla.chunks import in_chunks
 from funcrnn.engine.targets.xla.hoisted import HoistedScan
 from funcrnn.engine.targets.xla.scan import on_scan
@@ -39,8 +36,6 @@ from funcrnn.engine.targets.xla.scan import on_scan
 NATIVE = ("fused", "compiled")
 BACKENDS = ("auto", "scan", "fused", "hoisted", "compiled")
 PARTITIONED = "XLA cannot partition a native call over devices; `shard_map` can"
-UNTRIED = 'the general kernel has never run on a GPU, so only backend="fused" and backend="compiled" pick it'
-_MOST_LAUNCHES = 128
 _warned: set[str] = set()
 
 
@@ -69,64 +64,211 @@ class LoopReport(NamedTuple):
     """Whether it is tried in parallel in time, forward and backward."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A loop where it is to run. `obstacle` is whatever in the surrounding program rules out a native call."""
+
+    loop: Loop
+    platform: str
+    obstacle: str | None = None
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @functools.cached_property
+    def opened(self) -> Loop:
+        return self.loop.opened()
+
+
+# The conditions. Each gives a reason, or None.
+
+
+def _has_effects(case: Case) -> str | None:
+    """Only generated C can call back, and only the turns of a real loop keep such calls in order."""
+    loop = case.loop
+    calls_back = case.is_on_cpu and loop.carries and loop.backend != "hoisted"
+    return side_effects(loop.body) if loop.body.effects and not calls_back else None
+
+
+def _asks_for(backend: str) -> Callable[[Case], str | None]:
+    return lambda case: f'backend="{backend}" was asked for' if case.loop.backend == backend else None
+
+
+def _has_no_state(case: Case) -> str | None:
+    # Run for all steps at once, an inner loop would take as many turns in each as in the longest.
+    runs_in_turn = case.is_on_cpu and not case.loop.has_rows and worth.has_inner_loop(case.loop)
+    return None if case.loop.carries or runs_in_turn else "there is no state"
+
+
+def _cannot_call_native_code(case: Case) -> str | None:
+    if case.platform not in ("cpu", "cuda"):
+        return case.obstacle or "there is a fused loop only for CPUs and NVIDIA GPUs"
+    return case.obstacle
+
+
+def _is_too_long(case: Case) -> str | None:
+    return worth.too_long(case.loop) if case.is_on_cpu else None
+
+
+def _has_unknown_operation(case: Case) -> str | None:
+    return first_obstacle(case.opened) if case.is_on_cpu else None
+
+
+def _is_too_short(case: Case) -> str | None:
+    loop = case.loop
+    may_choose = case.is_on_cpu and loop.backend == "auto" and not loop.snapshots and not loop.replayed
+    return worth.too_short(loop) if may_choose else None
+
+
+def _has_no_compiler(case: Case) -> str | None:
+    return _warned_of(case.loop, missing) if case.is_on_cpu and (missing := c.unavailable()) else None
+
+
+# The paths on XLA.
+
+
+def _scan(case: Case, reason: str) -> Choice:
+    return Choice("scan", reason, on_scan(case.loop, fill=False))
+
+
+def _hoisted(case: Case, reason: str, name: str = "hoisted") -> Choice:
+    """Or the plain scan, if moving work out of the loop would take too much memory."""
+    loop = case.loop
+    if loop.snapshots or loop.replayed:
+        return _scan(case, reason)
+    inside, levels = with_maps_inside(loop)
+    hoisted = HoistedScan(inside)
+    if hoisted.split.remakes_weights:
+        return _scan(case, reason)
+    run = around_mapped(loop, levels, in_chunks(hoisted.loop, hoisted.split.steps_at_once, hoisted))
+    return Choice(name, None if name == "batched" else reason, run)
+
+
+def _all_steps_at_once(case: Case, reason: str) -> Choice:
+    return _hoisted(case, reason, "batched")
+
+
+def _best_scan(case: Case, reason: str) -> Choice:
+    """Hoisting gains on an accelerator, where each operation of a step is a launch."""
+    return _scan(case, reason) if case.is_on_cpu else _hoisted(case, reason)
+
+
+CONDITIONS: tuple[tuple[Callable[[Case], str | None], Callable[[Case, str], Choice]], ...] = (
+    (_has_effects, _scan),
+    (_asks_for("scan"), _scan),
+    (_has_no_state, _all_steps_at_once),
+    (_asks_for("hoisted"), _hoisted),
+    (_cannot_call_native_code, _best_scan),
+    (_is_too_long, _scan),
+    (_has_unknown_operation, _scan),
+    (_is_too_short, _scan),
+    (_has_no_compiler, _scan),
+)
+
+
 def choose(loop: Loop, platform: str, obstacle: str | None = None) -> Choice:
     """How a loop runs. `obstacle` is whatever in the surrounding program rules out a native call."""
-    if loop.body.effects and (platform != "cpu" or not loop.carries or loop.backend == "hoisted"):
-        return _scan(loop, platform, side_effects(loop.body))
-    if loop.backend == "scan":
-        return _scan(loop, platform, 'backend="scan" was asked for')
-    if not loop.carries:
-        return _hoisted(loop, platform, "batched", None) or _scan(loop, platform, "there is no state")
-    if loop.backend == "hoisted":
-        reason = 'backend="hoisted" was asked for'
-    elif obstacle is not None or platform not in ("cpu", "cuda"):
-        reason = obstacle or "there is a fused loop only for CPUs and NVIDIA GPUs"
+    case = Case(loop, platform, obstacle)
+    for condition, path in CONDITIONS:
+        if reason := condition(case):
+            return path(case, reason)
+    try:
+        return _on_cpu(loop) if case.is_on_cpu else _on_cuda(loop)
+    except c.CompilerError as error:
+        return _best_scan(case, _warned_of(loop, str(error)))
+    except Unfit as unfit:
+        return _best_scan(case, str(unfit))
+
+
+def _first_reason(case: Case) -> str | None:
+    return next(filter(None, (condition(case) for condition, _ in CONDITIONS)), None)
+
+
+# The native paths.
+
+
+def _on_cpu(loop: Loop) -> Choice:
+    inside, levels = with_maps_inside(loop)
+    lowering, backend = _built(inside, row_mask(loop, levels))
+    run = in_chunks(lowering.loop, lowering.steps_at_once, functools.partial(lowering.run, backend))
+    in_time = isinstance(backend, time.ParallelLoop)
+    return Choice("fused", None, around_mapped(loop, levels, in_order(loop, run)), compiled=True, in_time=in_time)
+
+
+def _built(loop: Loop, mask: RowMask | None) -> tuple[TensorLowering, Backend]:
+    """Running in parallel in time gains more than skipping padding does, so it is tried first."""
+    if time.may_be_tried(loop.steps, sum(var.aval.size for var in loop.carry)):
+        lowering, compiled = _planned(loop, None)
+        if parallel := time.in_parallel(lowering.program, compiled, lowering.steps_at_once, loop.reverse):
+            return lowering, parallel
+        if mask:
+            lowering, compiled = _planned(loop, mask)
     else:
-        try:
-            return _on_cpu(loop) if platform == "cpu" else _on_cuda(loop)
-        except Unfit as unfit:
-            reason = str(unfit)
-    hoist = loop.backend == "hoisted" or platform != "cpu"
-    return (hoist and _hoisted(loop, platform, "hoisted", reason)) or _scan(loop, platform, reason)
+        lowering, compiled = _planned(loop, mask)
+    compiled.build()
+    return lowering, compiled
+
+
+def _planned(loop: Loop, mask: RowMask | None) -> tuple[TensorLowering, c.CompiledLoop]:
+    lowering = TensorLowering(loop, cores(), mask)
+    compiled = c.CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once)
+    if loop.backend == "auto" and not loop.replayed and (slower := compiled.slower_than_scan()):
+        raise Unfit(slower)
+    return lowering, compiled
+
+
+def _on_cuda(loop: Loop) -> Choice:
+    run, is_general = _cuda().kernel_for(loop)
+    return Choice("fused", None, run, compiled=is_general)
+
+
+def _cuda() -> Any:
+    """Imported on first use, which most programs never come to."""
+    return importlib.import_module("funcrnn.engine.targets.cuda.choice")
+
+
+# What the transformations ask.
 
 
 def why_plain_scan(loop: Loop) -> str | None:
     """Why, on a CPU, a user's scan had better stay `lax.scan` itself. It builds nothing, and runs while tracing."""
-    if loop.body.effects and not loop.carries:
-        return side_effects(loop.body)
-    if missing := cpu.unavailable():
-        return _warn_once(missing)
-    if worth.suits_interpreter(loop) and not loop.body.effects:
-        with contextlib.suppress(Unfit):
-            _interpreted(loop)
-            return None
-    if reason := first_obstacle(loop.opened()) or worth.why_not_compile(loop):
+    case = Case(loop, "cpu")
+    conditions = (condition for condition, path in CONDITIONS if path is _scan)
+    if reason := next(filter(None, (condition(case) for condition in conditions)), None):
         return reason
-    if missing := c.unavailable():
-        return _warn_once(missing)
-    if not worth.may_need_threads(loop):
-        return None
-    try:
-        return c.CompiledLoop(TensorLowering(loop, cores()).program).slower_than_scan()
-    except Unfit as unfit:
-        return str(unfit)
+    if worth.may_need_threads(loop):
+        try:
+            _planned(with_maps_inside(loop)[0], None)
+        except Unfit as unfit:
+            return str(unfit)
+    return None
 
 
 def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) -> Derivative:
-    """The derivative, with residuals that suit the backend that will probably run it."""
-    if _will_compile(loop, platform or jax.default_backend()):
-        opened = loop.opened()
-        if not first_obstacle(opened):
-            large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
-            return Derivative(loop, wrt, None, large)
-    return Derivative(loop, wrt, _find_rows)
+    """The derivative. It is right on any path; native code is also given snapshots in place of large residuals."""
+    case = Case(loop, platform or jax.default_backend())
+    if _takes_tensor_program(case):
+        opened = case.opened
+        large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
+        return Derivative(loop, wrt, None, large)
+    if case.platform in ("cuda", "gpu") and loop.carries and loop.backend not in ("scan", "hoisted"):
+        return Derivative(loop, wrt, _cuda().find_rows)  # The row kernel needs the rows of each residual first.
+    return Derivative(loop, wrt, lambda forward: ([None] * len(forward.ys), False))
+
+
+def _takes_tensor_program(case: Case) -> bool:
+    if case.is_on_cpu:
+        return not _first_reason(case)
+    is_native = case.platform in ("cuda", "gpu") and case.loop.backend in NATIVE
+    return is_native and _cuda().takes_general_kernel(case.loop) and not first_obstacle(case.opened)
 
 
 def compiles_tangents(loop: Loop) -> bool:
-    """Whether the forward-mode derivative may be generated code too. Otherwise it is that of the scan."""
+    """Whether the forward-mode derivative may be native code too. Otherwise it is that of the scan."""
     if has_custom_vjp(loop.body.nodes):
         return False  # JAX words the refusal
-    return jax.default_backend() == "cpu" and _compiles_first(loop) and not loop.sums and not c.unavailable()
+    return jax.default_backend() == "cpu" and not loop.sums and not _first_reason(Case(loop, "cpu"))
 
 
 def describe(name: str, loop: Loop | str, platform: str, devices: int) -> LoopReport:
@@ -150,6 +292,9 @@ def describe(name: str, loop: Loop | str, platform: str, devices: int) -> LoopRe
     return LoopReport(name, *paths, handwritten, compiled, (forward.in_time, backward.in_time))
 
 
+# Messages.
+
+
 def side_effects(body: StepGraph) -> str:
     node = next(node for node in body.nodes if node.effects)
     if all(type(effect).__name__ == "NamedAxisEffect" for effect in node.effects):
@@ -163,168 +308,9 @@ def refusal(backend: str, reason: str | None) -> ValueError:
     )
 
 
-def _will_compile(loop: Loop, platform: str) -> bool:
-    if platform == "cpu":
-        return _compiles_first(loop) and not c.unavailable()
-    if loop.backend == "fused" and large_states(loop):
-        try:
-            _in_row_kernel(loop)
-        except Unfit:
-            return True
-    return loop.backend == "compiled"
-
-
-def _find_rows(loop: Loop) -> tuple[list[int | None], bool]:
-    """Only a fused loop cares where the rows of a residual are."""
-    if loop.backend in ("scan", "hoisted") or not loop.carries:
-        return [None] * len(loop.ys), False
-    return analysis.find_rows(loop)
-
-
-def _scan(loop: Loop, platform: str, reason: str) -> Choice:
-    return Choice("scan", reason, on_scan(loop, fill=platform == "cpu"))
-
-
-def _hoisted(loop: Loop, platform: str, name: str, reason: str | None) -> Choice | None:
-    if loop.snapshots or loop.replayed:
-        return None
-    inside, levels = with_maps_inside(loop)
-    if (hoisted := HoistedScan(inside)).split.remakes_weights:
-        return None
-    run = around_mapped(loop, levels, in_chunks(hoisted.loop, hoisted.split.steps_at_once, hoisted))
-    return Choice(name, reason, with_unwritten_filled(loop, run, loop.maps) if platform == "cpu" else run)
-
-
-def _on_cpu(loop: Loop) -> Choice:
-    """Generated code or the interpreter, whichever suits the step; and if that one cannot, the other."""
-    if (missing := cpu.unavailable()) is not None:
-        raise Unfit(_warn_once(missing) if loop.backend == "auto" else missing)
-    if not _compiles_first(loop):
-        try:
-            return _interpreted(loop)
-        except Unfit as unfit:
-            if obstacle := first_obstacle(loop.opened()):
-                raise Unfit(obstacle) from None
-            if reason := (worth.why_not_compile(loop) if loop.backend == "auto" else c.unavailable()):
-                raise Unfit(f"{unfit}, and {reason}") from None
-        return _compiled(loop)
-    try:
-        return _compiled(loop)
-    except Unfit:
-        if not _is_only_compiled(loop):
-            with contextlib.suppress(Unfit):
-                return _interpreted(loop)
-        raise
-
-
-def _is_only_compiled(loop: Loop) -> bool:
-    return loop.backend == "compiled" or loop.snapshots > 0 or loop.replayed > 0 or bool(loop.body.effects)
-
-
-def _compiles_first(loop: Loop) -> bool:
-    if _is_only_compiled(loop):
-        return True
-    return loop.backend in ("auto", "fused") and loop.carries > 0 and worth.compiling_beats_interpreter(loop)
-
-
-def _compiled(loop: Loop) -> Choice:
-    try:
-        if missing := c.unavailable():
-            raise c.CompilerError(missing)
-        inside, levels = with_maps_inside(loop)
-        lowering = TensorLowering(inside, cores())
-        compiled = c.CompiledLoop(lowering.program, lowering.private)
-        if slower := loop.backend == "auto" and not loop.replayed and compiled.slower_than_scan():
-            raise Unfit(slower)
-        backend = time.built(lowering.program, compiled, _steps_at_once(loop, lowering), loop.reverse)
-    except c.CompilerError as error:
-        raise Unfit(_warn_once(str(error)) if loop.backend == "auto" else str(error)) from None
-    return _on_tensors(loop, levels, lowering, backend, products.multiply)
-
-
-def _on_tensors(
-    loop: Loop, levels: Sequence[Mapped], lowering: TensorLowering, compiled: Backend, multiply: Multiply | None = None
-) -> Choice:
-    run = in_chunks(lowering.loop, _steps_at_once(loop, lowering), functools.partial(lowering.run, compiled, multiply))
-    run = with_unwritten_filled(loop, around_mapped(loop, levels, in_order(loop, run)), loop.maps)
-    return Choice("fused", None, run, compiled=True, in_time=isinstance(compiled, time.ParallelLoop))
-
-
-def _steps_at_once(loop: Loop, lowering: TensorLowering) -> int:
-    return loop.steps if loop.snapshots or loop.replayed else lowering.split.steps_at_once
-
-
-def _interpreted(loop: Loop) -> Choice:
-    lowering = RowLowering(loop, recurrence_only=False, skip=True)
-    if lowering.needs_every_row and loop.active is not None:
-        lowering = RowLowering(loop, recurrence_only=False, skip=False)
-    narrow = any(m.var.dtype.itemsize < 4 or quantized_block(lowering.loop.body, m.var) for m in lowering.matrices)
-    slower = cpu.slower_than_scan(lowering.program, _rows(lowering), loop.steps, narrow)
-    if slower and loop.backend == "auto":
-        raise Unfit(slower)
-    run = _on_rows(lowering, cpu.run)
-    run = run if lowering.touches_only_active_rows else with_unwritten_filled(loop, run)
-    return Choice("fused", None, under_maps(loop, run))
-
-
-def _on_cuda(loop: Loop) -> Choice:
-    """The kernel for row programs; failing that the general one, if a native loop was asked for."""
-    if loop.backend == "auto":
-        if _is_only_compiled(loop):
-            raise Unfit(UNTRIED)
-        return _in_row_kernel(loop)
-    if _is_only_compiled(loop):
-        return _in_general_kernel(loop)
-    first, second = (_in_row_kernel, _in_general_kernel)[:: -1 if _is_large_ensemble(loop) else 1]
-    with contextlib.suppress(Unfit):
-        return first(loop)
-    return second(loop)
-
-
-def _is_large_ensemble(loop: Loop) -> bool:
-    """Whether the row kernel, which takes one set of weights at a time, would be launched very many times."""
-    if (copies := math.prod(level.size for level in loop.maps)) > _MOST_LAUNCHES:
-        with contextlib.suppress(Unfit):
-            return copies * loop.rows > _MOST_LAUNCHES * _rows(RowLowering(loop, recurrence_only=True, skip=False))
-    return False
-
-
-def _in_general_kernel(loop: Loop) -> Choice:
-    general = importlib.import_module("funcrnn.engine.targets.cuda.tensors")
-    inside, levels = with_maps_inside(loop)
-    lowering = TensorLowering(inside)
-    if node := differs_from_cpu(lowering.loop.body, "cuda"):
-        raise Unfit(at_line(node, "the step has a branch of its own for GPUs", advice="choose it outside the loop"))
-    return _on_tensors(loop, levels, lowering, general.built(lowering.program))
-
-
-def _in_row_kernel(loop: Loop) -> Choice:
-    cuda = importlib.import_module("funcrnn.engine.targets.cuda")
-    try:
-        lowering = RowLowering(loop, recurrence_only=True, skip=False)
-    except Unfit as unfit:
-        raise Unfit(first_obstacle(loop.opened()) or f"{unfit}; {UNTRIED}") from None
-    case = (lowering.program, _rows(lowering), lowering.split.steps_at_once, call.matrix_types(lowering))
-    if reason := (loop.backend == "auto" and cuda.slower_than_scan(*case)) or cuda.refusal(*case):
-        raise Unfit(reason)
-    return Choice("fused", None, under_maps(loop, _on_rows(lowering, cuda.run)))
-
-
-def _on_rows(lowering: RowLowering, backend: call.Backend) -> FlatFunction:
-    return in_chunks(lowering.loop, lowering.split.steps_at_once, functools.partial(call.run, lowering, backend))
-
-
-def _rows(lowering: RowLowering) -> int:
-    """The rows of one native call, with the copies that `vmap` can add to them: those that share their weights."""
-    loop, weights = lowering.loop, {source.var for source in (*lowering.matrices, *lowering.vectors)}
-    sharing = (m for m in loop.maps if weights.isdisjoint(loop.body.downstream(pick(loop.body.inputs, m.operands))))
-    merged = (m for m in sharing if m.shares_sums or not loop.sums)
-    return loop.rows * math.prod(level.size for level in merged)
-
-
-def _warn_once(missing: str) -> str:
-    """Once in a process: a compiler that fails words its message anew for each loop."""
-    if not _warned:
+def _warned_of(loop: Loop, missing: str) -> str:
+    """Warns once in a process, since a compiler that fails words its message anew for each loop."""
+    if loop.backend == "auto" and not _warned:
         _warned.add(missing)
         warnings.warn(f"funcrnn runs on lax.scan, which is slower than its fused loop: {missing}", stacklevel=1)
     return missing

@@ -1,55 +1,54 @@
-"""When generated code is worth having. The rules read only a loop's shape; `benchmarks/auto.py` checks them."""
+"""When native code is worth having. The rules read only a loop's shape; `benchmarks/auto.py` checks them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from funcrnn.engine.graph.jaxprs import with_inner_nodes
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop
-from funcrnn.engine.graph.nodes import GraphNode
-from funcrnn.engine.lower.placement import large_states
+from funcrnn.engine.graph.nodes import Var
+from funcrnn.engine.graph.quantized import quantized_block
+from funcrnn.engine.lower.narrow import narrow_sources
+from funcrnn.engine.lower.placement import weight_products
+from funcrnn.engine.program.products import MANY_WEIGHTS
 
+# A scan with fewer steps, and fewer numbers made in all, is over in some tens of microseconds on either path. It would
+# have to run ten thousand times to win back the compiling.
 _FEWEST_STEPS, _LEAST_WORK = 48, 200_000
-_LARGE_ARRAY = 12_000
-_MANY_WEIGHTS = 16_384
-_TIMES_LARGER, _LARGE_ROW = 4, 256
+_MANY_NARROW_WEIGHTS = 200_000  # Widening so many takes XLA longer than a native call takes.
+_LARGE_ARRAY = 12_000  # A step on smaller arrays is too short for XLA to share among threads.
+MOST_OPERATIONS = 20_000
+"""A longer step runs on `lax.scan`. Generating and compiling it takes about a millisecond for each operation."""
 
 
-def why_not_compile(loop: Loop) -> str | None:
-    """Why `lax.scan` is as good, or None."""
-    if any(node.name in ("while", "scan") for node in with_inner_nodes(loop.body.nodes)):
-        return None
-    work = loop.steps * math.prod(level.size for level in loop.maps) * sum(var.aval.size for var in loop.varying)
-    if loop.steps == 1 or (loop.steps < _FEWEST_STEPS and work < _LEAST_WORK):
-        return "the loop is too short to gain from being compiled"
+def too_long(loop: Loop) -> str | None:
+    if (count := len(list(with_inner_nodes(loop.body.nodes)))) > MOST_OPERATIONS:
+        return f"the step has {count:,} operations, and native code takes {MOST_OPERATIONS:,}; write some as a loop"
     return None
 
 
-def compiling_beats_interpreter(loop: Loop) -> bool:
-    return not why_not_compile(loop) and not suits_interpreter(loop)
+def too_short(loop: Loop) -> str | None:
+    """Why `lax.scan` is as good, or None. A cell is run over and over, so any gain repays its compiling."""
+    if has_inner_loop(loop):
+        return None
+    if loop.steps == 1:
+        is_worth_it = _narrow_weights(loop.opened()) >= _MANY_NARROW_WEIGHTS
+    else:
+        is_worth_it = loop.has_rows or is_long(loop) or _weights(loop.opened()) >= MANY_WEIGHTS
+    return None if is_worth_it else "the loop is too short to gain from being compiled"
 
 
-def suits_interpreter(loop: Loop) -> bool:
-    """Whether the step is mostly large products with weights that all rows share."""
-    weights = sum(
-        var.aval.size for node in _products(loop, loop.body.nodes) for var in node.inputs if var not in loop.varying
-    )
-    return weights >= _MANY_WEIGHTS and not _has_matrix_for_each_row(loop)
+def is_long(loop: Loop) -> bool:
+    work = loop.steps * math.prod(level.size for level in loop.maps) * sum(var.aval.size for var in loop.varying)
+    return loop.steps >= _FEWEST_STEPS or work >= _LEAST_WORK
 
 
-def _has_matrix_for_each_row(loop: Loop) -> bool:
-    """Whether the recurrence makes far larger arrays than meet its weights, or has no weights but a large state."""
-    recurrent = [node for node in loop.body.upstream(loop.next_carry) if node.outputs[0] in loop.carried]
-    met = [var for node in _products(loop, recurrent) for var in (*node.inputs, *node.outputs) if var in loop.varying]
-    if not met:
-        return bool(large_states(loop))
-    largest = max(var.aval.size for node in recurrent for var in node.outputs)
-    return largest >= max(_TIMES_LARGER * max(var.aval.size for var in met), _LARGE_ROW * loop.rows)
+def has_inner_loop(loop: Loop) -> bool:
+    return any(node.name in ("while", "scan") for node in with_inner_nodes(loop.body.nodes))
 
 
 def may_need_threads(loop: Loop) -> bool:
-    """Whether a step can be so long that it matters if it has rows to share among threads."""
+    """Whether a step can be so long that it matters if its work can be shared among threads."""
     products = (node for node in loop.body.nodes if node.name in ("dot_general", "conv_general_dilated"))
     return any(var.aval.size >= _LARGE_ARRAY for var in (*loop.varying, *(v for n in products for v in n.inputs)))
 
@@ -59,8 +58,14 @@ def replays(loop: Loop) -> bool:
     return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
 
 
-def _products(loop: Loop, nodes: Iterable[GraphNode]) -> list[GraphNode]:
-    """Those of something that changes with a matrix that does not."""
-    return [
-        node for node in nodes if node.name == "dot_general" and sum(var in loop.varying for var in node.inputs) == 1
-    ]
+def _matrices(loop: Loop) -> list[Var]:
+    return [var for node in weight_products(loop, loop.body.nodes) for var in node.inputs if var not in loop.varying]
+
+
+def _weights(loop: Loop) -> int:
+    return sum(var.aval.size for var in _matrices(loop))
+
+
+def _narrow_weights(loop: Loop) -> int:
+    narrow = (var for var in _matrices(loop) if narrow_sources(loop.body, var) or quantized_block(loop.body, var))
+    return sum(var.aval.size for var in narrow)

@@ -12,8 +12,9 @@ import jax.core
 
 from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import Table, printable, table
-from funcrnn.engine.choose import UNTRIED, LoopReport
+from funcrnn.engine.choose import LoopReport
 from funcrnn.engine.run import LoopCall
+from funcrnn.engine.targets import UNTRIED
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.values import partition

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine.program import rows as ir
+from funcrnn.engine.targets.cuda.rows import program as ir
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sign", "floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p")},

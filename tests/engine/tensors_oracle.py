@@ -41,9 +41,11 @@ def run(body: Sequence[ir.Instruction], arrays: dict[ir.Buffer, np.ndarray], val
                 ROUTINES[instruction.routine](settings, *(_array_of(b, arrays) for b in instruction.buffers))
             case ir.Repeat():
                 count = -(-_index(instruction.count, arrays, values) // instruction.per)
-                turns = range(min(count, instruction.most or count))
+                turns = range(_index(instruction.start, arrays, values), min(count, instruction.most or count))
                 for turn in reversed(turns) if instruction.reverse else turns:
                     run(instruction.body, arrays, {**values, instruction.counter: turn})
+            case ir.Padded():
+                run(instruction.body, arrays, values)
             case ir.While():
                 while arrays[instruction.flag]:
                     run(instruction.body, arrays, values)

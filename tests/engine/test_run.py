@@ -37,7 +37,7 @@ def test_a_step_deeper_than_pythons_stack_has_a_gradient(name):
     gradient = jax.value_and_grad(
         lambda w, xs: fr.unroll(step, w, xs, jnp.ones((2, 4)), backend="fused")[0].sum(), (0, 1)
     )
-    assert jax.jit(gradient).lower(jnp.ones((2, 4)), jnp.ones((2, 3, 4))).as_text().count("funcrnn_cpu_loop") == 2
+    assert jax.jit(gradient).lower(jnp.ones((2, 4)), jnp.ones((2, 3, 4))).as_text().count("funcrnn_generated_loop") == 2
 
 
 def test_nodes_keep_their_lines_and_fingerprints_ignore_them():

@@ -5,7 +5,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine import choose
-from funcrnn.engine.targets import cpu
+from funcrnn.engine.targets import c
 from tests.support import ORACLE, assert_close, random_params
 
 KEY = jax.random.key(0)
@@ -123,7 +123,7 @@ def test_traced_lengths_act_as_if_clipped():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="concerns the CPU's library")
 def test_without_the_native_library_it_runs_on_scan_and_says_so_once(monkeypatch):
-    monkeypatch.setattr(cpu, "unavailable", lambda: "no compiler was found")
+    monkeypatch.setattr(c, "unavailable", lambda: "no compiler was found")
     monkeypatch.setattr(choose, "_warned", set())
     cells = [fr.gru(11), fr.lstm(11)]
     with pytest.warns(UserWarning, match="runs on lax.scan.*no compiler was found") as caught:

@@ -84,7 +84,7 @@ class Derivative:
             forward,
             body=trace(rows_first, [var.aval for var in self._primals]) if any(self._row_axes) else stored,
             # Where rows meet, as in batch statistics, the backward pass needs the residuals of masked rows too.
-            active=loop.active if rows_are_apart else None,
+            active=loop.active if rows_are_apart or self._compiled else None,
         )
 
     def __repr__(self) -> str:

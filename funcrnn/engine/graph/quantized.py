@@ -27,7 +27,7 @@ def quantized_block(graph: StepGraph, var: Var) -> QuantizedBlock | None:
     if node is None or len(var.shape) != 2:
         return None
     if node.name == "name" and node.params["name"] == MARK:
-        return _whole(graph, node.inputs[0])
+        return whole_quantized(graph, node.inputs[0])
     if node.name not in (*IDENTITIES, "convert_element_type", "transpose", "slice", "split"):
         return None
     block = quantized_block(graph, node.inputs[0])
@@ -42,7 +42,8 @@ def quantized_block(graph: StepGraph, var: Var) -> QuantizedBlock | None:
     return block._replace(rows=block.rows[rows], columns=block.columns[columns])
 
 
-def _whole(graph: StepGraph, var: Var) -> QuantizedBlock | None:
+def whole_quantized(graph: StepGraph, var: Var) -> QuantizedBlock | None:
+    """What `var` is, if it is the product of a matrix's 8-bit values and its scales."""
     product = graph.producer.get(var)
     factors = [graph.producer.get(factor) for factor in product.inputs] if product and product.name == "mul" else []
     if [factor and factor.name for factor in factors] != ["convert_element_type", "broadcast_in_dim"]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from funcrnn.engine.graph.all_steps import AllSteps, Multiply
+from funcrnn.engine.graph.all_steps import AllSteps
 from funcrnn.engine.graph.avals import typed_like, zeros
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop, split
 from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.lower.lowering import GraphLowering
+from funcrnn.engine.lower.narrow import compact_forms
+from funcrnn.engine.lower.outside import OutsideProducts
+from funcrnn.engine.lower.padding import Flags, RowMask
 from funcrnn.engine.lower.placement import Placement
 from funcrnn.engine.lower.rewrites.linalg import with_fixed_matrices_apart
 from funcrnn.engine.lower.tensor import Value, flat, whole
@@ -27,14 +30,19 @@ Backend = Callable[[Sequence[jax.Array], int, Sequence[int]], Sequence[jax.Array
 
 
 class TensorLowering:
-    """A loop with no maps as a tensor program for so many `threads`. Raises `Unfit` if its recurrence cannot be one.
+    """A loop with no maps as a tensor program. Raises `Unfit` if its recurrence cannot be one.
+
+    Args:
+        threads: the CPU's, whose product kernels can then be counted on. None is for a GPU.
+        mask: where the rows are, if those that do not count at a step are to be skipped.
 
     Attributes:
         private: the operands and results that are residuals, and so can be laid out in any order.
     """
 
-    def __init__(self, loop: Loop, threads: float = math.inf) -> None:
+    def __init__(self, loop: Loop, threads: int | None = None, mask: RowMask | None = None) -> None:
         self.loop = loop = with_fixed_matrices_apart(loop.opened())
+        self._has_kernels, self._mask = threads is not None, mask
         self._placement = placement = Placement(loop, threads)
         self.split = placement.split
         self._b = GraphLowering()
@@ -46,14 +54,38 @@ class TensorLowering:
         self._operands: list[ir.Buffer] = []
         self._results: list[ir.Buffer] = []
         self._buffers: dict[Var, list[ir.Buffer]] = {}
+        self._fixed: dict[Var, Value] = {}
+        self._firsts: list[Value] = []
+        rows = mask.count if mask else 1
+        self._step_flags, self._chunk_flags = (ir.Buffer((None, rows), ir.BOOL, "needed") for _ in range(2))
         self._assemble()
-        self.program = ir.TensorProgram(
-            (*self._operands, *self._b.constants), tuple(self._results), tuple(self._b.body)
-        )
+        self._narrow = compact_forms(loop.body, self._fixed) if self._has_kernels else []
+        self.program = self._program()
         shown, residuals = split(loop.ys, len(loop.ys) - loop.residuals)
         # Snapshots are seldom touched, and XLA would have to transpose them wherever the two loops disagreed.
         private = {*residuals, *(loop.xs[i] for i in loop.stored)} - {*shown, *self._snapshots}
         self.private = {buffer for var in private for buffer in self._buffers.get(var, ())}
+
+    @property
+    def steps_at_once(self) -> int:
+        """The most that one call should take. Snapshots are counted from the loop's first step."""
+        return self.loop.steps if self.loop.snapshots or self.loop.replayed else self.split.steps_at_once
+
+    def _program(self) -> ir.TensorProgram:
+        narrow = [buffer for form in self._narrow for buffer in form.compact if buffer]
+        operands, padding = [*self._operands, *self._b.constants, *narrow], None
+        if self._mask:
+            operands += [self._step_flags, self._chunk_flags] if self._replayed else [self._step_flags]
+            state = self._firsts[self._mask.carry][0].buffer
+            assert state is not None
+            # An output is zero at a step that does not count. Any other value must be one that the step could give.
+            repeats = self.loop.residuals > 0 or not set(self._ys).issuperset(self.split.stacked)
+            padding = ir.Padding(self._step_flags, state, self._mask.axis_of_carry(self.loop), repeats)
+        compact = {form.operand: form.compact for form in self._narrow}
+        return ir.TensorProgram(tuple(operands), tuple(self._results), tuple(self._b.body), compact, padding)
+
+    def _skipping(self, flags: ir.Buffer, turn: ir.Index) -> contextlib.AbstractContextManager[None]:
+        return self._b.block(functools.partial(ir.Padded, flags, turn)) if self._mask else contextlib.nullcontext()
 
     def _array(self, group: list[ir.Buffer], var: Var, name: str, time_axis: int | None = None) -> Value:
         if not parts_of(var.dtype):
@@ -67,12 +99,16 @@ class TensorLowering:
     def _assemble(self) -> None:
         b, loop, cut, totalled = self._b, self.loop, self.split, self._placement.totalled
         fixed = [self._array(self._operands, var, "fixed") for var in cut.fixed]
-        state = [list(map(b.copy, self._array(self._operands, var, "first"))) for var in self._carry]
+        self._fixed = dict(zip(cut.fixed, fixed, strict=True))
+        self._firsts = [self._array(self._operands, var, "first") for var in self._carry]
+        state = [list(map(b.copy, first)) for first in self._firsts]
         starts = [self._array(self._operands, var, "snapshots", 0) for var in self._replayed]
         streams = [self._array(self._operands, var, "xs", self._axes[var]) for var in cut.streamed]
         outputs = [self._array(self._results, var, "ys", self._axes[var]) for var in cut.stacked]
         snapshots = [self._array(self._results, var, "snapshots", 0) for var in self._snapshots]
-        totals = [RunningTotal(b, var.shape, dtype, loop.steps) for var in totalled for dtype in parts_of(var.dtype)]
+        # A kernel adds up many steps' terms before it touches the total, so that needs no settling.
+        additions = {var: 1 if var in self._placement.on_kernels else loop.steps for var in totalled}
+        totals = [RunningTotal(b, v.shape, dtype, additions[v]) for v in totalled for dtype in parts_of(v.dtype)]
         self._totals = totals
         following, following_replayed = split(loop.next_carry, len(state))
 
@@ -83,12 +119,13 @@ class TensorLowering:
             graph = loop.body.between(
                 [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled], effects=True
             )
-            results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known], owned=flat(state))
-            new, ys, terms = split(results, len(state), len(outputs))
-            b.write_all(ys, now(outputs, cut.stacked, time))
-            for total, term in zip(totals, flat(terms), strict=True):
-                total.add(term)
-            b.assign(flat(state), flat(new))
+            with self._skipping(self._step_flags, time):
+                results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known], owned=flat(state))
+                new, ys, terms = split(results, len(state), len(outputs))
+                b.write_all(ys, now(outputs, cut.stacked, time))
+                for total, term in zip(totals, flat(terms), strict=True):
+                    total.add(term)
+                b.assign(flat(state), flat(new))
 
         if starts:
             history = [
@@ -96,10 +133,12 @@ class TensorLowering:
             ]
             advance = loop.body.between([*cut.fixed, *self._replayed, *cut.streamed], following_replayed)
             with self._chunks(reverse=True) as chunk:
-                b.write_all(_rows(starts, chunk), _rows(history, ir.Index()))
-                with self._steps_of(chunk, reverse=False) as (i, number):
-                    inputs = now(streams, cut.streamed, _time(number, not loop.reverse))
-                    b.write_all(b.run(advance, [*fixed, *_rows(history, i), *inputs]), _rows(history, i.plus(1)))
+                with self._skipping(self._chunk_flags, chunk):
+                    b.write_all(_rows(starts, chunk), _rows(history, ir.Index()))
+                    with self._steps_of(chunk, reverse=False) as (i, number):
+                        inputs = now(streams, cut.streamed, _time(number, not loop.reverse))
+                        replayed = b.run(advance, [*fixed, *_rows(history, i), *inputs])
+                        b.write_all(replayed, _rows(history, i.plus(1)))
                 with self._steps_of(chunk, reverse=True) as (i, number):
                     known = [*_rows(history, i), *_rows(history, i.plus(1))]
                     step(_time(number, not loop.reverse), [*self._replayed, *following_replayed], known)
@@ -138,10 +177,15 @@ class TensorLowering:
         with self._b.block(lambda body: ir.Repeat(i, left, body, reverse, most=SNAPSHOT_INTERVAL)):
             yield ir.Index.of(i), start.plus(ir.Index.of(i))
 
-    def run(self, backend: Backend, multiply: Multiply | None, loop: Loop, *operands: Any) -> list[Any]:
+    def run(self, backend: Backend, loop: Loop, *operands: Any) -> list[Any]:
         """Runs `self.loop`, or the same with fewer steps."""
-        values = AllSteps(loop, operands, multiply, loop.time_axis_for)
+        values = AllSteps(loop, operands, axis_for=loop.time_axis_for)
         cut, totalled = self.split, self._placement.totalled
+        flags = Flags(loop, self._mask, operands) if self._mask else None
+        products = OutsideProducts(loop, values, flags) if self._has_kernels else None
+        late = loop.body.downstream(cut.stacked)
+        if products:
+            products.provide(var for var in cut.outside if var not in late)
         arrays = [
             *map(values.once, cut.fixed),
             *loop.split_operands(operands)[1],
@@ -150,7 +194,11 @@ class TensorLowering:
         parts = [
             *(part for array in arrays for part in taken_apart(jax.numpy.asarray(array))),
             *self._b.constant_arrays(),
+            *(values.once(var) for form in self._narrow for var in form.sources),
         ]
+        if flags and self.program.padding:
+            needed = flags.needed if self.program.padding.repeats else flags.active
+            parts += [needed, flags.by_chunk(needed)] if self._replayed else [needed]
         chunks = -(-loop.steps // SNAPSHOT_INTERVAL)
         lengths = [chunks if buffer.name == "snapshots" else loop.steps for buffer in self.program.results]
         results = iter(backend(parts, loop.steps, lengths))
@@ -160,6 +208,8 @@ class TensorLowering:
 
         for var in cut.stacked:
             values.provide(var, take(var), self._axes[var])
+        if products:
+            products.provide(var for var in cut.outside if var in late)
         pairs = zip(self._snapshots, self._snapshot_axes, strict=True)
         snapshots = [jax.numpy.moveaxis(typed_like(take(var), var.aval), 0, axis) for var, axis in pairs]
         carry = [
@@ -171,6 +221,8 @@ class TensorLowering:
             totals = {
                 t: jax.lax.complex(next(parts), next(parts)) if t.dtype.kind == "c" else next(parts) for t in totalled
             }
+        if products:
+            totals |= products.totals(term for term in self._placement.sums.terms if term not in totals)
         ys = list(map(values.stacked, self._ys, self._y_axes))
         return [*carry, *ys, *snapshots, *values.sums(self._placement.sums, totals)]
 

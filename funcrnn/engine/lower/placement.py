@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, Var, dot_sizes
@@ -12,38 +13,56 @@ from funcrnn.engine.graph.sums import SumPlan, term_inputs
 from funcrnn.engine.lower import coverage
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rules.rearranging import is_view
+from funcrnn.engine.program.products import MANY_WEIGHTS, is_large_matrix
 from funcrnn.engine.program.unfit import Unfit
 
-_LARGE_MATRIX, _SHORTEST_SIDE = 1024, 8
-_LARGE_TERM, _LARGE_TABLE, _LARGEST_LITERAL = 4096, 64, 64
-_MANY_ROWS, _CACHED_MATRIX = 8, 1 << 16
-_TIMES_LARGER, _LARGE_ROW, _SHORT_ROW = 4, 256, 32
+# These were set on the cases of `benchmarks/recurrences.py`, `cpu.py` and `mixers.py`. Sizes are in elements.
+_LARGE_TERM = 4096  # A sum of more, 16 KB, is taken at each step rather than after the loop.
+_LARGE_TABLE = 64  # The gradient of a larger table is scattered once, after the loop.
+_LARGEST_LITERAL = 64  # A mask or an index of up to four vectors is written into the code.
+_MANY_ROWS = 8  # So many rows of a tile in registers use a matrix as well as all steps at once would,
+_CACHED_MATRIX = 1 << 16  # if it takes no more than half of the smallest second cache.
+_TIMES_LARGER = 4  # A state so many times larger than what goes in and out is most of the step's work,
+_LARGE_ROW = 256  # if each row has so much of it. Less stays in registers.
+_SHORT_ROW = 32  # Work on two vectors a row costs next to nothing.
+_DRAGGING = 8  # Storing a value so many times larger than its own costs a node more than leaving the loop gains.
+
+# For a cell whose products run on the kernels.
+_CACHED_WEIGHTS = 160_000  # They stay in the second cache, beside what passes through it.
+_ROWS_FOR_CACHED, _ROWS_FOR_UNCACHED = 4, 12  # For each thread. Its multiplying then hides the reading of the weights.
+_FEWEST_ROWS_TOTALLED = 512  # In all steps. With fewer, the threads' shares of a gradient cost more than they save.
+
 _CUTS = frozenset({"slice", "split", "unstack", "reshape"})
 _JOINS = frozenset({"concatenate", "stack", "pad", "reshape"})
 
 
 class Placement:
-    """Raises `Unfit` if the recurrence itself cannot be lowered.
+    """Raises `Unfit` if the recurrence itself cannot be lowered. `threads` are the CPU's, or None for a GPU.
 
     Attributes:
         totalled: the terms of `sums` that the loop adds up.
-        written: the values that it writes at each step, without the snapshots.
+        on_kernels: those of them that are large products.
     """
 
-    def __init__(self, loop: Loop, threads: float) -> None:
+    def __init__(self, loop: Loop, threads: int | None) -> None:
         self._loop, graph = loop, loop.body
         self._feeding = set(graph.upstream(loop.next_carry, effects=True))
+        self._products = weight_products(loop, graph.nodes)
+        shared = (node for node in self._products if dot_sizes(node, 0)[0] == 1)
+        self._is_large_cell = threads is not None and _weights_in(loop, shared) >= MANY_WEIGHTS
         self.sums = SumPlan(loop, self._is_term)
         self._terms, self._states = set(self.sums.terms), large_states(loop)
         outside = {node for node in self._varying_nodes() if coverage.obstacle(node)}
         if any(map(self._is_recurrent, outside)):
             raise Unfit(first_obstacle(loop))
-        outside |= self._better_outside(threads)
+        kept = self._kept_for_kernels(threads) if threads else set()
+        outside |= self._better_outside(threads or math.inf) - kept
         late = graph.downstream(var for node in outside for var in node.outputs if var in loop.carried)
         able = {*loop.carry, *self._cheap_constants()}
         able |= {var for node in graph.nodes if node not in outside for var in node.outputs} & loop.varying - late
 
         self.totalled = [term for term in self.sums.terms if term in able and term in loop.varying]
+        self.on_kernels = {node.outputs[0] for node in kept}.intersection(self.totalled)
         left = [term for term in self.sums.terms if term not in self.totalled]
         ys = loop.ys[: len(loop.ys) - loop.snapshots]
         inner = [*loop.next_carry, *self.totalled, *(y for y in ys if y in able and y in loop.varying)]
@@ -53,11 +72,9 @@ class Placement:
 
     def _is_term(self, var: Var) -> bool:
         node = self._loop.body.producer.get(var)
-        return (
-            node is not None
-            and node.name == "reduce_sum"
-            and node.inputs[0].aval.size > max(_LARGE_TERM, var.aval.size)
-        )
+        if node is None or node.name != "reduce_sum" or node.inputs[0].aval.size <= var.aval.size:
+            return False
+        return self._is_large_cell or node.inputs[0].aval.size > _LARGE_TERM
 
     def _is_recurrent(self, node: GraphNode) -> bool:
         return bool(node.effects) or (node in self._feeding and node.outputs[0] in self._loop.carried)
@@ -78,6 +95,27 @@ class Placement:
                     node.outputs if is_view(node) or node.name == "iota" or (exact and small and known) else ()
                 )
         return cheap
+
+    def _kept_for_kernels(self, threads: int) -> set[GraphNode]:
+        """The products of a large cell that could leave the loop, if it has rows enough for them to stay.
+
+        They then meet their operands in the cache, and nothing is stored for them at each step.
+        """
+        loop, nodes, products = self._loop, self._varying_nodes(), self._products
+        if self._states or not self._is_large_cell:
+            return set()
+        rows = min(dot_sizes(node, int(node.inputs[1] in loop.varying))[1] for node in products)
+        fewest = _ROWS_FOR_CACHED if _weights_in(loop, products) <= _CACHED_WEIGHTS else _ROWS_FOR_UNCACHED
+        if rows < fewest * threads or rows * loop.steps < _FEWEST_ROWS_TOTALLED:
+            return set()
+
+        def is_plain_term(node: GraphNode) -> bool:
+            term = node.outputs[0]
+            is_read_once = len(loop.body.readers.get(term, ())) <= 1 and term.dtype.name in ("float32", "float64")
+            return term in self._terms and term not in self.sums.meeting and is_read_once
+
+        outer = [node for node in nodes if node.name == "dot_general" and node not in products]
+        return {*products, *filter(is_plain_term, outer)}
 
     def _better_outside(self, threads: float) -> set[GraphNode]:
         free = [node for node in self._varying_nodes() if not self._is_recurrent(node)]
@@ -103,26 +141,34 @@ class Placement:
         return []
 
     def _gains_from_all_steps(self, node: GraphNode) -> bool:
-        (result, *_), loop = node.outputs, self._loop
-        if node.name == "dot_general":
-            (_, rows, inner), (_, columns, _) = dot_sizes(node, 0), dot_sizes(node, 1)
-            fixed = [(inner, n) for var, n in zip(node.inputs, (rows, columns), strict=True) if var not in loop.varying]
-            # Many rows make as good use of a matrix that stays in the cache, and spare the trip through memory.
-            if rows * columns * inner >= _MANY_ROWS * max(map(math.prod, fixed), default=0) and not self._states:
-                fixed = [sides for sides in fixed if math.prod(sides) > _CACHED_MATRIX]
-            matrices = [(rows, columns)] if result in self._terms else fixed
-            return any(math.prod(sides) >= _LARGE_MATRIX and min(sides) >= _SHORTEST_SIDE for sides in matrices)
-        return node.name == "scatter-add" and result in self._terms and result.aval.size > _LARGE_TABLE
+        result = node.outputs[0]
+        if node.name == "scatter-add":
+            return result in self._terms and result.aval.size > _LARGE_TABLE
+        if node.name != "dot_general":
+            return False
+        (_, height, depth), (_, width, _) = dot_sizes(node, 0), dot_sizes(node, 1)
+        if result in self._terms:  # the gradient of a matrix
+            return is_large_matrix(height, width)
+        left, right = (var in self._loop.varying for var in node.inputs)
+        if left and right:
+            return False
+        rows, columns = (height, width) if left else (width, height)
+        # Many rows make as good use of a matrix that stays in the cache, and spare the trip through memory.
+        if rows >= _MANY_ROWS and depth * columns <= _CACHED_MATRIX and not self._states:
+            return False
+        return is_large_matrix(depth, columns)
 
     def _drags_state(self, node: GraphNode) -> bool:
         """Whether work that follows it is on far larger arrays, which would have to be kept for every step."""
         loop, own = self._loop, sum(var.aval.size for var in (*node.inputs, *node.outputs) if var in self._loop.varying)
         if node.outputs[0] not in loop.carried or node.outputs[0] in self._terms:
             return False
-        if any(var in loop.carried and var.aval.size > 8 * node.outputs[0].aval.size for var in node.inputs):
+        if any(var in loop.carried and var.aval.size > _DRAGGING * node.outputs[0].aval.size for var in node.inputs):
             return node.name != "dot_general"
         readers = {reader for var in loop.body.downstream(node.outputs) for reader in loop.body.readers.get(var, ())}
-        return any(var in loop.carried and var.aval.size > 8 * own for reader in readers for var in reader.inputs)
+        return any(
+            var in loop.carried and var.aval.size > _DRAGGING * own for reader in readers for var in reader.inputs
+        )
 
 
 def first_obstacle(loop: Loop) -> str | None:
@@ -131,6 +177,16 @@ def first_obstacle(loop: Loop) -> str | None:
         if (node.effects or node.outputs[0] in loop.carried) and (found := coverage.obstacle(node)):
             return at_line(found.node, f"`{found.node.name}` {found.problem}", node, advice=found.advice)
     return None
+
+
+def weight_products(loop: Loop, nodes: Iterable[GraphNode]) -> list[GraphNode]:
+    """The products of something that changes with a matrix that does not."""
+    products = (node for node in nodes if node.name == "dot_general")
+    return [node for node in products if sum(var in loop.varying for var in node.inputs) == 1]
+
+
+def _weights_in(loop: Loop, products: Iterable[GraphNode]) -> int:
+    return sum(var.aval.size for node in products for var in node.inputs if var not in loop.varying)
 
 
 def _only_adds_ones(node: GraphNode) -> bool:

@@ -1,1 +1,1 @@
-"""Passes that arrange a tensor program: rows, tiles, fusion, schedule, layout and reuse."""
+"""Passes that arrange a tensor program. `pipeline.py` lists them in order, and `cost.py` has their numbers."""

@@ -1,4 +1,7 @@
-"""Estimates what a nest costs, in processor cycles, and which of its axes should fill the vectors."""
+"""Estimates what a nest costs, in processor cycles, and holds every number that the passes are tuned by.
+
+Each number says where it comes from: a property of current x86 and Arm cores, or a benchmark that it was set by.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,52 @@ from typing import NamedTuple
 
 from funcrnn.engine.program import tensors as ir
 
+# The processor
+
+LINE = 64  # The bytes of a cache line.
+PER_CYCLE = 2  # Vector instructions of one kind.
+LATENCY = 4  # The cycles until the result of a multiplication can be used.
+MEMORY_LATENCY = 800  # The cycles until a line arrives from main memory, on a busy server.
+FIRST_CACHE = 32 << 10  # The smallest in use.
+SECOND_CACHE = 768 << 10  # Three quarters of the usual 1 MB: the rest goes to what passes through.
+# The length of each function in `targets/c/maths.py`, roughly. Division is one instruction, but a slow one.
 _INSTRUCTIONS = {**dict.fromkeys(ir.FUNCTIONS, 20), "exp": 12, "pow": 80, "lgamma": 200, "div": 6, "sqrt": 6, "max": 3}
-_PER_CYCLE = 2
+
+# Threads
+
+CYCLES_PER_THREAD = 50_000  # Waking one takes some 10 microseconds, or 40,000 cycles.
+CYCLES_PER_SHARE = 8  # For a number that goes out to memory, to be added to those of other tasks.
+MOST_SHARE_BYTES = 256 << 20  # For the shares that all tasks have of the weights' gradients.
+ROWS_TO_PAY_FOR_SHARE = 2048  # Adding a share costs what multiplying 40 rows into it does, which is then 2%.
+PRODUCT_WORTH_SHARING = 160 << 10  # `kWorthSharing` in the runtime.
+LEAST_CYCLES_SAVED = 4000  # Handing part of a step to a waiting thread, and hearing back, takes about 2,000.
+LEAST_SHARE_SAVED = 0.25  # Of the step. With less, the one thread that does the rest must fetch the others' data.
+
+# Matrix products
+
+LEAST_SHARE_OF_PRODUCTS = 0.25  # Below this, the tiles matter more to the rest of the step than the kernels gain.
+MOST_BLOCKS = 64  # Each is a call of its own, and so a line of C.
+ROWS_TO_READ_MATRIX = 4  # Reading a matrix from the second cache takes as long as multiplying so many rows by it.
+MOST_ROWS_AT_ONCE = 48  # Eight tiles. With more, what a step makes of 256 units no longer fits beside the weights.
+MOST_BYTES_PACKED_FOR_FEW_ROWS = 64 << 20  # Twice a large third cache.
+
+
+def rows_to_hide_reading(vector_bytes: int) -> int:
+    """The third cache gives about 8 bytes a cycle. So many rows take as long to multiply as the matrix to arrive."""
+    return max(8, vector_bytes // 4)
+
+
+# The length of the code, in instructions. The C compiler's time grows faster than a function's length.
+
+LONGEST_PROGRAM = 6000  # Up to here, nests are written out in full.
+LONGEST_NESTS = 160, 64, 24, 8, 0  # The limits that are tried for that, in turn.
+LONGEST_REPEAT, MOST_TURNS_IN_FULL = 600, 8  # For an inner loop that is written out.
+LONGEST_FUNCTION, USUAL_FUNCTION = 8000, 1500  # Longer code than the first is cut into functions like the second.
+
+# Memory
+
+SMALLEST_SWAPPED = 512  # Elements. A smaller state may be in 32 registers, where a copy costs nothing.
+FURTHEST_AHEAD = 16  # The steps by which a prefetch may lead. A core has room for about so many lines on their way.
 
 
 class AccessShape(NamedTuple):
@@ -87,7 +134,14 @@ def _cycles(shape: NestShape, extents: tuple[int, ...], lanes: int, memory: floa
     for target in shape.reductions:
         across = vector is not None and vector not in target.axes
         total += points * (not shape.instructions) + across * (8 + 4 * math.prod(turns[i] for i in target.axes))
-    return (total + 2 * (vector is not None)) / _PER_CYCLE
+    return (total + 2 * (vector is not None)) / PER_CYCLE
+
+
+def cycles_of(nest: ir.Nest, vector: ir.Axis | None, lanes: int) -> float:
+    """Of a nest that may be fused, if every access is a whole vector from the first cache."""
+    points = math.prod(-(-(axis.extent or 1) // (lanes if axis is vector else 1)) for axis in nest.axes)
+    accesses = {(access.buffer, access.indices) for access in nest.accesses if ir.axes_in(access) >= set(nest.axes)}
+    return points * max(instructions_of(nest) + len(accesses), 1) / PER_CYCLE
 
 
 def weighted_nests(body: Iterable[ir.Instruction], weight: float = 1 / 64) -> Iterator[tuple[ir.Nest, float]]:
@@ -95,8 +149,14 @@ def weighted_nests(body: Iterable[ir.Instruction], weight: float = 1 / 64) -> It
     for part in body:
         if isinstance(part, ir.Nest):
             yield part, weight
-        elif isinstance(part, ir.Repeat):
-            count = 64 if part.count.terms else part.count.offset
-            yield from weighted_nests(part.body, weight * min(count / part.per, part.most or count))
         elif isinstance(part, ir.Block):
-            yield from weighted_nests(part.body, weight * (4 if isinstance(part, ir.While) else 1))
+            yield from weighted_nests(part.body, weight * _turns_of(part))
+
+
+def _turns_of(block: ir.Block) -> float:
+    if isinstance(block, ir.Repeat):
+        count = 64 if block.count.terms else block.count.offset
+        return min(count / block.per, block.most or count)
+    if isinstance(block, ir.Part):
+        return block.piece.extent or 1
+    return 4 if isinstance(block, ir.While) else 1

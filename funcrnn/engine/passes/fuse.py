@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from funcrnn.engine.program import tensors as ir
 
 _FEWEST_POINTS = 33  # Smaller nests are written out in full, where joining them changes nothing.
-_MANY_POINTS = 1000
-_MOST_STORES, _MOST_REDUCTIONS, _LOOK_BACK = 48, 5, 64
+_MANY_POINTS = 1000  # A few arrays of this size fill the first cache.
+_MOST_STORES = 48  # Keeps the body of a loop short enough for the processor's cache of decoded instructions.
+_MOST_REDUCTIONS = 5  # Each needs registers for its running totals, and there may be only 16.
+_LOOK_BACK = 64  # The nests that are tried as hosts, which keeps this pass linear.
 
 
 def fused(body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | None]) -> tuple[ir.Instruction, ...]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from funcrnn.engine.passes.plan import Tiling, fixed_operands, last_dimension
 from funcrnn.engine.passes.schedule import NestSchedule
-from funcrnn.engine.passes.tiles import Tiling, fixed_operands, last_dimension
 from funcrnn.engine.program import tensors as ir
 
-_SMALL, _HUGE = 8 << 10, 4 << 20
+_SMALL = 8 << 10  # A matrix of so many bytes stays in the first cache in any order.
+_HUGE = 4 << 20  # One of more comes from memory. If a step reads it only once, no order is quicker than its own.
 
 
 class BufferLayout(NamedTuple):
@@ -63,6 +64,9 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
                     self[target.buffer] = BufferLayout(
                         order, lanes if target.buffer.size > 1 and schedule.vector else 1
                     )
+        swaps = [part for part in ir.walk(tiling.program.body) if isinstance(part, ir.Swap)]
+        for swap in swaps * len(swaps):  # A width may have to pass along a chain of them.
+            self[swap.one] = self[swap.other] = max(self[swap.one], self[swap.other])
 
     def __missing__(self, buffer: ir.Buffer) -> BufferLayout:
         innermost = self._innermost.get(buffer, last_dimension(buffer))
@@ -82,6 +86,7 @@ class Packing:
         self._schedules, self._layouts, self._lanes = schedules, layouts, lanes
         self._fixed = fixed_operands(tiling.program)
         self._rows: Collection[ir.Axis] = {cut.first for cut in tiling.cuts}
+        self._ragged = {cut.first for cut in tiling.cuts if not cut.overlaps}  # A copy would read past their end.
         self._copies: dict[object, ir.Buffer] = {}
         self.shared: list[ir.Nest] = []
         self.own: list[ir.Nest] = []
@@ -105,9 +110,11 @@ class Packing:
         vector, buffer = schedule.vector, access.buffer
         if buffer not in self._fixed or vector is None or any(index.computed for index in access.indices):
             return False
+        if not self._ragged.isdisjoint(ir.axes_in(access)):
+            return False
         stride = dict(self._layouts[buffer].address(buffer, access.indices).terms).get(vector, 0)
         ragged = (vector.extent or 0) % self._lanes
-        in_strips = schedule.blocks[vector] * self._lanes < (vector.extent or 0)
+        in_strips = _reads_strips(schedule) and schedule.blocks[vector] * self._lanes < (vector.extent or 0)
         size = buffer.size * buffer.dtype.itemsize
         reread = not ir.axes_in(access) >= set(schedule.blocks)
         return bool(stride) and (
@@ -122,10 +129,13 @@ class Packing:
         axes = [*outer, *(axis for axis in schedule.blocks if axis in used and axis is not vector), vector]
         place = {axis: i for i, axis in enumerate(axes)}
         pattern = tuple((index.offset, *((place.get(t, t), by) for t, by in index.terms)) for index in access.indices)
-        key = access.buffer, pattern, tuple(axis.extent for axis in axes), schedule.blocks[vector]
+        layout = BufferLayout(tuple(range(len(axes))), self._lanes)
+        if _reads_strips(schedule):
+            layout = layout._replace(width=schedule.blocks[vector] * self._lanes, panels=True)
+        key = access.buffer, pattern, tuple(axis.extent for axis in axes), layout
         if key not in self._copies:
             self._copies[key] = copy = ir.Buffer(key[2], access.dtype, f"packed_{access.buffer.name}")
-            self._layouts[copy] = BufferLayout(tuple(range(len(axes))), schedule.blocks[vector] * self._lanes, True)
+            self._layouts[copy] = layout
             own = [ir.Axis(axis.extent) for axis in axes]
             store = ir.Store(ir.Load(copy, tuple(map(ir.Index.of, axes))), access)
             nest = ir.Nest(tuple(own), (ir.rewritten(store, dict(zip(axes, map(ir.Index.of, own), strict=True))),))
@@ -133,3 +143,8 @@ class Packing:
             self._schedules[nest] = NestSchedule(own[-1], blocks)
             (self.shared if ir.axes_in(access).isdisjoint(self._rows) else self.own).append(nest)
         return ir.Load(self._copies[key], tuple(map(ir.Index.of, axes)))
+
+
+def _reads_strips(schedule: NestSchedule) -> bool:
+    """Whether some loop runs inside that of the vectors, as in a product, which goes down one strip of its matrix."""
+    return list(schedule.blocks)[-1] is not schedule.vector

@@ -63,7 +63,7 @@ def directions_of(program: ir.TensorProgram) -> list[Direction]:
                 direction.summed = summed or set()
             directions.append(direction)
     directions.sort(key=lambda direction: -sum(buffer.size for buffer in direction.dimensions))
-    return _with_twins_joined(directions, nest_of)
+    return _with_twins_joined(directions, nest_of, program)
 
 
 def _moves_along(access: ir.Load, axis: ir.Axis) -> bool:
@@ -121,14 +121,23 @@ def _only_added(
     return summed
 
 
-def _with_twins_joined(directions: list[Direction], nest_of: dict[ir.Axis, ir.Nest]) -> list[Direction]:
+def _with_twins_joined(
+    directions: list[Direction], nest_of: dict[ir.Axis, ir.Nest], program: ir.TensorProgram
+) -> list[Direction]:
     """Joins rows of one length that never meet, as in two states that ignore each other: tasks would redo one."""
     joined: list[Direction] = []
 
     def places(direction: Direction) -> set[Hashable]:
         return {*(nest_of[axis] for axis in direction.axes), *direction.dimensions, *direction.summed}
 
+    def indexed(direction: Direction) -> set[Dimension]:
+        accesses = ((axis, access) for axis in direction.axes for access in nest_of[axis].accesses)
+        return {(a.buffer, i) for axis, a in accesses for i, index in enumerate(a.indices) if index.axis is axis}
+
     def never_meet(one: Direction, other: Direction) -> bool:
+        # Rows that end early must really be the same rows, and not just as many.
+        if program.padding and indexed(one).isdisjoint(indexed(other)):
+            return False
         shares_unseen = all(a.summed.isdisjoint(_touched(b, nest_of)) for a, b in ((one, other), (other, one)))
         return shares_unseen and places(one).isdisjoint(places(other))
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+Item = TypeVar("Item")
 
 
 class Room(NamedTuple):
@@ -22,3 +24,15 @@ def lowest_room(taken: Iterable[Room], size: int, first: float, last: float) -> 
             break
         start = max(start, other.end)
     return Room(start, start + size, first, last)
+
+
+def rooms_for(sizes: Mapping[Item, int], lives: Mapping[Item, tuple[float, float]]) -> dict[Item, Room]:
+    """Each item, in the order of their first uses, takes the lowest room that is free for all its life."""
+    rooms: dict[Item, Room] = {}
+    taken: list[Room] = []
+    for item in sorted(sizes, key=lives.__getitem__):
+        first, last = lives[item]
+        taken = [room for room in taken if room.last >= first]
+        rooms[item] = lowest_room(taken, sizes[item], first, last)
+        taken.append(rooms[item])
+    return rooms

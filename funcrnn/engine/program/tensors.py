@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -124,16 +124,21 @@ class Apply:
 Expression = Number | Position | Load | Apply
 
 
+BFLOAT16, HIGHEST = "bfloat16", "highest"
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """Writes `value`; with `combine`, the values reduced by that operation over the axes that `target` leaves out.
 
     Only a scatter, whose target has a computed index, may write one place twice: its points run in order.
+    For a matrix product, `precision` may say that both factors hold `BFLOAT16` numbers, or ask for the `HIGHEST`.
     """
 
     target: Load
     value: Expression
     combine: str | None = None
+    precision: str | None = None
 
     @functools.cached_property
     def parts(self) -> list[Expression]:
@@ -186,7 +191,10 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs the body once for each `per` of `count`, rounded up, but at most `most` times; last first if `reverse`."""
+    """Runs the body once for each `per` of `count`, rounded up, but at most `most` times; last first if `reverse`.
+
+    The turns before `start` are left out.
+    """
 
     counter: Axis
     count: Index
@@ -194,6 +202,12 @@ class Repeat:
     reverse: bool = False
     per: int = 1
     most: int | None = None
+    start: Index = Index()  # noqa: RUF009
+
+    @property
+    def follows_steps(self) -> bool:
+        """Whether the number of its turns depends on the number of steps."""
+        return any(term is STEPS for term, _ in self.count.terms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,17 +226,73 @@ class Branch:
     body: tuple[Instruction, ...]
 
 
-Block = Repeat | While | Branch
-Instruction = Nest | Call | Block
+@dataclass(frozen=True, eq=False)
+class Padded:
+    """Runs the body. It need not do so for a row whose flag is false, which then keeps its state; see `Padding`.
+
+    Attributes:
+        flags: an operand of booleans, (turns, rows), of which `turn` is the current one.
+    """
+
+    flags: Buffer
+    turn: Index
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Runs the body, as a C function of its own, once for each value of `piece`, perhaps on several threads."""
+
+    piece: Axis
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    """Two temporaries of one shape change places, without moving an element."""
+
+    one: Buffer
+    other: Buffer
+
+
+Block = Repeat | While | Branch | Padded | Part
+Instruction = Nest | Call | Swap | Block
+
+
+class Padding(NamedTuple):
+    """How to leave out the rows that `Padded` instructions do not need.
+
+    Attributes:
+        flags: the operand that says which rows each step needs.
+        state, dimension: an operand that has the rows, and where. The dimension is None if there is one row.
+        repeats: a row that is left out of a step must give what it gave at the step before. Otherwise it gives zeros.
+    """
+
+    flags: Buffer
+    state: Buffer
+    dimension: int | None
+    repeats: bool
+
+
+class Compact(NamedTuple):
+    """The operands that hold another in fewer bits: 16-bit floats, or 8-bit integers with a scale for each column."""
+
+    values: Buffer
+    scales: Buffer | None = None
 
 
 @dataclass(frozen=True)
 class TensorProgram:
-    """Operands are only read, and results only written. Any other buffer is a temporary."""
+    """Operands are only read, and results only written. Any other buffer is a temporary.
+
+    No nest reads the operands in `compact`. They are there for the product kernels, which can.
+    """
 
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     body: tuple[Instruction, ...]
+    compact: Mapping[Buffer, Compact] = dataclasses.field(default_factory=dict, compare=False)
+    padding: Padding | None = None
 
 
 def identity_of(combine: str, dtype: np.dtype) -> Any:
@@ -273,7 +343,44 @@ def written_by(body: Iterable[Instruction]) -> set[Buffer]:
             written.update(store.target.buffer for store in part.stores)
         elif isinstance(part, Call):
             written.update(part.results)
+        elif isinstance(part, Swap):
+            written.update((part.one, part.other))
     return written
+
+
+def buffers_of(part: Instruction) -> list[Buffer]:
+    """Those that the instruction itself reads or writes, once for each time. A block's body is left out."""
+    if isinstance(part, Nest):
+        return [access.buffer for access in part.accesses]
+    if isinstance(part, Swap):
+        return [part.one, part.other]
+    if isinstance(part, While | Branch):
+        return [part.flag]
+    if isinstance(part, Call):
+        return [*part.buffers, *_read_for([setting for setting in part.settings if isinstance(setting, Index)])]
+    if isinstance(part, Repeat):
+        return _read_for([part.count, part.start])
+    return [part.flags] if isinstance(part, Padded) else []
+
+
+def _read_for(indices: Iterable[Index]) -> list[Buffer]:
+    parts = subexpressions(term for index in indices for term in index.computed)
+    return [part.buffer for part in parts if isinstance(part, Load)]
+
+
+def used_by(body: Iterable[Instruction]) -> set[Buffer]:
+    return {buffer for part in walk(body) for buffer in buffers_of(part)}
+
+
+def without_padded(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
+    """The same work, with no row left out."""
+    plain: list[Instruction] = []
+    for part in body:
+        if isinstance(part, Padded):
+            plain += without_padded(part.body)
+        else:
+            plain.append(dataclasses.replace(part, body=without_padded(part.body)) if isinstance(part, Block) else part)
+    return tuple(plain)
 
 
 def map_nests(body: Sequence[Instruction], change: Callable[[Nest], Nest]) -> tuple[Instruction, ...]:
@@ -307,7 +414,7 @@ def rewritten(store: Store, axes: dict[Axis, Index], relocate: Callable[[Load, L
                 done[old] = Position(index(old.index), old.dtype) if isinstance(old, Position) else old
         return done[old]
 
-    return Store(visit(store.target), visit(store.value), store.combine)
+    return Store(visit(store.target), visit(store.value), store.combine, store.precision)
 
 
 def relocated(nest: Nest, relocate: Callable[[Load, Load], Load]) -> Nest:

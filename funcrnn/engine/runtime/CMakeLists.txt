@@ -8,9 +8,9 @@ if(FUNCRNN_SANITIZE)
 endif()
 
 set(sources
-  time/ffi time/group time/in_order time/kernel time/rounds time/vectors
-  handlers library loader routines sort task
-  ffi generated instruction_sets interpreter memory panels plan product row_group step_order sums threads workspace)
+  time/ffi time/group time/in_order time/rounds time/vectors
+  handlers library loader sort
+  ffi generated instruction_sets memory outer_sums product product_routines routines task threads)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")
 add_library(funcrnn_cpu MODULE ${sources})
 set_target_properties(funcrnn_cpu PROPERTIES SUFFIX ".so")
@@ -45,7 +45,6 @@ if(FUNCRNN_X86_64)
   add_unit(pairs avx512_pairs 64 -mavx512bf16 ${avx512})
   add_unit(quads avx512_quads 64 -mavx512vnni ${avx512})
   add_kernels(kernels avx2 32 12 -mavx2 -mfma -mf16c)
-  add_kernels(quads avx2_quads 32 8 -mavx2 -mfma)
 endif()
 if(FUNCRNN_ARM64)
   add_kernels(kernels neon 16 24)

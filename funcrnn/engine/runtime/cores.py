@@ -1,4 +1,4 @@
-"""How many cores this process can keep busy."""
+"""How many cores this process can keep busy, and how much each can keep in its cache."""
 
 from __future__ import annotations
 
@@ -14,6 +14,15 @@ def cores() -> int:
     """The cores that this process may run on, or as many as its container's CPU quota pays for if that is fewer."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(allowed, cpu_quota()))
+
+
+@functools.cache
+def second_cache_bytes() -> int:
+    """The size of a core's second cache. Where the system does not say, it is the smallest that is in use today."""
+    try:
+        return 1024 * int(pathlib.Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n"))
+    except (OSError, ValueError):
+        return 512 << 10
 
 
 @functools.cache

@@ -7,20 +7,17 @@ import functools
 import os
 import pathlib
 import sys
+from collections.abc import Iterable
 
 import jax
+import numpy as np
 
-TARGETS = {"cpu": "funcrnn_cpu_loop", "cuda": "funcrnn_cuda_loop"}
-GENERATED = "funcrnn_generated_loop"
-PARALLEL = "funcrnn_parallel_loop"
+GENERATED, ROUTINE, PARALLEL = "funcrnn_generated_loop", "funcrnn_routine", "funcrnn_parallel_loop"
+TARGETS = {"cpu": GENERATED, "cuda": "funcrnn_cuda_loop"}
 _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 _FOLDERS = {"cpu": ("runtime",), "cuda": ("targets", "cuda")}
 _SYMBOLS = {
-    "cpu": {
-        TARGETS["cpu"]: {"execute": "funcrnn_run"},
-        GENERATED: {"execute": GENERATED},
-        PARALLEL: {"execute": PARALLEL},
-    },
+    "cpu": {target: {"execute": target} for target in (GENERATED, ROUTINE, PARALLEL)},
     "cuda": {TARGETS["cuda"]: {"initialize": "funcrnn_cuda_initialize", "execute": TARGETS["cuda"]}},
 }
 
@@ -39,6 +36,12 @@ def register(room: str) -> ctypes.CDLL | str:
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         return f"the native library does not load: {error}"
     return library
+
+
+def as_words(names: Iterable[str]) -> np.ndarray:
+    """Names as an attribute of a native call. Each ends with a zero."""
+    text = b"".join(name.encode() + b"\0" for name in names)
+    return np.frombuffer(text + bytes(-len(text) % 8), np.int64)
 
 
 def _why_not_built() -> str:

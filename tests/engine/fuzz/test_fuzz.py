@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from funcrnn.engine.lower import coverage
-from funcrnn.engine.lower.rows import analysis
+from funcrnn.engine.targets.cuda.rows import analysis
 from tests.engine.fuzz import runs, templates
 from tests.engine.fuzz.blanks import fill
 from tests.engine.fuzz.builder import Builder

@@ -34,33 +34,27 @@ def test_any_style_takes_a_mask_on_every_path(name):
         assert_close(value_and_gradients(step, params, xs, state, **options, backend=backend), expected)
 
 
-UNFIT = {
-    "works across the rows": lambda a: a - a.mean(0),
-    "`rev` works across the rows": lambda a: a[::-1],
-    "`sort` is not an operation": lambda a: jnp.sort(a, -1),
-    "`conv_general_dilated` is not an operation": jax.vmap(lambda row: jnp.convolve(row, jnp.ones(3), "same")),
-    "both change from step to step": lambda a: 0.1 * (a @ a.T) @ a,
-    "`add` works across the rows": lambda a: a + a.T,
+UNUSUAL = {
+    "a mean over the rows": lambda a: a - a.mean(0),
+    "rows in reverse": lambda a: a[::-1],
+    "a sort": lambda a: jnp.sort(a, -1),
+    "a convolution": jax.vmap(lambda row: jnp.convolve(row, jnp.ones(3), "same")),
+    "a product of two states": lambda a: 0.1 * (a @ a.T) @ a,
+    "a transpose": lambda a: a + a.T,
 }
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("reason", UNFIT)
-def test_what_the_interpreter_cannot_run_needs_a_compiler_and_says_why(reason, no_compiler, monkeypatch):
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_step_that_is_no_plain_cell_takes_lengths_on_every_path(name):
     def step(p, x, h):
-        h = jnp.tanh(UNFIT[reason](jnp.tanh(x @ p["w"] + h @ p["u"]) * h))
+        h = jnp.tanh(UNUSUAL[name](jnp.tanh(x @ p["w"] + h @ p["u"]) * h))
         return h, h
 
     arguments = (step, weights(w=(4, 4), u=(4, 4)), normal(2, 4, 4, 4), normal(3, 4, 4))
-    report = fr.explain(*arguments, backend="fused")
-    assert report.forward != "fused"
-    assert reason in str(report)
-    with pytest.raises(ValueError, match=f"cannot run this step.*{reason}"):
-        fr.unroll(*arguments, backend="fused")
     lengths = np.array([4, 2, 0, 3])
     expected = value_and_gradients(*arguments, lengths=lengths, **ORACLE)
-    monkeypatch.undo()
-    for backend in ("auto", "hoisted", "fused"):
+    for backend in ("hoisted", "fused"):
         assert_close(value_and_gradients(*arguments, lengths=lengths, backend=backend), expected)
 
 
@@ -75,16 +69,15 @@ def test_batch_statistics_outside_the_recurrence_keep_their_gradient_under_a_mas
     assert_close(value_and_gradients(*arguments, lengths=np.array([4, 1, 2]), backend="fused"), expected)
 
 
-def test_integer_and_complex_states_run_on_scan_without_a_compiler(no_compiler):
+def test_integer_and_complex_states_run_on_every_path():
     def step(p, x, state):
         z = state["z"] * jnp.exp(1j * p) + x
         return z.real * state["count"], {"z": z, "count": state["count"] + 1}
 
     state = {"z": jnp.ones((2, 3), jnp.complex64), "count": jnp.ones((2, 1), jnp.int32)}
     arguments = (step, normal(0, 3), normal(1, 2, 4, 3), state)
-    assert "only real numbers" in str(fr.explain(*arguments, backend="fused"))
     expected = value_and_gradients(*arguments, **ORACLE)
-    for backend in ("auto", "hoisted"):
+    for backend in ("fused", "hoisted"):
         actual = value_and_gradients(*arguments, backend=backend)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), actual, expected)
 

@@ -7,7 +7,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.graph import operations
-from funcrnn.engine.lower.rows.analysis import OPERATIONS
+from funcrnn.engine.targets.cuda.rows.analysis import OPERATIONS
 from tests.support import ORACLE, assert_close, normal
 
 U = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
@@ -39,21 +39,10 @@ def test_a_reshape_that_also_transposes_runs_in_generated_code():
     assert_close(fr.unroll(*arguments, backend="fused"), fr.unroll(*arguments, **ORACLE))
 
 
-def test_a_reshape_that_also_transposes_means_scan_without_a_compiler(no_compiler):
-    arguments = transposing_reshape, None, normal(1, 3, 6, 4), normal(2, 3, 4)
-    assert "reshape[dimensions]" in fr.explain(*arguments, backend="fused").reasons[0]
-    assert_close(fr.unroll(*arguments), fr.unroll(*arguments, **ORACLE))
-
-
 def test_no_rule_matches_a_primitive_with_a_new_parameter():
     for name in OPERATIONS:
         assert operations.full_name(name, {"unheard_of": None}) == name
         assert operations.full_name(name, {"unheard_of": 0}) not in OPERATIONS
-
-
-def test_the_families_of_primitives_are_those_with_rules():
-    families = operations.ELEMENTWISE | operations.REARRANGING | operations.REDUCTIONS | operations.INDEXING
-    assert families | {"dot_general"} == OPERATIONS
 
 
 OVERFLOWS = {

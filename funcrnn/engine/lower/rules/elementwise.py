@@ -47,11 +47,20 @@ def accumulate(a: ir.Expression, b: ir.Expression) -> ir.Expression:
     return _add(a, b, "accumulate")
 
 
-def _power(a: ir.Expression, exponent: int) -> ir.Expression:
+def _power(a: ir.Expression, exponent: int, rounded: Formula = lambda a: a) -> ir.Expression:
+    """By squaring. Each product is `rounded`, so that a 16-bit one overflows where JAX's does."""
+    if exponent < 0:
+        return apply("div", 1, _power(a, -exponent, rounded))
     if exponent < 2:
-        return a if exponent == 1 else apply("div", 1, _power(a, -exponent)) if exponent else constant(1, a.dtype)
-    half = _power(apply("mul", a, a), exponent // 2)
-    return apply("mul", half, a) if exponent % 2 else half
+        return a if exponent else constant(1, a.dtype)
+    half = _power(rounded(apply("mul", a, a)), exponent // 2, rounded)
+    return rounded(apply("mul", half, a)) if exponent % 2 else half
+
+
+def _integer_pow(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
+    is_half = node.outputs[0].dtype == np.float16
+    rounded = functools.partial(apply, "round_float16") if is_half else lambda a: a
+    return _each(lambda x: _power(x, node.params["y"], rounded), b, node, a)
 
 
 def _round_half_away(a: ir.Expression) -> ir.Expression:
@@ -146,7 +155,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "select_n": _select,
     "round": _round,
     "add_any": _add_any,
-    "integer_pow": lambda b, node, a: _each(lambda x: _power(x, node.params["y"]), b, node, a),
+    "integer_pow": _integer_pow,
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "iota": _iota,

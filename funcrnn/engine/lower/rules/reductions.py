@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from funcrnn.engine.graph.nodes import GraphNode, dot_axes
 from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.reasons import FULL_PRECISION
 from funcrnn.engine.lower.rules.rearranging import padded, reshaped, transposed
 from funcrnn.engine.lower.tensor import Indices, Tensor, apply, converted, filled
 from funcrnn.engine.lower.types import held_as
@@ -37,7 +41,20 @@ def _dot(b: Builder, node: GraphNode, *operands: Tensor) -> Tensor:
     def term(at: Indices, other: Indices) -> ir.Expression:
         return apply("mul", *(side.at([*at, *other]) for side in sides))
 
-    return b.reduce("add", dtype, result.shape, over, term, max(side.depth for side in sides))
+    product = b.reduce("add", dtype, result.shape, over, term, max(side.depth for side in sides))
+    if product.buffer and product.size and math.prod(over) and isinstance(nest := b.body[-1], ir.Nest):
+        b.body[-1] = ir.Nest(nest.axes, (dataclasses.replace(nest.stores[0], precision=precision_of(node)),))
+    return product
+
+
+def precision_of(product: GraphNode) -> str | None:
+    if all(var.dtype.name == "bfloat16" for var in product.inputs):
+        return ir.BFLOAT16
+    return ir.HIGHEST if asks_for_full_precision(product) else None
+
+
+def asks_for_full_precision(product: GraphNode) -> bool:
+    return any(part in FULL_PRECISION for part in jax.tree.leaves(product.params["precision"]))
 
 
 def _sliding(at: Indices, offsets: Indices, strides: Sequence[int], dilations: Sequence[int]) -> list[ir.Index]:

@@ -1,4 +1,5 @@
 // Chooses among the builds of kernels/ at run time.
+#include <stdexcept>
 #include <vector>
 
 #include "kernels.h"
@@ -12,8 +13,7 @@
 namespace funcrnn {
 
 extern const InstructionSet avx512, avx2, neon, portable, emulated512;
-extern const ProductKernels avx512_pairs, avx512_quads, avx2_quads, neon_pairs, neon_quads, emulated512_pairs,
-    emulated512_quads;
+extern const ProductKernels avx512_pairs, avx512_quads, neon_pairs, neon_quads, emulated512_pairs, emulated512_quads;
 
 namespace {
 
@@ -36,13 +36,12 @@ bool arm_has(Format) { return false; }
 std::vector<InstructionSet> supported() {
   std::vector<InstructionSet> sets;
   [[maybe_unused]] auto add_unit = [&](Format format, const ProductKernels& kernels, bool present = true) {
-    if (present) sets.back().float32.products[format] = &kernels;
+    if (present) sets.back().products[format] = &kernels;
   };
 #ifdef FUNCRNN_HAS_avx512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw")) {
     sets.push_back(avx512);
-    add_unit(kInt8Quads, avx2_quads);
 #ifdef FUNCRNN_HAS_avx512_quads
     add_unit(kInt8Quads, avx512_quads, __builtin_cpu_supports("avx512vnni"));
 #endif
@@ -54,7 +53,6 @@ std::vector<InstructionSet> supported() {
 #ifdef FUNCRNN_HAS_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // Every such processor has F16C.
     sets.push_back(avx2);
-    add_unit(kInt8Quads, avx2_quads);
   }
 #endif
 #ifdef FUNCRNN_HAS_neon
@@ -81,6 +79,13 @@ std::vector<InstructionSet> supported() {
 const InstructionSet* instruction_set(Size i) {
   static const std::vector<InstructionSet> sets = supported();
   return i >= 0 && i < Size(sets.size()) ? &sets[i] : nullptr;
+}
+
+const ProductKernels& kernels_for(Size set, Size format) {
+  const InstructionSet* found = instruction_set(set);
+  if (!found || format < 0 || format >= kFormats || !found->products[format])
+    throw std::runtime_error("it was compiled for a processor with other instructions");
+  return *found->products[format];
 }
 
 }  // namespace funcrnn

@@ -2,20 +2,26 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <numeric>
+
+#include "memory.h"
 
 namespace funcrnn {
 namespace {
 
-constexpr Size kStripBytes = 4 * kPanelBytes, kLeftFactorBytes = 128 << 10;
-// With several tiles of rows, a panel should stay in the first cache from one tile to the next.
-constexpr Size kRowsOfOneTile = 6, kDepthForSeveralTiles = 256;
+constexpr Size kStripPanels = 4;    // The widest tile of several rows.
+constexpr Size kRowsOfOneTile = 6;  // The tallest.
+// With several tiles of rows, a panel should stay in the first cache from one tile to the next: 256 rows are 16 KB.
+constexpr Size kDepthForSeveralTiles = 256;
+// The left factor should stay in the second cache while the panels pass by. This is a quarter of the smallest in use.
+constexpr Size kLeftFactorBytes = 128 << 10;
 
-// How many rows of a left factor with this many columns stay in the cache while the panels pass by.
-Size rows_in_cache(const Plan& plan, Size rows, Size depth) {
+Size rows_in_cache(Size rows, Size row_bytes) {
   if (rows <= 2 * kRowsOfOneTile) return rows;
-  Size tiles = std::clamp(kLeftFactorBytes / plan.bytes(depth), 2 * kRowsOfOneTile, kMostProductRows) / kRowsOfOneTile;
-  return round_up(divide_up(rows, divide_up(rows, tiles * kRowsOfOneTile)), kRowsOfOneTile);
+  const Size most = std::clamp(kLeftFactorBytes / row_bytes, 2 * kRowsOfOneTile, kMostProductRows);
+  const Size blocks = divide_up(rows, most / kRowsOfOneTile * kRowsOfOneTile);
+  return round_up(divide_up(rows, blocks), kRowsOfOneTile);
 }
 
 }  // namespace
@@ -28,9 +34,9 @@ Range Share::of(Range whole, Size multiple) const {
 }
 
 // A narrow product is split in single panels, or some would get none of it.
-Range Share::of_columns(const Plan& plan, Size width) const {
-  Size bytes = plan.bytes(width) >= 8 * pieces * kStripBytes ? kStripBytes : kPanelBytes;
-  return of({0, width}, plan.columns(bytes));
+Range Share::of_columns(const ProductKernels& kernels, Size width) const {
+  const Size panel = kernels.panel_columns(), strip = kStripPanels * panel;
+  return of({0, width}, width >= 8 * pieces * strip || width % (pieces * strip) == 0 ? strip : panel);
 }
 
 const Size* counting() {
@@ -42,109 +48,108 @@ const Size* counting() {
   return numbers.data();
 }
 
-Product::Product(const Plan& plan, const Instruction& instruction, Size usual_rows, ThreadTeam& team, Arena& arena)
-    : plan_(&plan), instruction_(&instruction) {
-  if (!instruction.packs) return;
-  const ProductKernels& format = *instruction.format;
+Size Product::packed_bytes(const ProductKernels& kernels, const Matrix& matrix) {
+  return kernels.panel_rows(matrix.depth) * divide_up(matrix.width, kernels.panel_columns()) * kernels.row_bytes;
+}
+
+Product::Product(const ProductKernels& kernels, const Matrix& matrix, Size usual_rows, char* panels)
+    : kernels_(kernels), matrix_(matrix) {
+  if (!panels) return;
+  const Size depth = kernels.panel_rows(matrix.depth), bytes_per_row = packed_bytes(kernels, matrix) / depth;
   const Size deepest = usual_rows > kRowsOfOneTile ? kDepthForSeveralTiles : kCounted;
-  // Each 8-bit term has scales of its own. The trailer of a left factor is for the whole of its row.
-  const Size most_terms = format.stored == Type::kInt8 ? 1 : kMostTerms;
-  Size all_rows = 0;
-  for (Size m = 0; m < Size(instruction.matrices.size()); ++m) {
-    const Size depth = format.panel_rows(instruction.matrices[m].depth());
-    for (Size i = 0, count = format.trailer ? 1 : divide_up(depth, deepest); i < count; ++i) {
-      Range rows = Share{i, count}.of({0, depth});
-      bool joins = !passes_.empty() && passes_.back().count < most_terms &&
-                   passes_.back().depth + rows.size() <= deepest * 3 / 2;
-      Pass& pass = joins ? passes_.back() : passes_.emplace_back();
-      pass.slices[pass.count++] = {m, rows, nullptr};
-      pass.depth += rows.size();
-    }
-    all_rows += depth;
-  }
-  const Size row_bytes = divide_up(plan.bytes(instruction.width), kPanelBytes) * format.row_bytes;
-  panels_ = Panels(plan, instruction, deepest, all_rows * row_bytes, team, arena);
-  char* panels = panels_.data();
-  for (Pass& pass : passes_) {
-    for (Size s = 0, row = 0; s < pass.count; row += pass.slices[s++].rows.size())
-      pass.slices[s].panels = panels + row * format.row_bytes;
-    panels += pass.depth * row_bytes;
+  const Size count = kernels.trailer ? 1 : divide_up(depth, deepest);  // A trailer is for the whole of its row.
+  for (Size i = 0; i < count; ++i) {
+    const Range rows = Share{i, count}.of({0, depth});
+    passes_.push_back({rows, panels + rows.begin * bytes_per_row});
   }
 }
 
-char* Product::panel_at(const Pass& pass, const Slice& slice, Size column) const {
-  return slice.panels + plan_->bytes(column) / kPanelBytes * panel_step(pass);
+char* Product::panel_at(const Pass& pass, Size column) const {
+  return pass.panels + column / kernels_.panel_columns() * panel_step(pass);
 }
 
 void Product::pack(Share share) const {
-  if (!needs_packing()) return;
+  const Range columns = share.of_columns(kernels_, matrix_.width);
+  const Size bytes = kernels_.stored_bytes, stride = matrix_.stride;
+  const PackFunction pack_block = matrix_.transposed ? kernels_.pack_transposed : kernels_.pack;
   for (const Pass& pass : passes_) {
-    for (Size s = 0; s < pass.count; ++s) pack(pass, pass.slices[s], share.of_columns(*plan_, instruction_->width));
-  }
-}
-
-void Product::pack(const Pass& pass, const Slice& slice, Range columns) const {
-  const ProductKernels& format = *instruction_->format;
-  const Matrix& matrix = instruction_->matrices[slice.matrix];
-  const Size bytes = size_of(matrix.array->type), stride = bytes * matrix.array->shape[1];
-  const Range rows = {slice.rows.begin * format.group, std::min(slice.rows.end * format.group, matrix.depth())};
-  for (Size row = rows.begin; row < rows.end; row += kCounted) {
-    for (Size column = columns.begin; column < columns.end; column += kCounted) {
-      Size offset = matrix.transposed ? column * stride + row * bytes : row * stride + column * bytes;
-      char* panels = panel_at(pass, slice, column) + (row - rows.begin) / format.group * format.row_bytes;
-      (matrix.transposed ? format.pack_transposed : format.pack)(
-          {matrix.array->data + offset, counting(), stride}, std::min(kCounted, rows.end - row),
-          std::min(kCounted, columns.end - column), panels, panel_step(pass));
+    const Range rows = {pass.rows.begin * kernels_.group, std::min(pass.rows.end * kernels_.group, matrix_.depth)};
+    for (Size row = rows.begin; row < rows.end; row += kCounted) {
+      for (Size column = columns.begin; column < columns.end; column += kCounted) {
+        const Size offset = matrix_.transposed ? column * stride + row * bytes : row * stride + column * bytes;
+        const View source = {const_cast<char*>(matrix_.data) + offset, counting(), stride};
+        char* panels = panel_at(pass, column) + (row - rows.begin) / kernels_.group * kernels_.row_bytes;
+        pack_block(source, std::min(kCounted, rows.end - row), std::min(kCounted, columns.end - column), panels,
+                   panel_step(pass));
+      }
     }
   }
 }
 
-void Product::run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const {
-  const std::vector<Operand>& operands = instruction_->operands;
-  Range columns = share.of_columns(*plan_, instruction_->width);
-  if (columns.size() == 0) return;
-  Multiplication product;
-  product.target = operands.front().in(views).shifted(plan_->bytes(columns.begin));
-  bool adds = operands.size() > instruction_->matrices.size() + 1;
-  product.addend = adds ? operands.back().in(views).shifted(plan_->bytes(columns.begin)) : View{};
-  product.rows = rows;
+// An odd number of lines, so that the rows of a tile fall in different sets of the cache.
+Size Product::narrowed_stride() const {
+  const Size words = kernels_.panel_rows(matrix_.depth) + kernels_.trailer;
+  return (divide_up(words * kernels_.real_bytes, kPanelBytes) | 1) * kPanelBytes;
+}
+
+Size Product::workspace_bytes() const {
+  if (!kernels_.narrow) return 0;
+  return kMostProductRows * narrowed_stride() + round_up(matrix_.depth * kernels_.real_bytes, kPanelBytes);
+}
+
+void Product::run(View left, View target, Size rows, Share share, bool backwards, char* workspace) const {
+  const Range columns = share.of_columns(kernels_, matrix_.width);
+  if (columns.size() == 0 || rows == 0) return;
+  Multiplication product = {};
+  product.target = target.shifted(columns.begin * kernels_.real_bytes);
+  product.scales = matrix_.scales ? matrix_.scales + columns.begin : nullptr;
+  product.rows = {0, rows};
   product.width = columns.size();
   product.backwards = backwards;
-  product.prefetch = prefetch;
-  instruction_->packs ? run_packed(views, columns.begin, product) : run_in_place(views, columns.begin, product);
+  if (kernels_.narrow) return run_narrowed(left, columns.begin, product, workspace);
+  passes_.empty() ? run_in_place(left, columns.begin, product) : run_packed(left, columns.begin, product);
 }
 
-void Product::run_in_place(const View* views, Size column, Multiplication& product) const {
-  product.term_count = 1;
-  for (size_t m = 0; m < instruction_->matrices.size(); ++m) {
-    const Matrix& matrix = instruction_->matrices[m];
-    const Size bytes = size_of(matrix.array->type), stride = bytes * matrix.array->shape[1];
-    const char* right = matrix.array->data + column * (matrix.transposed ? stride : bytes);
-    product.scales = matrix.scales ? matrix.scales + column : nullptr;
-    product.terms[0] = {instruction_->operands[1 + m].in(views), plan_->bytes(1), right, stride, matrix.depth()};
-    (matrix.transposed ? instruction_->format->multiply_transposed : instruction_->format->multiply_in_place)(product);
+void Product::run_in_place(View left, Size column, Multiplication& product) const {
+  const char* right = matrix_.data + column * (matrix_.transposed ? matrix_.stride : kernels_.stored_bytes);
+  product.term = {left, kernels_.real_bytes, right, matrix_.stride, matrix_.depth};
+  (matrix_.transposed ? kernels_.multiply_transposed : kernels_.multiply_in_place)(product);
+}
+
+void Product::run_packed(View left, Size column, Multiplication& product) const {
+  const Size rows = product.rows.end, bytes = kernels_.real_bytes;
+  for (size_t p = 0; p < passes_.size(); ++p) {
+    const Pass& pass = passes_[product.backwards ? passes_.size() - 1 - p : p];
+    const Size depth = pass.rows.size(), at_once = rows_in_cache(rows, depth * bytes);
+    product.term = {left.shifted(pass.rows.begin * bytes), bytes, panel_at(pass, column), panel_step(pass), depth};
+    for (Size row = 0; row < rows; row += at_once) {
+      product.rows = {row, std::min(rows, row + at_once)};
+      kernels_.multiply(product);
+    }
     product.addend = product.target;
   }
 }
 
-void Product::run_packed(const View* views, Size column, Multiplication& product) const {
-  const Range rows = product.rows;
-  for (size_t p = 0; p < passes_.size(); ++p) {
-    const Pass& pass = passes_[product.backwards ? passes_.size() - 1 - p : p];
-    product.term_count = pass.count;
-    for (Size s = 0; s < pass.count; ++s) {
-      const Slice& slice = pass.slices[s];
-      View left = instruction_->operands[1 + slice.matrix].in(views).shifted(plan_->bytes(slice.rows.begin));
-      product.terms[s] = {left, plan_->bytes(1), panel_at(pass, slice, column), panel_step(pass), slice.rows.size()};
+// The parts of a row are rows of their own to the kernel, which all add to the same row of the target.
+void Product::run_narrowed(View left, Size column, Multiplication product, char* workspace) const {
+  const View target = product.target;
+  const Size rows = product.rows.end, stride = narrowed_stride();
+  float* spare = reinterpret_cast<float*>(workspace + kMostProductRows * stride);
+  const bool adds = kernels_.most_parts > 1;
+  Size target_rows[kMostProductRows];
+  for (Size row = 0; row < rows;) {
+    Size count = 0;
+    for (; row < rows && count + kernels_.most_parts <= kMostProductRows; ++row) {
+      const float* source = reinterpret_cast<const float*>(left.row(row));
+      const Size parts = kernels_.narrow(source, matrix_.depth, workspace + count * stride, stride, spare);
+      std::fill_n(target_rows + count, parts, target.index[row]);
+      count += parts;
+      if (adds) std::memset(target.row(row), 0, product.width * kernels_.real_bytes);
     }
-    const float* scales = instruction_->matrices[pass.slices[0].matrix].scales;
-    product.scales = scales ? scales + column : nullptr;
-    for (Size row = rows.begin, step = rows_in_cache(*plan_, rows.size(), pass.depth); row < rows.end; row += step) {
-      product.rows = {row, std::min(rows.end, row + step)};
-      instruction_->format->multiply(product);
-      product.prefetch = {};
-    }
-    product.addend = product.target;
+    product.target = {target.base, target_rows, target.stride};
+    product.addend = adds ? product.target : View{};
+    product.rows = {0, count};
+    run_packed({workspace, counting(), stride}, column, product);
   }
 }
 

@@ -1,11 +1,9 @@
-// A product instruction: its matrices, cut into passes that suit the cache, and the loops around the kernel.
+// Rows times a matrix: the matrix, cut into passes that suit the cache, and the loops around the kernel.
 #pragma once
 
 #include <vector>
 
-#include "memory.h"
-#include "panels.h"
-#include "plan.h"
+#include "kernels.h"
 
 namespace funcrnn {
 
@@ -14,47 +12,57 @@ struct Share {
   Size piece, pieces;
 
   Range of(Range whole, Size multiple = 1) const;
-  Range of_columns(const Plan& plan, Size width) const;  // In whole strips of panels.
+  Range of_columns(const ProductKernels& kernels, Size width) const;  // In whole panels.
 };
 
 // 0, 1, 2, ...: the index of a view whose rows are evenly spaced.
 constexpr Size kCounted = 1024;
 const Size* counting();
 
+// The right factor where it lies: `depth` rows of `width` numbers, or if transposed `width` rows of `depth`.
+struct Matrix {
+  const char* data;
+  Size stride;  // In bytes.
+  bool transposed;
+  Size depth, width;
+  const float* scales;  // By which the columns of its product are multiplied, or null.
+};
+
 class Product {
  public:
-  Product() = default;
-  Product(const Plan& plan, const Instruction& instruction, Size usual_rows, ThreadTeam& team, Arena& arena);
+  static Size packed_bytes(const ProductKernels& kernels, const Matrix& matrix);
+
+  // `panels` has `packed_bytes`, or is null for a matrix that is to be read where it lies.
+  Product(const ProductKernels& kernels, const Matrix& matrix, Size usual_rows, char* panels);
+
+  const ProductKernels& kernels() const { return kernels_; }
+  const Matrix& matrix() const { return matrix_; }
 
   // Every share must be packed before the first `run`.
-  bool needs_packing() const { return !passes_.empty() && !panels_.packed(); }
   void pack(Share share) const;
-  void mark_packed() { panels_.mark_packed(); }
-  void run(const View* views, Range rows, Share share, bool backwards, Prefetch prefetch) const;
+
+  // Writes this share of the columns of `target`. However the columns or the rows are shared, each number gets the same
+  // bits. `workspace` has `workspace_bytes()`, and is this thread's alone.
+  void run(View left, View target, Size rows, Share share, bool backwards, char* workspace) const;
+  Size workspace_bytes() const;
 
  private:
-  // Some rows of one matrix's panels.
-  struct Slice {
-    Size matrix;
+  // Some rows of the panels. The kernel adds up their terms in registers.
+  struct Pass {
     Range rows;
     char* panels;
   };
-  // Slices that the kernel adds up in registers. Their panels are interleaved.
-  struct Pass {
-    Slice slices[kMostTerms];
-    Size count, depth;
-  };
 
-  void pack(const Pass& pass, const Slice& slice, Range columns) const;
-  void run_in_place(const View* views, Size column, Multiplication& product) const;
-  void run_packed(const View* views, Size column, Multiplication& product) const;
-  char* panel_at(const Pass& pass, const Slice& slice, Size column) const;
-  Size panel_step(const Pass& pass) const { return pass.depth * instruction_->format->row_bytes; }
+  void run_in_place(View left, Size column, Multiplication& product) const;
+  void run_packed(View left, Size column, Multiplication& product) const;
+  void run_narrowed(View left, Size column, Multiplication product, char* workspace) const;
+  char* panel_at(const Pass& pass, Size column) const;
+  Size panel_step(const Pass& pass) const { return pass.rows.size() * kernels_.row_bytes; }
+  Size narrowed_stride() const;
 
-  const Plan* plan_ = nullptr;
-  const Instruction* instruction_ = nullptr;
+  const ProductKernels& kernels_;
+  Matrix matrix_;
   std::vector<Pass> passes_;
-  Panels panels_;
 };
 
 }  // namespace funcrnn

@@ -14,8 +14,26 @@ int call_routine(Services* services, int64_t routine, void* const* buffers, cons
   return task.run.has_failed.load(std::memory_order_relaxed);
 }
 
+void share_work(Services* services, int (*work)(const void*, ptrdiff_t), const void* frame, ptrdiff_t pieces) {
+  static_cast<Task*>(services)->share(pieces, [=](Size piece) { work(frame, piece); });
+}
+
 }  // namespace
 
-Task::Task(Run& run) : Services{call_routine}, run(run) {}
+char* Run::take(Size bytes) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  arena_.fence();
+  return arena_.take(bytes);
+}
+
+Task::Task(Run& run) : Services{call_routine, share_work}, run(run) {}
+
+char* Task::workspace(Size bytes) {
+  if (bytes > workspace_bytes_) {
+    workspace_ = run.take(bytes);
+    workspace_bytes_ = bytes;
+  }
+  return workspace_;
+}
 
 }  // namespace funcrnn

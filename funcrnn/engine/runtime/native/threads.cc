@@ -54,9 +54,13 @@ bool poll(Clock::duration limit, Ready ready, Pause pause) {
 
 // Grows while this thread is off its core.
 Clock::duration time_off_core() {
+#ifdef _WIN32
+  return {};  // Its clock for a thread ticks only every 15.6 ms.
+#else
   timespec used;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
   return Clock::now().time_since_epoch() - std::chrono::seconds(used.tv_sec) - std::chrono::nanoseconds(used.tv_nsec);
+#endif
 }
 
 }  // namespace
@@ -136,12 +140,12 @@ class alignas(128) ThreadTeam::Mailbox {
 };
 
 ThreadTeam::ThreadTeam(const Pool& pool, Size size)
-    : pool_(pool), size_(std::clamp<Size>(pool.threads, 1, size)), mailboxes_(new Mailbox[size_ + 1]) {
+    : pool_(pool), size_(std::clamp<Size>(pool.threads, 1, size)), mailboxes_(new Mailbox[size_]) {
   for (Size member = 1; member < size_; ++member) ask_for_helper(member);
 }
 
-void ThreadTeam::dismiss() {
-  for (Size member = 0; member <= size_; ++member) mailboxes_[member].close();
+ThreadTeam::~ThreadTeam() {
+  for (Size member = 0; member < size_; ++member) mailboxes_[member].close();
 }
 
 void ThreadTeam::ask_for_helper(Size member) try {
@@ -153,14 +157,8 @@ void ThreadTeam::ask_for_helper(Size member) try {
 } catch (const std::bad_alloc&) {  // The leader does this member's work.
 }
 
-void ThreadTeam::lend_this_thread() {
-  if (size_ > 1 || !mailboxes_[1].reserve()) return;
-  has_spare_thread_ = true;
-  mailboxes_[1].serve(1);
-}
-
 void ThreadTeam::run(Job job) {
-  job.members = size_ + has_spare_thread();
+  job.members = size_;
   const Size busy = std::min(job.members, job.pieces);
   for (Size member = busy - 1; member >= 0; --member) mailboxes_[member].offer(job);
   for (Size member = 1; member < busy; ++member) ask_for_helper(member);

@@ -36,14 +36,8 @@ class FlushSubnormals {
 class ThreadTeam {
  public:
   ThreadTeam(const Pool& pool, Size size);
-  ~ThreadTeam() { dismiss(); }
+  ~ThreadTeam();
   ThreadTeam(const ThreadTeam&) = delete;
-
-  void dismiss();
-
-  // A thread with nothing left to do may become the helper of a team of one. It returns when there is no work for it.
-  void lend_this_thread();
-  bool has_spare_thread() const { return has_spare_thread_.load(std::memory_order_relaxed); }
 
   // Calls work(piece) for each piece below `pieces`, and waits. A piece goes to the same thread every time if it can.
   template <class F>
@@ -66,7 +60,6 @@ class ThreadTeam {
   const Pool& pool_;
   Size size_;
   std::shared_ptr<Mailbox[]> mailboxes_;  // A helper that starts late still finds its own.
-  std::atomic<bool> has_spare_thread_{false};
 };
 
 // Calls work(task, worker) for each task below `tasks`, and waits. The caller and whichever helpers arrive take the

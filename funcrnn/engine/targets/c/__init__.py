@@ -1,29 +1,33 @@
 """Runs tensor programs on the CPU, as C that is generated and compiled for each.
 
-In order: `reuse` drops copies; `rows` and `tiles` cut the program into tasks; `fuse`, `schedule` and `layout` arrange a
-task's loops and memory; `nests` writes them as vector operations; `render` and `source` print them; `compiler` builds
-them.
+`passes/pipeline.py` arranges the program. Then `nests` writes it as vector operations, `body` and `task` put those in
+loops and functions, `render` prints them, and `runtime/compiler.py` builds them.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from funcrnn.engine.passes import cost
+from funcrnn.engine.passes.pipeline import Plan, run_passes
+from funcrnn.engine.passes.plan import Machine, Tiling
 from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.runtime import compiler, installed, loader
+from funcrnn.engine.runtime import compiler, installed, kernels, loader
 from funcrnn.engine.runtime.compiler import CompilerError
-from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets.c import source
+from funcrnn.engine.runtime.cores import cores, second_cache_bytes
+from funcrnn.engine.targets.c.task import TaskWriter
 
 __all__ = ["CompiledLoop", "CompilerError", "unavailable"]
 
-_CYCLES_PER_THREAD = 50_000  # Waking one takes some 10 microseconds.
-_LONGEST_LONE_STEP, _FEW_SHARES = 200_000, 16
+_LONGEST_LONE_STEP = 200_000  # Cycles. Past this, XLA's threads save more than its handing over costs.
+_FEW_SHARES = 16  # XLA adds so many slices far faster than it reduces a short axis.
+_MORE_TURNS = 16  # For waking threads, a `while` is taken to run so many times more often than the costs assume.
 
 
 def unavailable() -> str | None:
@@ -37,55 +41,104 @@ def unavailable() -> str | None:
     return None
 
 
-class CompiledLoop:
-    """A program that is cut into tasks. The `private` operands and results are laid out to suit it."""
+def this_machine() -> Machine:
+    found = compiler.find()
+    kept = second_cache_bytes() * 3 // 4  # The rest goes to what passes through.
+    return Machine(found.vector_bytes, found.registers, cores(), kept, kernels.chosen())
 
-    def __init__(self, program: ir.TensorProgram, private: Collection[ir.Buffer] = ()) -> None:
-        self._compiler = compiler.find()
-        self._machine = source.Machine(self._compiler.vector_bytes, self._compiler.registers, cores())
-        self.tiling = source.plan(program, private, self._machine)
+
+class CompiledLoop:
+    """A program that is cut into tasks, for about so many steps. The `private` arrays are laid out to suit it.
+
+    `watch` is shown the plan after each pass.
+    """
+
+    def __init__(
+        self,
+        program: ir.TensorProgram,
+        private: Collection[ir.Buffer] = (),
+        steps: int = 64,
+        watch: Callable[[str, Plan], None] | None = None,
+    ) -> None:
+        self._compiler, self._machine, self._watch = compiler.find(), this_machine(), watch
+        whole = Plan(Tiling(program, (), {}, {}), self._machine, private, steps)
+        self._plan = run_passes(whole, last="padding", watch=watch)
+        self.tiling = self._plan.tiling
+
+    @functools.cached_property
+    def _arranged(self) -> Plan:
+        return run_passes(self._plan, first="swaps", watch=self._watch)
 
     def slower_than_scan(self) -> str | None:
-        if self.tiling.tasks == 1 < self._machine.threads and self.tiling.cycles > _LONGEST_LONE_STEP:
-            return "the step is large and mixes all of its rows, so only XLA can share it among threads"
-        return None
+        tiling = self.tiling
+        if tiling.tasks > 1 or self._machine.threads == 1 or tiling.cycles <= _LONGEST_LONE_STEP:
+            return None
+        if self._arranged.tiling.members > 1 or not _has_work_for_threads(tiling.program.body):
+            return None
+        return "the step is large, and only XLA can share it among threads"
+
+    def generate(self) -> None:
+        self.source = TaskWriter(self._arranged).source()
 
     def build(self) -> None:
         """Raises `CompilerError` if the code does not compile, or does not load."""
-        self.source = source.generate(self.tiling, self._machine)
-        self._words = loader.Library(self._compiler.library(self.source.text)).words
+        self.generate()
+        self._library = loader.Library(self._compiler.library(self.source.text)).words
+
+    def words(self, steps: int) -> np.ndarray:
+        """All that `runtime/native/generated.h` needs for a call of so many steps."""
+        tiling = self._arranged.tiling
+        has_while = any(isinstance(part, ir.While) for part in ir.walk(tiling.program.body))
+        cycles = tiling.cycles * steps * (_MORE_TURNS if has_while else 1)
+        threads = min(self._machine.threads, 1 + int(cycles / cost.CYCLES_PER_THREAD))
+        workers = max(1, min(tiling.tasks, threads // tiling.members))
+        return self.source.words(self._library, workers, min(tiling.members, threads))
 
     def __call__(self, operands: Sequence[jax.Array], steps: int, lengths: Sequence[int]) -> list[jax.Array]:
         """`lengths` has, for each result, the size that its buffer leaves open."""
         tiling, layouts = self.tiling, self.source.layouts
         program = tiling.program
+        arguments = [
+            np.int8(0) if buffer in self.source.unused else array.transpose(layouts[buffer].order)
+            for array, buffer in zip([*operands, *self._row_order(operands)], program.operands, strict=True)
+        ]
         types = [
             jax.ShapeDtypeStruct([length if b.shape[i] is None else b.shape[i] for i in layouts[b].order], b.dtype)
             for b, length in zip(program.results, lengths, strict=True)
         ]
-        workers = min(self._machine.threads, tiling.tasks, 1 + int(tiling.cycles * steps / _CYCLES_PER_THREAD))
-        sizes = {"steps": steps, "tasks": tiling.tasks, "workers": workers, "scratch_bytes": self.source.scratch_bytes}
         has_effect = any(call.has_effect for call in ir.calls_of(program.body))
-        results = jax.ffi.ffi_call(installed.GENERATED, types, vmap_method="sequential", has_side_effect=has_effect)(
-            *(array.transpose(layouts[b].order) for array, b in zip(operands, program.operands, strict=True)),
-            library=self._words,
-            routines=np.frombuffer("".join(f"{name} " for name in self.source.routines).encode() or b" ", np.uint8),
-            **{name: np.int64(size) for name, size in sizes.items()},
-        )
-        arrays = (
-            array.transpose(np.argsort(layouts[b].order)) for array, b in zip(results, program.results, strict=True)
-        )
-        return [_added(array, b, tiling.shares.get(b, ())) for array, b in zip(arrays, program.results, strict=True)]
+        call = jax.ffi.ffi_call(installed.GENERATED, types, vmap_method="sequential", has_side_effect=has_effect)
+        results = call(*arguments, loop=self.words(steps), steps=np.int64(steps))
+        return [
+            _added(array.transpose(np.argsort(layouts[buffer].order)), buffer, tiling.shares.get(buffer, ()))
+            for array, buffer in zip(results, program.results, strict=True)
+        ]
+
+    def _row_order(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """The operand that says which row has which place in the tiles, if the tiling has one."""
+        program, order = self.tiling.program, self.tiling.order
+        if order is None or program.padding is None:
+            return []
+        lengths = operands[program.operands.index(program.padding.flags)].sum(0, dtype=np.int32)
+        _, longest_first = jax.lax.sort([-lengths, jnp.arange(len(lengths), dtype=np.int32)], num_keys=2)
+        return [longest_first if list(order.ranks) == sorted(order.ranks) else longest_first[np.array(order.ranks)]]
+
+
+def _has_work_for_threads(body: Sequence[ir.Instruction]) -> bool:
+    """XLA runs a scatter on one thread too, and a branch may hold a large copy that seldom runs."""
+    always = [part for part in ir.walk(body) if isinstance(part, ir.Block) and not isinstance(part, ir.Branch)]
+    nests = [nest for block in always for nest in block.body if isinstance(nest, ir.Nest)]
+    shared = sum(cost.cycles_of(nest, None, 1) for nest in nests if not nest.stores[0].scatters)
+    return shared > 4 * _LONGEST_LONE_STEP  # These cycles are those of scalar code.
 
 
 def _added(shares: jax.Array, buffer: ir.Buffer, axes: Sequence[int]) -> jax.Array:
-    """XLA adds a few slices far faster than it reduces a short axis."""
     with jax.enable_x64(True):
         if buffer.name == ir.SETTLED:
             shares = shares.astype(np.float64)
         for axis in reversed(axes):
             if shares.shape[axis] <= _FEW_SHARES:
-                shares = functools.reduce(operator.add, jax.numpy.unstack(shares, axis=axis))
+                shares = functools.reduce(operator.add, jnp.unstack(shares, axis=axis))
             else:
                 shares = shares.sum(axis, shares.dtype)
     return shares

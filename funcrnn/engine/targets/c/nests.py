@@ -47,7 +47,7 @@ class NestWriter:
         self.staged = [r.staging for r in self._reductions.values() if r.staging]
         self.memory.changing = {*(store.target.buffer for store in nest.stores), *self.staged}
         self._totals: dict[ir.Store, dict[tuple[ir.Index, ...], list[Place]]] = {}
-        self._terms: dict[int, int] = {}
+        self._terms: dict[tuple[ir.Store, tuple[ir.Index, ...]], int] = {}  # How many each total has had.
         for store, reduction in self._reductions.items():
             if reduction.in_parts:
                 self._each_output(store, reduction, functools.partial(self._clear, store, reduction))
@@ -221,15 +221,17 @@ class NestWriter:
             lanes = self._lanes if self._reductions[store].across else point.lanes
             totals = [ir.Buffer((self._lanes,), store.target.dtype) for _ in range(self._schedule.copies)]
             self._totals[store][key] = [Place(total, ir.Index(), ir.Index(int(lanes > 1)), lanes) for total in totals]
+            self._terms[store, key] = 0
             self.memory.changing.update(totals)
             for place in self._totals[store][key]:
                 self.memory.store(place, self._identity(store))
 
     def _add_term(self, store: ir.Store, point: Point, known: dict[ir.Expression, Value]) -> None:
         ops, reduction, term = self.ops, self._reductions[store], store.value
-        places = self._totals[store][tuple(point.indices[axis] for axis in reduction.free)]
-        self._terms[id(places)] = turn = self._terms.get(id(places), -1) + 1
-        place = places[turn % len(places)]
+        key = tuple(point.indices[axis] for axis in reduction.free)
+        places = self._totals[store][key]
+        place = places[self._terms[store, key] % len(places)]
+        self._terms[store, key] += 1
         total = self.memory.load(place)
         is_product = isinstance(term, ir.Apply) and term.operation == "mul" and term.dtype.kind == "f"
         if isinstance(term, ir.Apply) and is_product and store.combine == "add" and total is not self._identity(store):

@@ -6,12 +6,13 @@ import collections
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+from funcrnn.engine.passes.cost import LINE
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets.c.code import Action, Code, Place, Scope, Value, Write, live_statements
 from funcrnn.engine.targets.c.memory import MOST_SHUFFLED
 from funcrnn.engine.targets.c.vectors import VectorTypes
 
-_MOST_VARIABLES, _LINE = 32, 64
+_MOST_VARIABLES = 32  # No processor has more vector registers.
 Slot = tuple[str, int, int]
 """Where an element is: the variable, the lane, and how many lanes the variable holds."""
 
@@ -30,12 +31,14 @@ class Renderer:
         outputs: Sequence[ir.Buffer],
         never_variables: Container[ir.Buffer] = (),
         ahead: Mapping[Any, int] | None = None,
+        in_steps: bool = False,
     ) -> None:
         """`names` has the axes that the function is given, and the operands and results.
 
         `ahead` has the counters of steps, each with how far ahead of it those arrays are fetched into the cache.
+        `in_steps` says that the whole function runs inside their loop.
         """
-        self._ahead, self._runs_once = ahead or {}, bool(ahead)
+        self._ahead, self._runs_once = ahead or {}, bool(ahead) and not in_steps
         self._types, self._root, self._names = types, code.root, dict(names)
         self._live = live_statements(code.root, results, outputs)
         self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
@@ -122,12 +125,12 @@ class Renderer:
     def _prefetch(self, place: Place, fetched: set[Any]) -> list[str]:
         """A task's part of an array jumps at each step, which the processor does not foresee."""
         size, step = place.buffer.dtype.itemsize, [pair for pair in place.address.terms if pair[0] in self._ahead]
-        if None not in place.buffer.shape or not step or abs(step[0][1]) * size <= 2 * _LINE or place.is_gathered:
+        if None not in place.buffer.shape or not step or abs(step[0][1]) * size <= 2 * LINE or place.is_gathered:
             return []
         lines = []
-        for lane in range(place.lanes) if abs(place.stride.offset) * size < _LINE and not place.stride.terms else ():
+        for lane in range(place.lanes) if abs(place.stride.offset) * size < LINE and not place.stride.terms else ():
             offset = (place.address.offset + lane * place.stride.offset) * size
-            line = place.buffer, place.address.terms, offset // _LINE
+            line = place.buffer, place.address.terms, offset // LINE
             if line not in fetched:
                 fetched.add(line)
                 distance = step[0][1] * self._ahead[step[0][0]] * size

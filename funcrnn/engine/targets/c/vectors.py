@@ -207,7 +207,7 @@ class Vectors:
             return self.code.value(f"{self.types.splat(dtype)}({scalar})", dtype, *arguments)
         vector, scalar = self.types.vector(dtype), template.format(*(f"{letter}[i]" for letter in letters))
         body = f"  for (int i = 0; i < {self.types.lanes}; ++i) a[i] = {scalar};\n  return a;"
-        stem = {"/": "div", "%": "rem"}.get(template[4], template.partition("(")[0])
+        stem = template.partition("(")[0]  # Only a call ever meets a whole vector.
         return self.call(self.types.function(f"each_{stem}_{vector}", dtype, [dtype] * len(letters), body), *arguments)
 
     def call(self, name: str, *arguments: Value) -> Value:

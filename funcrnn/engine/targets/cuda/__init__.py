@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from funcrnn.engine.program.rows import Operands, Program, Results
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime import installed
 from funcrnn.engine.targets.cuda import launch, nvrtc
@@ -20,6 +19,7 @@ from funcrnn.engine.targets.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.targets.cuda.device import H100, local_device
 from funcrnn.engine.targets.cuda.layout import KernelLayout
 from funcrnn.engine.targets.cuda.plan import plan
+from funcrnn.engine.targets.cuda.rows.program import Operands, Program, Results
 from funcrnn.engine.targets.cuda.source import source_of
 
 Matrices = Sequence[jax.ShapeDtypeStruct]

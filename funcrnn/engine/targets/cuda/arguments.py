@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.lanes import LanePiece
 from funcrnn.engine.targets.cuda.layout import CHUNK, ELEMENT_BYTES, RING_TURNS, KernelLayout, PlacedProduct
+from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.engine.targets.cuda.source import reads_of
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
+from funcrnn.engine.targets.cuda.rows import program as ir
 
 MOST_PIECES = 32
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from funcrnn.engine.graph.reach import reachable
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.cuts import between, cuts_of, placed
+from funcrnn.engine.targets.cuda.rows import program as ir
 
 AHEAD = -1
 """The phase of what depends on this step's streams but on no state, and so is computed during the step before."""

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from funcrnn.engine.program.rows import Operands, Results
 from funcrnn.engine.runtime import installed
 from funcrnn.engine.targets.cuda import nvrtc
 from funcrnn.engine.targets.cuda.arguments import as_results, operand_arrays, result_shapes
 from funcrnn.engine.targets.cuda.device import Device
 from funcrnn.engine.targets.cuda.layout import KernelLayout
+from funcrnn.engine.targets.cuda.rows.program import Operands, Results
 from funcrnn.engine.targets.cuda.source import source_of
 
 TARGET = installed.TARGETS["cuda"]

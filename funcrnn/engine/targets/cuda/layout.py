@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.device import Device
 from funcrnn.engine.targets.cuda.lanes import AHEAD, FIXED, Fold, LanePiece, Lanes, Matmul, Read, arguments_of
+from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.values import ceil_div, round_up
 
 CHUNK = 16

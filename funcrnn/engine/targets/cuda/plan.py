@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.targets.cuda.cost import nanoseconds_per_step
 from funcrnn.engine.targets.cuda.device import Device
 from funcrnn.engine.targets.cuda.lanes import Lanes
 from funcrnn.engine.targets.cuda.layout import KernelLayout, Team
+from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.engine.targets.cuda.statements import STORED_TYPES
 from funcrnn.values import ceil_div
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.lanes import AHEAD, Fold, Read
 from funcrnn.engine.targets.cuda.layout import POLLS_AT_ONCE, RING_TURNS, KernelLayout, Message, PlacedProduct
+from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.engine.targets.cuda.statements import Statements, stored_type
 
 Lines = Iterable[str]

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.lanes import (
     AHEAD,
     FIXED,
@@ -23,6 +22,7 @@ from funcrnn.engine.targets.cuda.lanes import (
     Read,
 )
 from funcrnn.engine.targets.cuda.layout import KernelLayout
+from funcrnn.engine.targets.cuda.rows import program as ir
 
 STORED_TYPES = {"bool": "boolean", **{name: name for name in ("bfloat16", "float16", "float32", "float64")}}
 _NEUTRAL = {"add": "real(-0.0)", "max": "-infinity()", "min": "infinity()"}

@@ -14,16 +14,15 @@ from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.targets.c import CompiledLoop
 from funcrnn.engine.targets.time.call import ParallelLoop, steps_in_parallel
-from funcrnn.engine.targets.time.plan import forced, plan_for
+from funcrnn.engine.targets.time.plan import forced, may_be_tried, plan_for
 
-__all__ = ["ParallelLoop", "built", "forced", "steps_in_parallel"]
+__all__ = ["ParallelLoop", "forced", "in_parallel", "may_be_tried", "steps_in_parallel"]
 
 
-def built(program: ir.TensorProgram, plain: CompiledLoop, steps: int, reverse: bool) -> CompiledLoop | ParallelLoop:
-    """Builds `plain`, which runs `program`; and with it the same loop in parallel in time, where that may be faster."""
+def in_parallel(program: ir.TensorProgram, plain: CompiledLoop, steps: int, reverse: bool) -> ParallelLoop | None:
+    """The loop in parallel in time, built together with `plain`, which runs `program`; or None if it would not gain."""
     try:
         plan = plan_for(program, plain.tiling, steps, reverse)
     except Unfit:
-        plain.build()
-        return plain
+        return None
     return ParallelLoop(plan, plain)

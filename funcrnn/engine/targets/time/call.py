@@ -37,11 +37,10 @@ class ParallelLoop:
             for name, program in programs.items():
                 if program:
                     code = source.generate(Tiling(without_copies(program), (), {}, {}), machine)
-                    building[name] = code.scratch_bytes, pool.submit(found.library, code.text)
+                    building[name] = code, pool.submit(found.library, code.text)
             plain.build()
         self._code = {
-            name: np.concatenate([[1, 1, scratch_bytes], loader.Library(library.result()).words])
-            for name, (scratch_bytes, library) in building.items()
+            name: code.words(loader.Library(library.result()).words) for name, (code, library) in building.items()
         }
 
     def __call__(self, operands: Sequence[jax.Array], steps: int, lengths: Sequence[int]) -> list[jax.Array]:
@@ -94,15 +93,10 @@ class ParallelLoop:
         def kernel(buffers: Sequence[ir.Buffer], code: np.ndarray) -> np.ndarray:
             return np.concatenate([[len(buffers), *(place[buffer] for buffer in buffers)], code])
 
-        words["whole"] = kernel(plain_arrays, self._plain_code(steps))
+        words["whole"] = kernel(plain_arrays, self._plain.words(steps))
         for name, stage in (("lanes", stages.chunks), ("ahead", stages.ahead), ("after", stages.after)):
             words[name] = kernel([*stage.operands, *stage.results], self._code[name]) if stage else [0]
         return {name: np.asarray(own, np.int64) for name, own in words.items()}
-
-    def _plain_code(self, steps: int) -> np.ndarray:
-        plain, tiling = self._plain, self._plain.tiling
-        workers = min(plain._machine.threads, tiling.tasks, 1 + int(tiling.cycles * steps / 50_000))
-        return np.concatenate([[tiling.tasks, workers, plain.source.scratch_bytes], plain._words])
 
 
 def steps_in_parallel() -> int:

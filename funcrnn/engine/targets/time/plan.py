@@ -121,6 +121,11 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
     return TimePlan(program, stages, settings)
 
 
+def may_be_tried(steps: int, state_size: int) -> bool:
+    """What can be told before the loop is lowered."""
+    return _is_forced.get() or (steps >= FEWEST_STEPS and state_size <= _LARGEST_STATE)
+
+
 def _check(program: ir.TensorProgram, plain: Tiling, steps: int) -> None:
     if steps < (2 if _is_forced.get() else FEWEST_STEPS):
         raise Unfit(f"there are fewer than {FEWEST_STEPS} steps")

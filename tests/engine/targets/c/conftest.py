@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from funcrnn.engine.runtime import cores, kernels
 from funcrnn.engine.targets import c
 
 # Each with the macro that says that this processor runs its code.
@@ -28,3 +29,20 @@ def each_compiler(request, monkeypatch):
     if not shutil.which(command.split()[0]) or (macro and not c.compiler.find().defines(macro)):
         pytest.skip(f"{command} does not run here")
     monkeypatch.setenv("CC", command)
+
+
+@pytest.fixture(params=["none"] if c.unavailable() else [found.name for found in kernels.instruction_sets()])
+def instruction_set(request, monkeypatch):
+    """Each build of the product kernels that this processor runs."""
+    monkeypatch.setenv("FUNCRNN_CPU_VECTORS", request.param)
+
+
+@pytest.fixture
+def on_cores(monkeypatch):
+    """Makes loops be planned for so many cores. XLA's pool stays as it is, so some helpers may never come."""
+
+    def plan_for(count):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count), raising=False)
+        monkeypatch.setattr(cores, "cpu_quota", lambda: count)
+
+    return plan_for

@@ -9,9 +9,9 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine import choose
+from funcrnn.engine.passes import fuse
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets import c
-from funcrnn.engine.targets.c import source
 from tests.support import ORACLE, assert_close, normal, value_and_gradients
 
 ROWS, STEPS, HEADS, SIZE, WIDTH = 3, 35, 2, 32, 24
@@ -42,12 +42,13 @@ def test_values_and_gradients(threads, monkeypatch):
 
 
 def test_the_forward_step_passes_over_the_state_once(monkeypatch):
-    found, scheduled = [], source.scheduled
-    monkeypatch.setattr(source, "scheduled", lambda *arguments: found.append(scheduled(*arguments)) or found[-1])
+    found, fused = [], fuse.fused
+    monkeypatch.setattr(fuse, "fused", lambda *arguments: found.append(fused(*arguments)) or found[-1])
     for module in (c, choose):
         monkeypatch.setattr(module, "cores", lambda: 1)
     lowered()
-    (steps,) = (part for part in ir.walk(found[0].body) if isinstance(part, ir.Repeat) and part.most)
+    forward = next(body for body in found if any(getattr(part, "per", 1) > 1 for part in body))
+    (steps,) = (part for part in ir.walk(forward) if isinstance(part, ir.Repeat) and part.most)
     sizes = [math.prod(axis.extent for axis in nest.axes) for nest in ir.nests_of(steps.body)]
     assert sum(size >= SIZE * SIZE for size in sizes) == 1
 

@@ -11,6 +11,7 @@ import threading
 import jax
 import numpy as np
 
+from funcrnn.engine.choose import Case
 from funcrnn.engine.targets.cuda.arguments import as_results, operand_arrays, result_shapes
 from funcrnn.engine.targets.cuda.launch import grid_of
 from funcrnn.engine.targets.cuda.nvrtc import HEADERS
@@ -83,3 +84,8 @@ def _build(source):
         flags = ["-shared", "-include", f"{_standard_headers().name}/standard.h", f"-I{SHIM}", f"-I{HEADERS}"]
         subprocess.run([*COMPILER, *flags, "-xc++", "-", "-o", path], input=source.encode(), cwd=folder, check=True)
         return ctypes.CDLL(path)
+
+
+def as_if_on_cuda(loop, _, obstacle=None):
+    """In place of `choose.Case`, so that every loop is chosen for as on a GPU."""
+    return Case(loop, "cuda", obstacle)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from funcrnn.engine.program import rows as ir
+from funcrnn.engine.targets.cuda.rows import program as ir
 
 
 class Builder:

@@ -8,6 +8,7 @@ import pytest
 import funcrnn as fr
 from funcrnn.engine import choose
 from funcrnn.engine.targets import cuda
+from tests.engine.targets.cuda.emulator import as_if_on_cuda
 from tests.support import ORACLE, assert_close, normal, random_params, value_and_gradients
 
 B, T, D = 3, 5, 4
@@ -19,7 +20,7 @@ RESETS = np.array([[0, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 0, 0, 0, 1]], bool)
 def launches(machine, monkeypatch):
     """Sends `backend="fused"` to the kernel, even on the CPU, and lists what was launched."""
     (device, launch), launched = machine, []
-    monkeypatch.setattr(choose, "_on_cpu", choose._on_cuda)
+    monkeypatch.setattr(choose, "Case", as_if_on_cuda)
     monkeypatch.setattr(cuda, "local_device", lambda: device)
     monkeypatch.setattr(cuda, "refusal", lambda *case: None)
     monkeypatch.setattr(cuda.launch, "launch", lambda *case: launched.append(case[0]) or launch(*case))

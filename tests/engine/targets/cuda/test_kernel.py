@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets.cuda.device import H100
 from funcrnn.engine.targets.cuda.lanes import Lanes
 from funcrnn.engine.targets.cuda.layout import RING_TURNS, KernelLayout, Team
+from funcrnn.engine.targets.cuda.rows import program as ir
 from tests.engine import rows_oracle
 from tests.engine.targets.cuda import programs
 from tests.engine.targets.cuda.emulator import emulate

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from funcrnn.engine.program import rows as ir
 from funcrnn.engine.targets import cuda
 from funcrnn.engine.targets.cuda.device import A100, H100, Device
 from funcrnn.engine.targets.cuda.plan import plan
+from funcrnn.engine.targets.cuda.rows import program as ir
 from tests.engine.targets.cuda import programs
 from tests.engine.targets.cuda.programs import BFLOAT16, Builder, columns, matrices_of
 

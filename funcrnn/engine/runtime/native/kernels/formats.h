@@ -4,7 +4,7 @@
 // The formats here multiply real numbers. pairs.cc and quads.cc have those of the matrix units.
 #pragma once
 
-#include "storage.h"
+#include "simd.h"
 
 namespace funcrnn {
 namespace {
@@ -12,6 +12,18 @@ namespace {
 template <class T>
 constexpr Size kPanelWidth = kPanelBytes / sizeof(T);
 constexpr int kPanelVectors = kPanelBytes / kVectorBytes;
+
+// The narrow types in which a matrix may be stored.
+struct Int8 {
+  using Stored = int8_t;
+};
+struct Bfloat16 {
+  using Stored = uint16_t;
+};
+struct Float16 {
+  using Stored = uint16_t;
+  static constexpr int32_t kRebias = (127 - 15) << 10, kSmallestNormal = 0x400, kInfinite = 0x7c00;
+};
 
 // Copies `bytes` bytes, and fills up the rest of kBytes with zeros.
 template <Size kBytes>
@@ -87,7 +99,7 @@ struct Plain {
   using Real = T;
   using Stored = T;
   using Vector = Register<T>;
-  static constexpr Type kStored = Type::kReal;
+  static constexpr bool kHasScales = false;
   static constexpr Size kRowBytes = kPanelBytes;
   static constexpr int kAccumulators = FUNCRNN_ACCUMULATORS;
 
@@ -103,7 +115,7 @@ struct Plain {
 template <class Narrow>
 struct Widened : Plain<float> {
   using Stored = typename Narrow::Stored;
-  static constexpr Type kStored = Narrow::kType;
+  static constexpr bool kHasScales = sizeof(Stored) == 1;
   static constexpr Size kRowBytes = kPanelWidth<float> * sizeof(Stored);
 
   static FUNCRNN_INLINE Vector right(const void* source) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "multiply.h"
-#include "operations.h"
 
 namespace funcrnn {
 namespace {
@@ -64,7 +63,7 @@ void add_scaled_rows_to_all(const Term& term, Size k, PartialSums<T>& partial) {
 
 template <class F, class T = typename F::Real>
 void multiply_part(const Multiplication& product, PartialSums<T>& partial) {
-  const Term& term = product.terms[0];
+  const Term& term = product.term;
   const Size fours = term.depth / 4 * 4, column = partial.columns.begin;
   partial.stride = ((partial.columns.size() + kPanelWidth<T> - 1) / kPanelWidth<T> | 1) * kPanelWidth<T>;
   __builtin_memset(partial.numbers, 0, partial.rows.size() * partial.stride * sizeof(T));
@@ -108,14 +107,14 @@ FUNCRNN_INLINE void dots(const T* left, const Term& term, Size column, const T* 
       sums[j] *= scales[column + j];
       keep_rounded(sums[j]);
     }
-    target[column + j] = combine_lanes<T, Add>(sums[j]) + (addend ? addend[column + j] : 0);
+    target[column + j] = sum_of_lanes<T>(sums[j]) + (addend ? addend[column + j] : 0);
   }
 }
 
 template <class F, class T = typename F::Real>
 void multiply_transposed(const Multiplication& product) {
   constexpr int kAtOnce = 8;
-  const Term term = product.terms[0];
+  const Term term = product.term;
   const T* scales = scales_from<F>(product, 0);
   for (Size done = 0, last = (product.width - 1) / kAtOnce * kAtOnce; done <= last; done += kAtOnce) {
     const Size column = product.backwards ? last - done : done;

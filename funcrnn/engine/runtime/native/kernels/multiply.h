@@ -21,7 +21,7 @@ constexpr int panels_of_tile(int height) {
 template <class T>
 struct Addresses {
   const Multiplication* product;
-  const char* left[kMostTerms][kMostProductRows];
+  const char* left[kMostProductRows];
   T* target[kMostProductRows];
   const T* addend[kMostProductRows];
 };
@@ -108,7 +108,7 @@ __attribute__((noinline)) void write_ragged(const T* sums, Size count, const T* 
 
 template <class F, class T = typename F::Real>
 FUNCRNN_INLINE const T* scales_from(const Multiplication& product, Size column) {
-  if constexpr (F::kStored == Type::kInt8) return product.scales ? product.scales + column : nullptr;
+  if constexpr (F::kHasScales) return product.scales ? product.scales + column : nullptr;
   return nullptr;
 }
 
@@ -122,19 +122,17 @@ void tile(const Addresses<T>& at, Size row, Size panel, Lookahead ahead) {
   FUNCRNN_UNROLL
   for (int i = 0; i < kHeight; ++i) {
     FUNCRNN_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = F::start(at.left[0][row + i], product.terms[0]);
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = F::start(at.left[row + i], product.term);
     FUNCRNN_UNROLL
     for (int p = 0; p < (kHeight > 3 ? kPanels : 0); ++p) {
       __builtin_prefetch(at.target[row + i] + column + p * kPanelWidth<T>);
       if (adds) __builtin_prefetch(at.addend[row + i] + column + p * kPanelWidth<T>);
     }
   }
-  Size t = 0;
-  do accumulate<F>(sums, product.terms[t], at.left[t] + row, panel, ahead);
-  while (++t < product.term_count);
+  accumulate<F>(sums, product.term, at.left + row, panel, ahead);
 
   const T* scales = scales_from<F>(product, column);
-  auto real = [&](int i, int j) FUNCRNN_LAMBDA { return F::real(sums[i][j], at.left[0][row + i], product.terms[0]); };
+  auto real = [&](int i, int j) FUNCRNN_LAMBDA { return F::real(sums[i][j], at.left[row + i], product.term); };
   if (Size present = product.width - column; present < kVectors * kLanes<T>) {
     T spilled[kHeight][kVectors * kLanes<T>];
     FUNCRNN_UNROLL
@@ -152,7 +150,7 @@ void tile(const Addresses<T>& at, Size row, Size panel, Lookahead ahead) {
     FUNCRNN_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       results[j] = scales ? real(i, j) * load(scales + j * kLanes<T>) : real(i, j);
-      if constexpr (F::kStored == Type::kInt8) keep_rounded(results[j]);
+      if constexpr (F::kHasScales) keep_rounded(results[j]);
     }
     if (adds) {
       const T* addend = at.addend[row + i] + column;
@@ -183,14 +181,6 @@ struct Tiles {
   }
 };
 
-FUNCRNN_INLINE void fetch_some(Prefetch& prefetch, Size count) {
-  for (; count && prefetch.count; --count, --prefetch.count, ++prefetch.ranges) {
-    for (Size offset = 0; offset < prefetch.ranges->bytes; offset += kPanelBytes) {
-      __builtin_prefetch(prefetch.ranges->start + offset, 0, 2);
-    }
-  }
-}
-
 // Each strip of panels stays in the cache while every row passes over it, and the next strip is fetched meanwhile.
 template <class F>
 void multiply(const Multiplication& product) {
@@ -201,24 +191,21 @@ void multiply(const Multiplication& product) {
   at.product = &product;
   for (int i = 0; i < rows; ++i) {
     Size row = product.rows.begin + i;
-    for (Size t = 0; t < product.term_count; ++t) at.left[t][i] = product.terms[t].left.row(row);
+    at.left[i] = product.term.left.row(row);
     at.target[i] = reinterpret_cast<T*>(product.target.row(row));
     at.addend[i] = product.addend.base ? reinterpret_cast<T*>(product.addend.row(row)) : nullptr;
   }
   const int tiles = (rows + kTallest<F> - 1) / kTallest<F>, height = rows / tiles, taller = rows % tiles;
   const int strip = panels_of_tile<F>(height + (taller > 0));
   const int panels = (product.width + kPanelWidth<T> - 1) / kPanelWidth<T>, strips = (panels + strip - 1) / strip;
-  const Term& first = product.terms[0];
+  const Term& first = product.term;
   const Size share = strip * int(first.panel_step) / tiles,
              step = strip * int(kRowsPerTurn * F::kRowBytes) / (tiles > 2 ? tiles : 2);
-  Prefetch prefetch = product.prefetch;
-  const int ranges_per_tile = prefetch.count ? int(prefetch.count - 1) / (strips * tiles) + 1 : 0;
   for (int s = 0; s < strips; ++s) {
     Size panel = (product.backwards ? strips - 1 - s : s) * strip, count = smaller(strip, panels - panel);
     Lookahead ahead = {first.right + (product.backwards ? panel - strip : panel + strip) * first.panel_step, step};
     for (int i = 0, row = 0; i < tiles; ++i, ahead.address += share) {
       int tall = height + (i < taller);
-      fetch_some(prefetch, ranges_per_tile);
       kTiles.of[tall][count](at, row, panel, ahead);
       row += tall;
     }

@@ -1,5 +1,4 @@
 // Products of bfloat16 numbers, two to a word, with float32 sums: AVX512-BF16, Arm's BFDOT, or a stand-in for tests.
-#include "maths.h"
 #include "words.h"
 
 namespace funcrnn {
@@ -14,12 +13,8 @@ FUNCRNN_INLINE Halves narrowed(Register<float> x) {
 #elif defined(FUNCRNN_NEON)
   return (Halves)vreinterpret_u16_bf16(vcvt_bf16_f32(x));
 #else
-  Bundle<float, 1> wide;
-  wide.part[0] = x;
-  wide = round_bfloat16(wide);
-  Halves halves;
-  for (Size i = 0; i < kLanes<float>; ++i) halves[i] = Bfloat16::encode(wide.part[0][i]);
-  return halves;
+  const Words bits = (Words)x, to_even = bits + 0x7fff + (bits >> 16 & 1), quiet_nan = bits | 0x400000;
+  return __builtin_convertvector((x == x ? to_even : quiet_nan) >> 16, Halves);
 #endif
 }
 
@@ -31,7 +26,7 @@ FUNCRNN_INLINE Words narrowed_bits(const float* source) {
 }
 
 struct Pairs : InWords {
-  static constexpr Type kStored = Type::kBfloat16;
+  static constexpr bool kHasScales = false;
 
   static FUNCRNN_INLINE Words start(const char*, const Term&) { return Words{}; }
   static FUNCRNN_INLINE Register<float> real(Words sums, const char*, const Term&) { return (Register<float>)sums; }
@@ -49,16 +44,16 @@ struct Pairs : InWords {
   }
 };
 
-void narrow_rows(const View* views, const Operand* operands, Range rows, Size width) {
-  const View to = operands[0].in(views), from = operands[1].in(views);
-  for (Size row = rows.begin; row < rows.end; ++row)
-    write_words<2>(reinterpret_cast<const float*>(from.row(row)), width, to.row(row), narrowed);
+Size narrow(const float* row, Size depth, char* words, Size, float*) {
+  write_words<2>(row, depth, words, narrowed);
+  return 1;
 }
 
 }  // namespace
 
 extern const ProductKernels FUNCRNN_SET;
-const ProductKernels FUNCRNN_SET = {Pairs::kStored,
+const ProductKernels FUNCRNN_SET = {sizeof(float),
+                                    sizeof(uint16_t),
                                     2,
                                     kPanelBytes,
                                     multiply<Pairs>,
@@ -67,7 +62,8 @@ const ProductKernels FUNCRNN_SET = {Pairs::kStored,
                                     pack_words<float, 2, 0, narrowed_bits>,
                                     nullptr,
                                     nullptr,
-                                    narrow_rows,
+                                    narrow,
+                                    1,
                                     0};
 
 }  // namespace funcrnn

@@ -122,27 +122,45 @@ FUNCRNN_INLINE void keep_rounded([[maybe_unused]] V& x) {
 #endif
 }
 
-// multiply_add is a * b + c. Where x is NaN, so are at_least(x, bound) and at_most(x, bound).
 #ifdef FUNCRNN_X86
-#define FUNCRNN_ARITHMETIC(R, suffix)                                                           \
-  FUNCRNN_INLINE R multiply_add(R a, R b, R c) { return FUNCRNN_X86(fmadd_##suffix)(a, b, c); } \
-  FUNCRNN_INLINE R at_least(R x, R bound) { return FUNCRNN_X86(max_##suffix)(bound, x); }       \
-  FUNCRNN_INLINE R at_most(R x, R bound) { return FUNCRNN_X86(min_##suffix)(bound, x); }        \
-  FUNCRNN_INLINE R square_root(R x) { return FUNCRNN_X86(sqrt_##suffix)(x); }
+FUNCRNN_INLINE Register<float> multiply_add(Register<float> a, Register<float> b, Register<float> c) {
+  return FUNCRNN_X86(fmadd_ps)(a, b, c);
+}
+FUNCRNN_INLINE Register<double> multiply_add(Register<double> a, Register<double> b, Register<double> c) {
+  return FUNCRNN_X86(fmadd_pd)(a, b, c);
+}
 #else
-#define FUNCRNN_ARITHMETIC(R, suffix)                                       \
-  FUNCRNN_INLINE R multiply_add(R a, R b, R c) { return a * b + c; }        \
-  FUNCRNN_INLINE R at_least(R x, R bound) { return x < bound ? bound : x; } \
-  FUNCRNN_INLINE R at_most(R x, R bound) { return x > bound ? bound : x; }  \
-  FUNCRNN_INLINE R square_root(R x) {                                       \
-    for (unsigned i = 0; i < sizeof(x) / sizeof(x[0]); ++i) {               \
-      x[i] = __builtin_sqrt(x[i]);                                          \
-    }                                                                       \
-    return x;                                                               \
-  }
+template <class R>
+FUNCRNN_INLINE R multiply_add(R a, R b, R c) {
+  return a * b + c;
+}
 #endif
-FUNCRNN_ARITHMETIC(Register<float>, ps)
-FUNCRNN_ARITHMETIC(Register<double>, pd)
+
+// Each lane changes places with the one kDistance away.
+template <class T, int kDistance, int... kLane>
+FUNCRNN_INLINE Register<T> exchanged(Register<T> x) {
+  if constexpr (sizeof...(kLane) == kLanes<T>) {
+    return Register<T>{x[kLane ^ kDistance]...};
+  } else {
+    return exchanged<T, kDistance, kLane..., sizeof...(kLane)>(x);
+  }
+}
+
+template <class T, int kDistance = kLanes<T> / 2>
+FUNCRNN_INLINE T sum_of_lanes(Register<T> x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    return sum_of_lanes<T, kDistance / 2>(x + exchanged<T, kDistance>(x));
+  }
+}
+
+template <class To, class From>
+FUNCRNN_INLINE To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(to));
+  return to;
+}
 
 }  // namespace
 }  // namespace funcrnn

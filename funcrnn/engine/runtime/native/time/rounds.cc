@@ -9,6 +9,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <optional>
 #include <utility>
 
@@ -294,7 +295,7 @@ class Rounds {
   InOrder whole_;
   Cycle cycle_;
   std::optional<InOrder> ahead_, after_;
-  std::vector<Group> groups_;
+  std::deque<Group> groups_;
   std::vector<std::pair<Array*, Growing>> passed_;
   State state_, last_;  // The first is the true state after `done_` steps.
   Size done_ = 0, proved_ = 0;

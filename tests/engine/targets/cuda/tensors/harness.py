@@ -9,7 +9,7 @@ from funcrnn.engine import choose
 from funcrnn.engine.targets import cuda
 from funcrnn.engine.targets.cuda import launch, tensors
 from funcrnn.engine.targets.cuda.device import H100, local_device
-from tests.engine.targets.cuda.emulator import emulate_call
+from tests.engine.targets.cuda.emulator import as_if_on_cuda, emulate_call
 
 
 @contextlib.contextmanager
@@ -28,9 +28,7 @@ def general_kernels(*, blocks_only=False, shared_bytes=None):
         if blocks_only:
             patch(tensors.tasks, "_fits_a_thread", lambda _: False)
         if emulated:
-            will_compile = choose._will_compile
-            patch(choose, "_will_compile", lambda loop, _: will_compile(loop, "cuda"))
-            patch(choose, "_on_cpu", choose._on_cuda)
+            patch(choose, "Case", as_if_on_cuda)
             patch(cuda, "local_device", lambda: device)
             patch(launch, "call", emulate_call)
         patches.callback(jax.clear_caches)

@@ -76,8 +76,8 @@ def test_a_branch_for_gpus_is_not_replaced_by_that_for_cpus():
 
 
 def test_what_it_cannot_run_is_refused_with_the_reason(monkeypatch):
-    with pytest.raises(ValueError, match="`qr` is not an operation of the fused loop"):
-        lowered(lambda h, x: (jnp.linalg.qr(h.T + x.T)[0].T, h), "fused")
+    with pytest.raises(ValueError, match="needs the routine"):
+        lowered(lambda h, x: (jnp.linalg.eigh(h.T @ x)[1][: len(h)], h), "fused")
     monkeypatch.setattr(tensors, "_MOST_ARRAYS", 2)
     with pytest.raises(ValueError, match="a kernel takes at most 2 arrays"):
         lowered(drawing, "compiled")

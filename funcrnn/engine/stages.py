@@ -1,0 +1,67 @@
+"""Shows the way of each loop through the compiler, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from funcrnn.engine.graph.jaxprs import graph_of, with_inner_nodes
+from funcrnn.engine.graph.loop import Loop
+from funcrnn.engine.graph.mapped import with_maps_inside
+from funcrnn.engine.graph.nodes import StepGraph, Var
+from funcrnn.engine.lower.loop import TensorLowering
+from funcrnn.engine.lower.padding import row_mask
+from funcrnn.engine.passes.pipeline import Plan
+from funcrnn.engine.program.text import text_of
+from funcrnn.engine.runtime.cores import cores
+from funcrnn.engine.targets.c import CompiledLoop
+
+
+def stages_of(function: Callable[..., Any], *arguments: Any) -> list[dict[str, str]]:
+    """The stages of each loop of ours in `function(*arguments)`.
+
+    Those are its "graph", its "program", the program after each pass of `passes/pipeline.py`, and its "source". Nothing
+    is compiled or run.
+
+    >>> import funcrnn as fr, jax.numpy as jnp
+    >>> def total(xs):
+    ...     return fr.scan(lambda c, x: (c + x, None), 0.0, xs, backend="fused")[0]
+    >>> print(stages_of(total, jnp.ones(5))[0]["graph"])
+    step(v0: float32[], v1: float32[])
+      v2: float32[] = add(v0, v1)
+      return v2
+    """
+    nodes = with_inner_nodes(graph_of(jax.make_jaxpr(function)(*arguments)).nodes)
+    return [_stages(node.params["loop"]) for node in nodes if node.name == "funcrnn_loop"]
+
+
+def _stages(loop: Loop) -> dict[str, str]:
+    inside, levels = with_maps_inside(loop)
+    lowering = TensorLowering(inside, cores(), row_mask(loop, levels))
+    texts = {"graph": text_of_graph(lowering.loop.body), "program": text_of(lowering.program)}
+
+    def watch(name: str, plan: Plan) -> None:
+        texts[name] = text_of(plan.tiling.program, plan.tiling.setup)
+
+    compiled = CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once, watch)
+    compiled.generate()
+    return texts | {"source": compiled.source.text}
+
+
+def text_of_graph(graph: StepGraph) -> str:
+    names: dict[Var, str] = {}
+
+    def name(var: Var) -> str:
+        if var.constant is not None:
+            return str(var.constant) if not var.shape else f"constant{list(var.shape)}"
+        return names.setdefault(var, f"v{len(names)}")
+
+    def declared(variables: tuple[Var, ...]) -> str:
+        return ", ".join(f"{name(var)}: {var.dtype.name}{list(var.shape)}" for var in variables)
+
+    lines = [f"step({declared(graph.inputs)})"]
+    for node in graph.nodes:
+        lines.append(f"  {declared(node.outputs)} = {node.name}({', '.join(map(name, node.inputs))})")
+    return "\n".join([*lines, f"  return {', '.join(map(name, graph.outputs))}"])
