@@ -33,7 +33,7 @@ def _rows(case):
 def _summary(case, leaves):
     """One real number for each row."""
     parts = [jnp.real(leaf).astype(case.real).reshape(*_rows(case), -1) for leaf in leaves]
-    return jnp.sin(jnp.concatenate(parts, -1).mean(-1))
+    return jnp.tanh(jnp.concatenate(parts, -1)).mean(-1)
 
 
 def _adding(run, case, first, extra, step, params, state, xs, timing):
