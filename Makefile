@@ -11,8 +11,8 @@ OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 GENERATED_TESTS := $(addprefix tests/engine/,targets/c/test_programs.py targets/c/test_arithmetic.py \
 	targets/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
-EMULATED_TESTS ?= $(GENERATED_TESTS)
-EMULATED = $(BIN)/python -m pytest -q -p tests.other_systems.plugin $(EMULATED_TESTS) -k 'not (avx2 or sse2 or clang)'
+EMULATED_TESTS ?= $(addprefix tests/engine/,targets/c targets/time lower autodiff)
+EMULATED = $(BIN)/python -m pytest -q -p tests.other_systems.plugin $(EMULATED_TESTS)
 SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	FUNCRNN_CPU_LIBRARY=build/sanitize/funcrnn/engine/runtime/libfuncrnn_cpu.so $(BIN)/python

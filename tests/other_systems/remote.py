@@ -66,25 +66,31 @@ class RemoteLibrary:
         aliases = {result: argument for argument, result in (input_output_aliases or {}).items()}
 
         def call(*operands, **attributes):
-            run = functools.partial(self._handle, symbol, attributes, types, aliases)
-            return structure.unflatten(jax.pure_callback(run, types, *operands, vmap_method=vmap_method))
+            # As bytes, because a callback on another thread would narrow 64-bit types.
+            given = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+            run = functools.partial(self._handle, symbol, attributes, given, types, aliases)
+            sizes = [jax.ShapeDtypeStruct((own.size * own.dtype.itemsize,), np.uint8) for own in types]
+            sent = [operand.ravel().view(np.uint8) for operand in operands]
+            received = jax.pure_callback(run, sizes, *sent, vmap_method=vmap_method)
+            arrays = (data.view(own.dtype).reshape(own.shape) for data, own in zip(received, types, strict=True))
+            return structure.unflatten(arrays)
 
         return call
 
-    def _handle(self, symbol, attributes, types, aliases, *operands):
+    def _handle(self, symbol, attributes, given, types, aliases, *operands):
         message = [_HANDLER, symbol.encode(), len(attributes)]
         for name, value in sorted(attributes.items()):
             message += [name.encode(), *_attribute(value)]
         message += [len(operands), len(types)]
-        for operand in map(np.asarray, operands):
-            message += [*_buffer(operand), -1, operand.tobytes()]
+        for own, operand in zip(given, operands, strict=True):
+            message += [*_buffer(own), -1, np.asarray(operand).tobytes()]
         for index, result in enumerate(types):
             message += [*_buffer(result), aliases.get(index, -1)]
         with self._lock:
             self.calls += 1
             self._send(message)
             error = self._blob()
-            results = [np.frombuffer(self._blob(), result.dtype).reshape(result.shape) for result in types]
+            results = [np.frombuffer(self._blob(), np.uint8) for _ in types]
         if error:
             raise RuntimeError(error.decode())
         return results
