@@ -10,7 +10,7 @@ from funcrnn.engine.passes.cost import LINE
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets.c.code import Action, Code, Place, Scope, Value, Write, live_statements
 from funcrnn.engine.targets.c.memory import MOST_SHUFFLED
-from funcrnn.engine.targets.c.vectors import VectorTypes
+from funcrnn.engine.targets.c.vectors import VectorTypes, is_from_scalar
 
 _MOST_VARIABLES = 32  # No processor has more vector registers.
 Slot = tuple[str, int, int]
@@ -43,14 +43,15 @@ class Renderer:
         self._live = live_statements(code.root, results, outputs)
         self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
         self._declarations: list[str] = []
+        self._scalars: set[ir.Buffer] = set()
         self._counts: collections.Counter[str] = collections.Counter()
         reads: dict[ir.Buffer, list[Place]] = collections.defaultdict(list)
-        writes: dict[ir.Buffer, list[tuple[int, Place]]] = collections.defaultdict(list)
+        writes: dict[ir.Buffer, list[tuple[int, Write]]] = collections.defaultdict(list)
         passed: dict[ir.Buffer, None] = {}
         for scope in sorted(code.root.nested(), key=lambda scope: scope.depth):
             for statement in self._statements(scope):
                 if isinstance(statement, Write):
-                    writes[statement.place.buffer].append((scope.depth, statement.place))
+                    writes[statement.place.buffer].append((scope.depth, statement))
                 elif isinstance(statement, Action):
                     passed.update((part, None) for part in statement.arguments if isinstance(part, ir.Buffer))
                 elif statement.arguments and isinstance(place := statement.arguments[0], Place):
@@ -75,14 +76,14 @@ class Renderer:
             self._names[thing] = f"{stem}{self._counts[stem]}"
         return self._names[thing]
 
-    def _promote(self, buffer: ir.Buffer, reads: list[Place], writes: list[tuple[int, Place]]) -> bool:
+    def _promote(self, buffer: ir.Buffer, reads: list[Place], writes: list[tuple[int, Write]]) -> bool:
         """The writes in the deepest loop say which elements share a variable."""
-        places = [*reads, *(place for _, place in writes)]
+        places = [*reads, *(write.place for _, write in writes)]
         if any(place.address.terms or place.stride.terms for place in places):
             return False
         groups: dict[int, tuple[int, ...]] = {}
-        for _, place in sorted(writes, key=lambda pair: -pair[0]):
-            if groups.keys().isdisjoint(elements := _elements(place)):
+        for _, write in sorted(writes, key=lambda pair: -pair[0]):
+            if groups.keys().isdisjoint(elements := _elements(write.place)):
                 groups.update(dict.fromkeys(elements, elements))
         shuffled = {place for place in places if groups.get(place.address.offset) != _elements(place)}
         variables = list(dict.fromkeys(groups.values()))
@@ -90,9 +91,14 @@ class Renderer:
         if not covered or len(variables) > _MOST_VARIABLES or sum(p.lanes for p in shuffled) > 2 * MOST_SHUFFLED:
             return False
         self._slots[buffer] = {}
+        # A counter stays in an integer register. The trip to a vector one and back takes some ten cycles.
+        is_counter = buffer.dtype.kind != "f" and all(is_from_scalar(write.value) for _, write in writes)
+        if is_counter and all(place.lanes == 1 for place in places):
+            self._scalars.add(buffer)
+        kind = self._types.scalar(buffer.dtype) if buffer in self._scalars else self._types.vector(buffer.dtype)
         for i, elements in enumerate(variables):
             name = self.name((buffer, i), "s")
-            self._declarations.append(f"  {self._types.vector(buffer.dtype)} {name} = {{0}};")
+            self._declarations.append(f"  {kind} {name} = {{0}};")
             self._slots[buffer].update((element, (name, lane, len(elements))) for lane, element in enumerate(elements))
         return True
 
@@ -179,7 +185,7 @@ class Renderer:
     def _read(self, place: Place, value: Value) -> str:
         vector = self._types.vector(value.dtype)
         if variable := self._variable(place):
-            return variable
+            return f"{self._types.splat(value.dtype)}({variable})" if place.buffer in self._scalars else variable
         if place.lanes == 1:
             return f"{self._types.splat(value.dtype)}({self._element(place, 0)})"
         if self._is_one_vector(place):
@@ -191,7 +197,7 @@ class Renderer:
     def _write(self, place: Place, value: Value) -> str:
         text, vector = self.text(value), self._types.vector(value.dtype)
         if variable := self._variable(place):
-            return f"{variable} = {text};"
+            return f"{variable} = {self._types.lane(text, 0) if place.buffer in self._scalars else text};"
         if place.lanes > 1 and self._is_one_vector(place):
             return f"*({vector}_in_memory *)&{self._element(place, 0)} = {text};"
         if place.lanes > 3 and place.is_contiguous and place.buffer not in self._slots:

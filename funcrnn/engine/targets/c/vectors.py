@@ -118,7 +118,7 @@ class Vectors:
 
     def _on_integers(self, template: str, dtype: np.dtype, *arguments: Value) -> Value | None:
         """Counters and indices are computed in the processor's integer registers, where addresses need them."""
-        if not all(a.dtype.kind != "f" and a.uniform and _is_from_scalar(a) for a in arguments):
+        if not all(a.dtype.kind != "f" and a.uniform and is_from_scalar(a) for a in arguments):
             return None
         scalar = template.format(*(self.types.lane(f"{{{i}}}", 0) for i in range(len(arguments))))
         return self.code.value(f"{self.types.splat(dtype)}({scalar})", dtype, *arguments)
@@ -272,7 +272,8 @@ class Vectors:
         return self.call(name, *arguments)
 
 
-def _is_from_scalar(a: Value) -> bool:
+def is_from_scalar(a: Value) -> bool:
+    """Whether an integer is at hand in an integer register, if it is the same in every lane."""
     is_load = a.dtype.kind != "b" and any(isinstance(argument, Place) for argument in a.arguments)
     return is_load or a.template.startswith("splat_")
 
