@@ -69,6 +69,16 @@ def test_checks_on_indices_are_dropped_only_where_they_cannot_fail():
     assert_as_in_xla(arithmetic, normal(0, 7), places)
 
 
+def test_single_indices_in_range_and_out_of_it():
+    def indexing(table, places):
+        def at(i):
+            return table[i], table.at[i].set(9), table.at[i].get(mode="fill"), table.at[i.astype("uint8"), i].add(1)
+
+        return lax.map(at, places)
+
+    assert_as_in_xla(indexing, normal(0, 6, 7), np.int32([-(2**31), 2**31 - 1, -8, -7, -6, -1, 0, 5, 6, 7, 256]))
+
+
 def test_a_few_stacked_numbers():
     def reductions(a):
         stacked = [jnp.stack([row[0], row[1], -row[2]]) for row in a]

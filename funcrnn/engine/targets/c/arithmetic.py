@@ -113,10 +113,8 @@ class Arithmetic(Vectors):
         for known, other in ((a, b), (b, a)):
             if known.is_plain_bound:
                 return self.larger(known, other)
-        one, other = self.larger(a, b), self.larger(b, a)
-        # They differ only in a NaN, which `or` keeps, or in the sign of a zero, which must be cleared.
-        signs = self.bitwise("&", self.bitwise("^", one, other), self.like(a, -0.0))
-        return self.bitwise("^", self.bitwise("|", one, other), signs)
+        # The two orders differ only in a NaN, which `or` keeps, or in the sign of a zero, which `and` clears.
+        return self.or_but_where(self.larger(a, b), self.larger(b, a), self.like(a, -0.0))
 
     def _float_round(self, a: Value) -> Value:
         whole_from, size = self.like(a, 2.0 ** np.finfo(a.dtype).nmant), self._float_abs(a)

@@ -1,12 +1,12 @@
 """Integer arithmetic that knows the range of each value, and drops the checks that cannot fail.
 
 JAX wraps each index if it is negative and then clamps it, and its `%` corrects a sign. In a step that does little
-but index, such as a ring buffer's, those would take most of the time.
+but index, such as a ring buffer's, those would take most of the time. A check that may fail but hardly ever does
+becomes a branch, so that the load does not wait for it.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from funcrnn.engine.targets.c.arithmetic import Arithmetic
-from funcrnn.engine.targets.c.code import Value
+from funcrnn.engine.targets.c.code import Code, Value
+from funcrnn.engine.targets.c.vectors import VectorTypes, integer_like, is_from_scalar
 
 _MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
 """The extremes of these are at the corners of their operands' ranges."""
+_SHORTEST_AXIS = 2  # A clamp to 0 and 1 is more often a flag's, which no processor can foresee.
 
 
 class Range(NamedTuple):
@@ -25,26 +27,59 @@ class Range(NamedTuple):
     high: int
 
 
-class RangedArithmetic(Arithmetic):
-    @functools.cached_property
-    def _ranges(self) -> dict[Value, Range]:
-        return {}
+class Clamp(NamedTuple):
+    """What was clamped, and a flag that is true only if that changed nothing."""
 
-    @functools.cached_property
-    def _origins(self) -> dict[Value, tuple[str, tuple[Value, ...]]]:
-        return {}
+    index: Value
+    fits: Value
+
+
+class RangedArithmetic(Arithmetic):
+    def __init__(self, code: Code, types: VectorTypes) -> None:
+        super().__init__(code, types)
+        self._ranges: dict[Value, Range] = {}
+        self._origins: dict[Value, tuple[str, tuple[Value, ...]]] = {}
+        self._clamps: dict[Value, Clamp] = {}
+        self._usual: set[Value] = set()  # flags that say that an index is in range
 
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
+        if operation == "select" and arguments[0] in self._usual:
+            return self.usually(*arguments)
         if dtype.kind == "f" or any(argument.dtype.kind == "f" for argument in arguments):
             return super().apply(operation, dtype, *arguments)
         if (simpler := self._by_ranges(operation, dtype, *arguments)) is not None:
             return simpler
-        result = super().apply(operation, dtype, *arguments)
+        result = self._foreseen(operation, super().apply(operation, dtype, *arguments), *arguments)
         if result not in arguments and result not in self._origins:
             self._origins[result] = operation, arguments
             found = None if dtype.kind == "b" else self._range_after(operation, *arguments)
             if found and np.iinfo(dtype).min <= found.low and found.high <= np.iinfo(dtype).max:  # else it may wrap
                 self._ranges[result] = found
+        return result
+
+    def _foreseen(self, operation: str, result: Value, *arguments: Value) -> Value:
+        """The same value. If it clamps one index, or asks whether that moved, it first tests whether it needs to."""
+        a, b = arguments[0], arguments[-1]
+        if operation == "and" and self._usual.issuperset(arguments) and result.number is None:
+            self._usual.add(result)
+        if operation == "eq" and (clamp := self._clamps.get(a)) and clamp.index is b:
+            result = self.usually(clamp.fits, result, self.number(True, result.dtype))
+            self._usual.add(result)
+        raised = self._made_by(a, "max") if operation == "min" else ()
+        if raised and raised[1].number == 0 and b.number is not None and b.number >= _SHORTEST_AXIS:
+            return self._clamped(raised[0], b.number, result)
+        return result
+
+    def _clamped(self, index: Value, last: int, plainly: Value) -> Value:
+        """An index that is in range before JAX wraps it needs neither the wrapping nor the clamp."""
+        if not (index.uniform and is_from_scalar(index) and self.types.lanes > 1) or index.number is not None:
+            return plainly
+        wrapping = self._made_by(index, "select")
+        given = wrapping[1] if wrapping and self._wrapping(*wrapping) is not None else index
+        unsigned = self.bits(given, integer_like(given.dtype, "u"))
+        fits = self.compare("<=", unsigned, self.like(unsigned, last))
+        result = self.usually(fits, plainly, given)
+        self._clamps[result] = Clamp(index, fits)
         return result
 
     def _range(self, a: Value) -> Range:

@@ -176,6 +176,12 @@ class Vectors:
         which = which if own == self.types.mask else self.cast(which, own)
         return self.code.value(name + "({0}, {1}, {2})", dtype, which, if_false, if_true)
 
+    def usually(self, flag: Value, if_false: Value, if_true: Value) -> Value:
+        """`select` on a uniform flag that is nearly always true, as a branch that the processor will foresee."""
+        dtype, test = if_true.dtype, "__builtin_expect({0} != 0, 1)"
+        scalar = self._on_integers(test + " ? {2} : {1}", dtype, flag, if_false, if_true)
+        return scalar or self.code.value(test.format("{0}[0]") + " ? {2} : {1}", dtype, flag, if_false, if_true)
+
     def gather_lanes(self, lanes: Sequence[tuple[Value, int]]) -> Value:
         """A vector that starts with these lanes of others."""
         sources = list(dict.fromkeys(value for value, _ in lanes))
@@ -239,6 +245,14 @@ class Vectors:
         vector, mask = self.types.vector(a.dtype), self.types.vector(integer_like(a.dtype))
         plain = f"{mask} m = ({mask})(a {operator} b);\n  return ({vector})((m & ({mask})a) | (~m & ({mask})b));"
         return self._instruction(name, (a, b), self._x86(name, a.dtype, 2), otherwise=plain)
+
+    def or_but_where(self, a: Value, b: Value, mask: Value) -> Value:
+        """The bits of `a | b`, and under the mask those of `a & b`. GCC does not see that this is one instruction."""
+        vector, bits = self.types.vector(a.dtype), self.types.vector(integer_like(a.dtype))
+        plain = f"{bits} x = ({bits})a, y = ({bits})b;\n  return ({vector})((x | y) ^ ((x ^ y) & ({bits})c));"
+        x86 = '__asm__("vpternlogd $0xd4, %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));\n  return a;'
+        condition = self._kind(a.dtype)[1] in (16, 32, 64) and "defined(__AVX512VL__)"
+        return self._instruction("or_but_where", (a, b, mask), (condition, x86), otherwise=plain)
 
     def scaled(self, a: Value, n: Value) -> Value:
         """`a` times 2 to the whole number `n`, which may be up to twice the largest exponent."""
