@@ -13,9 +13,8 @@ from funcrnn.engine.passes.layout import Layouts
 from funcrnn.engine.passes.tiles import Tiling, fixed_operands
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.runtime import compiler
 from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets.c import source
+from funcrnn.engine.targets.c import source, this_machine
 from funcrnn.engine.targets.time import worth
 from funcrnn.engine.targets.time.flow import is_stream, named, outer_size
 from funcrnn.engine.targets.time.lanes import without_branches
@@ -79,9 +78,10 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
     """Raises `Unfit`, with the reason, if the loop is not to be tried. `plain` is the tiling of the plain loop."""
     _check(program, plain, steps)
     program = _laid_out_as(plain, program)
-    stages = in_stages(without_branches(program))
+    stages = in_stages(without_branches(program), reverse)
 
-    vector_bytes = compiler.find().vector_bytes
+    machine = this_machine()
+    vector_bytes = machine.vector_bytes
     stores = (store for nest in ir.nests_of(stages.chunks.body) for store in nest.stores)
     lanes = vector_bytes // (8 if any(part.dtype == ir.FLOAT64 for store in stores for part in store.parts) else 4)
     width = 2 * lanes if steps >= _MANY_STEPS and worth.waits_for_itself(stages.chunks) else lanes
@@ -101,9 +101,8 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
     probe = allowance / (2 * plain_threads - 1 + lies_apart)
     settling = min(probe / 2 * cycles.plain / (_SINGLE_STEP_CYCLES + lies_apart * cycles.plain), steps / 3)
     # Only now, since this takes a while and most of what is declined is large.
-    machine = source.Machine(vector_bytes, compiler.find().registers, cores())
     scheduled = source.scheduled(plain, machine, fixed_operands(plain.program))
-    stages = in_stages(without_branches(rounded_as(program, scheduled.schedules, scheduled.types.lanes)))
+    stages = in_stages(without_branches(rounded_as(program, scheduled.schedules, scheduled.types.lanes)), reverse)
     settings = TimeSettings(
         steps=steps,
         reverse=reverse,
@@ -132,6 +131,8 @@ def _check(program: ir.TensorProgram, plain: Tiling, steps: int) -> None:
     # A guess may be a state that the true run never meets. A while loop might not end on it, and a routine might fail.
     if not all(isinstance(part, ir.Nest | ir.Repeat | ir.Branch) for part in ir.walk(program.body)):
         raise Unfit("the step has a while loop or calls a routine, which must not run on a guess")
+    if ir.calls_of([*plain.setup, *plain.program.body]):
+        raise Unfit("the step is mostly large products, which the plain loop shares among threads")
     if named((*program.operands, *program.results), "snapshots"):
         raise Unfit("the state is replayed from snapshots")
     totals = [buffer for buffer in program.results if is_total(buffer)]

@@ -51,7 +51,7 @@ class _Part(NamedTuple):
     last: ir.Buffer
 
 
-def in_stages(program: ir.TensorProgram) -> TimeStages:
+def in_stages(program: ir.TensorProgram, reverse: bool) -> TimeStages:
     """For a program with no branch. Raises `Unfit` if nothing in its state may forget."""
     flow = Flow(program.body)
     pairs = zip(named(program.operands, "first"), named(program.results, "last"), strict=True)
@@ -61,7 +61,7 @@ def in_stages(program: ir.TensorProgram) -> TimeStages:
     if all(part in ahead or part.held in late for part in parts):
         raise Unfit("the state only counts or adds up, so it never forgets its start")
 
-    passing = _Passing(late, program)
+    passing = _Passing(late, program.operands, reverse)
     body = passing.applied_to(program.body)
     operands, passed = program.operands, tuple(passing.buffers)
 
@@ -132,25 +132,29 @@ class _Passing:
     So `total = fma(a, log(level), total)` becomes `passed[t] = log(level)` and `total = fma(a, passed[t], total)`.
     """
 
-    def __init__(self, late: set[ir.Buffer], program: ir.TensorProgram) -> None:
-        self._late, self._operands = late, set(program.operands)
-        streams = (access for nest in ir.nests_of(program.body) for access in nest.accesses if is_stream(access.buffer))
-        self._time = next((access.indices[access.buffer.shape.index(None)] for access in streams), None)
+    def __init__(self, late: set[ir.Buffer], operands: Sequence[ir.Buffer], reverse: bool) -> None:
+        self._late, self._operands, self._reverse = late, set(operands), reverse
         self.buffers: list[ir.Buffer] = []
 
-    def applied_to(self, body: Sequence[ir.Instruction], once_a_step: bool = False) -> tuple[ir.Instruction, ...]:
+    def applied_to(self, body: Sequence[ir.Instruction], loops: Sequence[ir.Repeat] = ()) -> tuple[ir.Instruction, ...]:
         parts: list[ir.Instruction] = []
         for part in body:
             if isinstance(part, ir.Repeat):
-                inner = self.applied_to(part.body, is_over_steps(part) and part.per == 1)
-                parts.append(dataclasses.replace(part, body=inner))
+                parts.append(dataclasses.replace(part, body=self.applied_to(part.body, (*loops, part))))
             elif isinstance(part, ir.Nest) and part.stores[0].target.buffer in self._late:
-                parts += self._cut(part, once_a_step)
+                parts += self._cut(part, self._time_in(loops))
             else:
                 parts.append(part)
         return tuple(parts)
 
-    def _cut(self, nest: ir.Nest, once_a_step: bool) -> list[ir.Nest]:
+    def _time_in(self, loops: Sequence[ir.Repeat]) -> ir.Index | None:
+        """The step's place in a stream, if what is inside these loops runs once at each step."""
+        if not loops or loops[-1].per != 1 or not all(map(is_over_steps, loops)):
+            return None
+        number = ir.Index(0, tuple((loop.counter, loop.per) for loop in loops))
+        return number if loops[-1].reverse == self._reverse else ir.Index.of(ir.STEPS).plus(number.times(-1)).plus(-1)
+
+    def _cut(self, nest: ir.Nest, time: ir.Index | None) -> list[ir.Nest]:
         """The nests that pass values on, and then the nest that reads them."""
         nests: list[ir.Nest] = []
         done: dict[ir.Expression, ir.Expression] = {}
@@ -174,11 +178,11 @@ class _Passing:
                 return ir.Apply(old.operation, tuple(map(visit, old.arguments)), old.dtype)
             if not any(isinstance(part, ir.Load) for part in ir.subexpressions([old])):
                 return old
-            if not once_a_step or self._time is None or reads(old, self._late):
+            if time is None or reads(old, self._late):
                 raise Unfit("a running total cannot be set apart from the rest of the state")
-            nests.append(self._passed(old, nest, self._time))
+            nests.append(self._passed(old, nest, time))
             target = nests[-1].stores[0].target
-            return ir.Load(target.buffer, self._indices(old, nest, self._time))
+            return ir.Load(target.buffer, self._indices(old, nest, time))
 
         (store,) = nest.stores
         late = ir.Nest(nest.axes, (ir.Store(place(store.target), visit(store.value), store.combine),))

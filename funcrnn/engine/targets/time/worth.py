@@ -87,7 +87,7 @@ def _chain(body: Sequence[ir.Instruction]) -> float:
             return ready[value.buffer] if isinstance(value, ir.Load) else 0
         if value not in known:
             latest = max(ready_at(argument, known) for argument in value.arguments)
-            known[value] = latest + _LATENCIES.get(value.operation, _PLAIN_LATENCY)
+            known[value] = latest + _LATENCIES.get(value.operation, _PLAIN_LATENCY if value.dtype.kind == "f" else 1)
         return known[value]
 
     ends = []

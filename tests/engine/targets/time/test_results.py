@@ -192,6 +192,19 @@ def test_counters_and_running_totals(reverse):
     assert share_in_parallel(step, start, normal(STEPS), reverse=reverse) > 0.9
 
 
+def test_a_fori_loop_that_reads_a_table_and_keeps_a_total():
+    def likelihood(changes):
+        def step(t, state):
+            variance, total = state
+            return 0.05 + 0.1 * changes[t] ** 2 + 0.85 * variance, total + jnp.log(variance)
+
+        return jax.lax.fori_loop(0, STEPS, step, (1.0, 0.0))
+
+    results, steps = in_parallel(fr.accelerate(likelihood), normal(STEPS))
+    assert_same_bits(results, in_order(fr.accelerate(likelihood), normal(STEPS)))
+    assert steps > 0.9 * STEPS
+
+
 def test_a_random_key():
     def step(state, x):
         level, key = state
