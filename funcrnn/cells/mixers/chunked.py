@@ -3,8 +3,9 @@
 Every exponent is a plain sum of log decays, which are at most 0. None is a difference of two running sums: that
 overflows under strong decay, loses the small terms beside a large one, and has no value at a cut, where one is −∞.
 
-A state can overflow although every input is finite, and 0 · ∞ is NaN. So where a decay is 0, as at a cut, the value
-is left out and not multiplied, or an overflow in one episode would reach the next.
+A state or a gradient can overflow although every input is finite, and 0 · ∞ is NaN. So where a decay is 0, as at a cut,
+the value is left out and not multiplied, or an overflow in one episode would reach the others. It is left out both
+before and after each product, since the backward pass meets the two in the opposite order.
 """
 
 from __future__ import annotations
@@ -35,21 +36,25 @@ def linear_attention(
     one_decay, w = g.shape[-1] == 1, None
     if beta is not None:
         # u = v − wS within a chunk.
-        sides = beta * jnp.concatenate([v, k * since_start], -1)
-        v, w = jnp.split(_unit_lower_inverse(beta * _scores(k, k, g)) @ sides, [v.shape[-1]], -1)
+        sides = beta * jnp.concatenate([v, _decayed(since_start, k)], -1)
+        v, w = jnp.split(_unit_lower_solve(_scores(beta * k, k, g), sides), [v.shape[-1]], -1)
 
     def carry_on(S: Array, chunk: Any) -> tuple[Array, Any]:
-        k, v, w, until_end, sees_start, decay = chunk
-        u = v if w is None else v - jnp.where(sees_start, w @ S, 0)
-        added = k.mT @ _decayed(until_end, u) if one_decay else (k * until_end).mT @ u
+        k, v, w, until_end, sees_start, reaches_end, decay = chunk
+        u = v if w is None else v - _read(sees_start, w, S)
+        if one_decay:
+            added = jnp.where(reaches_end, k, 0).mT @ _decayed(until_end, u)
+        else:
+            added = _decayed(until_end, k).mT @ jnp.where(reaches_end, u, 0)
         return _decayed(decay.mT, S) + added, (S, u)
 
-    sees_start = (since_start != 0).any(-1, keepdims=True)
-    S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, sees_start, since_start[..., -1:, :]))
-    read = jnp.where(sees_start, (q if one_decay else q * since_start) @ starts, 0)
-    from_before = since_start * read if one_decay else read
-    # Only the delta rule's u depends on the state, and so may have overflowed.
-    from_within = _scores(q, k, g) @ u if beta is None else _weighted_sums(_scores(q, k, g), u)
+    sees_start, reaches_end = _any_left(since_start), _any_left(until_end)
+    S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, sees_start, reaches_end, since_start[..., -1:, :]))
+    if one_decay:
+        from_before = _decayed(since_start, _read(sees_start, q, starts))
+    else:
+        from_before = _read(sees_start, _decayed(since_start, q), starts)
+    from_within = _product_over_steps(_scores(q, k, g), u)
     return _from_chunks(jnp.moveaxis(from_before + from_within, -2, 2), length), S
 
 
@@ -75,7 +80,18 @@ def diagonal(
 
 
 def _decayed(decay: Array, value: Array) -> Array:
-    return decay * jnp.where(decay == 0, 0, value)
+    is_cut = decay == 0
+    return jnp.where(is_cut, 0, decay * jnp.where(is_cut, 0, value))
+
+
+def _any_left(decay: Array) -> Array:
+    """Whether a step's decays, (chunks, B, heads..., C, K), leave anything. All heads get one answer."""
+    return (decay != 0).any((*range(2, decay.ndim - 2), -1), keepdims=True)
+
+
+def _read(sees: Array, queries: Array, S: Array) -> Array:
+    """`queries @ S` at the steps that see this state, and zero at the others."""
+    return jnp.where(sees, jnp.where(sees, queries, 0) @ S, 0)
 
 
 def _weighted_sums(weights: Array, values: Array) -> Array:
@@ -83,6 +99,32 @@ def _weighted_sums(weights: Array, values: Array) -> Array:
     finite = jnp.isfinite(values).all(-1, keepdims=True)
     spoiled = ((weights != 0) & ~finite.mT).any(-1, keepdims=True)
     return jnp.where(spoiled, jnp.nan, weights @ jnp.where(finite, values, 0))
+
+
+def _product_over_steps(weights: Array, values: Array) -> Array:
+    """`_weighted_sums`, whose backward pass is `_weighted_sums` too.
+
+    A `custom_vjp` would rule out forward mode, which a linear solve with a transpose of its own does not. So the
+    product is the y that solves x = values, y − weights x = 0.
+    """
+    return lax.custom_linear_solve(
+        lambda pair: (pair[0], pair[1] - weights @ pair[0]),
+        (values, jnp.zeros_like(values)),
+        solve=lambda _, pair: (pair[0], pair[1] + _weighted_sums(weights, pair[0])),
+        transpose_solve=lambda _, pair: (pair[0] + _weighted_sums(weights.mT, pair[1]), pair[1]),
+    )[1]
+
+
+def _unit_lower_solve(a: Array, sides: Array) -> Array:
+    """The x for which x + (the part of `a` below the diagonal) x = `sides`."""
+    below = jnp.tril(a, -1)
+    inverse = _unit_lower_inverse(lax.stop_gradient(below))
+    return lax.custom_linear_solve(
+        lambda x: x + below @ x,
+        sides,
+        solve=lambda _, b: _weighted_sums(inverse, b),
+        transpose_solve=lambda _, b: _weighted_sums(inverse.mT, b),
+    )
 
 
 def _scores(q: Array, k: Array, g: Array) -> Array:
@@ -98,7 +140,9 @@ def _scores(q: Array, k: Array, g: Array) -> Array:
         (_, late_q), (early_k, _), (early_g, late_g) = (
             jnp.unstack(a.reshape(*a.shape[:-2], -1, 2, half, a.shape[-1]), axis=-3) for a in (q, k, g)
         )
-        square = (late_q * jnp.exp(jnp.cumsum(late_g, -2))) @ (early_k * jnp.exp(_sum_of_later(early_g))).mT
+        since_split, until_split = jnp.exp(jnp.cumsum(late_g, -2)), jnp.exp(_sum_of_later(early_g))
+        is_uncut = since_split.any(-1, keepdims=True) & until_split.any(-1, keepdims=True).mT
+        square = jnp.where(is_uncut, (late_q * since_split) @ (early_k * until_split).mT, 0)
         early, late = jnp.unstack(blocks.reshape(*blocks.shape[:-3], -1, 2, half, half), axis=-3)
         blocks, half = jnp.block([[early, jnp.zeros_like(square)], [square, late]]), 2 * half
     return blocks.squeeze(-3)

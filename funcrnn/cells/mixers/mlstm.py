@@ -99,16 +99,20 @@ class MLSTM(KeyValueMixer):
         return read / (jnp.maximum(jnp.abs(weight), jnp.exp(-m)) + self.epsilon)
 
     def chunked(self, episodes: Episodes, memory: Any, q: Array, k: Array, v: Array, log_i: Array, log_f: Array) -> Any:
-        """Given m, it is linear attention, with n as one more column of c. Episodes m' = max(a + m, b) compose too."""
+        """Given m, it is linear attention, with n as one more column of c. Steps m' = max(a + m, b) compose too."""
+
+        def advanced(m: Array, a: Array, b: Array) -> Array:
+            # After a cut, m is left out: the gradient of a maximum would send a NaN to the side that lost too.
+            return jnp.where(a == -jnp.inf, b, jnp.maximum(a + m, b))
 
         def compose(earlier: Any, later: Any) -> Any:
-            return later[0] + earlier[0], jnp.maximum(later[0] + earlier[1], later[1])
+            return later[0] + earlier[0], advanced(earlier[1], *later)
 
         c, n, m = memory
         log_i = log_i if episodes.valid is None else where(~episodes.valid, -jnp.inf, log_i)
         from_zero = -jnp.inf if episodes.cuts is None else where(~episodes.cuts, -jnp.inf, log_f)
         a, b = lax.associative_scan(compose, (episodes.forgetting(log_f), jnp.maximum(from_zero, log_i)), axis=1)
-        ms = jnp.maximum(a + m[:, None], b)
+        ms = advanced(m[:, None], a, b)
         g = episodes.forgetting(log_f + jnp.concatenate([m[:, None], ms[:, :-1]], 1) - ms)
         c, v = jnp.concatenate([c, n[..., None]], -1), jnp.concatenate([v, jnp.ones_like(ms)], -1)
         read, c = linear_attention(c, q, jnp.exp(log_i - ms) * k, v, g)

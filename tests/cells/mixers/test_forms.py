@@ -83,12 +83,13 @@ def test_nan_goes_neither_back_in_time_nor_across_a_reset():
 
 @pytest.mark.parametrize("layer", [MAMBA, MAMBA2, DELTA, GLA, MLSTM, RG_LRU], ids=lambda layer: layer.kind)
 def test_an_overflow_of_finite_inputs_stays_in_its_episode(layer):
-    """The rows' second episodes start inside a chunk, at a chunk's start, and two chunks later."""
-    B, T, starts = 3, 12, np.array([[3], [4], [10]])
-    first = np.arange(T) < starts
+    """In values and in gradients. The second of three episodes overflows, within a chunk or over several."""
+    B, T = 4, 16
+    starts, ends = np.array([[1], [2], [4], [3]]), np.array([[3], [8], [7], [14]])
+    spoiled = (starts <= np.arange(T)) & (np.arange(T) < ends)
     stage = {}
     xs = normal(0, B, T, 3)
-    params, _, state = example(layer)
+    params, _, state = example(layer, rows=B)
 
     def recur(*inputs, **constants):
         stage.update(inputs=inputs, constants=constants)
@@ -96,24 +97,51 @@ def test_an_overflow_of_finite_inputs_stays_in_its_episode(layer):
 
     memory = getattr(state, "memory", state)
     jax.eval_shape(lambda: layer.mix(params, xs, lambda u: u, recur))
-    # Decays and rates stay as they are; the other inputs, in the first episode, are as large as can be.
+    # Decays and rates stay as they are; the other inputs, in that episode, are as large as can be.
     large = {"mamba": (1, 2, 3), "gated_delta_net": (2,), "rg_lru": (1,)}.get(layer.kind, (0, 1, 2))
     inputs = []
     for position, like in enumerate(stage["inputs"]):
         values = np.random.default_rng(position).uniform(0.5, 1, like.shape).astype("f")
         is_decay = position == {"mamba": None, "rg_lru": 0, "mlstm": 4}.get(layer.kind, 3)
-        scale = np.where(first, 3e38, 1).astype("f").reshape(B, T, *[1] * (like.ndim - 2))
+        scale = np.where(spoiled, 3e38, 1).astype("f").reshape(B, T, *[1] * (like.ndim - 2))
         inputs.append(values * scale if position in large else -values / 9 if is_decay else values)
     constants = {name: -jnp.ones(like.shape) for name, like in stage["constants"].items()}
-    resets = np.arange(T) == starts
+    resets = (np.arange(T) == starts) | (np.arange(T) == ends)
 
-    def step(_, x, memory):
-        return layer.rule(memory, *x, **constants)
+    def looped(memory, inputs):
+        def step(_, x, memory):
+            return layer.rule(memory, *x, **constants)
 
-    wanted = fr.unroll(step, None, tuple(inputs), memory, resets=resets, **ORACLE)
-    ys, last = jax.jit(lambda *a: layer.chunked(Episodes(None, resets), *a, **constants))(memory, *inputs)
-    assert not np.isfinite(wanted[0][first]).all()
-    assert_close((ys[~first], last), (wanted[0][~first], wanted[1]), 1e-4)
+        return fr.unroll(step, None, tuple(inputs), memory, resets=resets, **ORACLE)
+
+    def at_once(memory, inputs):
+        return layer.chunked(Episodes(None, resets), memory, *inputs, **constants)
+
+    def results(run):
+        (ys, last), pull_back = jax.vjp(run, memory, inputs)
+        # As from a norm after the layer, some of that episode's gradients are NaN, and the rest are large.
+        d_ys = normal(1, *ys.shape).at[spoiled].multiply(1e30).at[spoiled & (np.arange(T) % 2 == 0)].set(np.nan)
+        d_memory, d_inputs = pull_back((d_ys, last))
+        return (ys, d_inputs), (last, d_memory)
+
+    (wanted, wanted_ends), (found, found_ends) = (jax.jit(results, static_argnums=0)(run) for run in (looped, at_once))
+    assert not np.isfinite(wanted[0][spoiled]).all()
+    assert all(np.isnan(gradient[spoiled]).any() for gradient in found[1])
+    assert_close(*(jax.tree.map(lambda a: a[~spoiled], each) for each in (found, wanted)), 1e-4)
+    assert_close(found_ends, wanted_ends, 1e-4)
+
+
+@pytest.mark.parametrize("layer", [DELTA, GLA], ids=lambda layer: layer.kind)
+def test_the_chunked_form_has_forward_mode(layer):
+    params, xs, state = example(layer)
+
+    def tangents(layer, **options):
+        def run(xs):
+            return fr.unroll(layer, params, xs, state, resets=RESETS, **options)
+
+        return jax.jit(lambda: jax.jvp(run, (xs,), (normal(5, *xs.shape),))[1])()
+
+    assert_close(tangents(in_chunks(layer)), tangents(layer, **ORACLE), 5e-5)
 
 
 def lowered(layer, platform, **options):
