@@ -12,6 +12,9 @@ namespace funcrnn {
 namespace {
 
 constexpr Size kLine = 64, kPage = Size{4} << 10, kLargePage = Size{2} << 20;
+// A core fetches ahead past the end of its own arrays, and would take lines away from the core whose arrays follow.
+// With no gap, two threads took up to 60% longer on an LSTM of 64 units; with 8 KB 3%, and with this no longer.
+constexpr Size kPrefetchersReach = Size{32} << 10;
 constexpr Size kWorthAdvising = Size{512} << 10;  // Neighbours add up to a large page.
 
 // AddressSanitizer can only guard separate allocations.
@@ -63,8 +66,9 @@ void Arena::take_from(std::unique_ptr<Chunk> chunk) {
 }
 
 void Arena::fence() {
-  Size skipped = std::min<Size>(left_, aligned(next_, kPage) - next_);
-  taken_ += skipped;
+  if (taken_ == 0) return;
+  const Size wanted = aligned(next_, kPage) - next_ + kPrefetchersReach, skipped = std::min(left_, wanted);
+  taken_ += wanted;
   next_ += skipped;
   left_ -= skipped;
 }

@@ -33,8 +33,7 @@ class Arena {
 
   char* take(Size bytes);
 
-  // Comes between memory that different threads write. A prefetcher runs on to the end of a page, and takes lines that
-  // the other core must then fetch back.
+  // Comes between memory that different threads write. It leaves a gap, which is never touched.
   void fence();
 
   template <class T>
