@@ -17,7 +17,15 @@ from funcrnn.engine.lower import coverage
 from funcrnn.engine.lower.builder import Builder, GraphBuilder
 from funcrnn.engine.lower.edits import always_overwrites, journal_of
 from funcrnn.engine.lower.live import LiveValues
-from funcrnn.engine.lower.pieces import combined, is_few_numbers, piece_by_piece, stored_apart
+from funcrnn.engine.lower.pieces import (
+    combined,
+    is_bordered,
+    is_cheaper_made_again,
+    is_few_numbers,
+    piece_by_piece,
+    stored_apart,
+    stored_in_pieces,
+)
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.lower.rules import indexing
 from funcrnn.engine.lower.tensor import Tensor, Value, apply, edited, filled, flat, grouped_like, mapped, whole
@@ -44,18 +52,25 @@ class GraphLowering(GraphBuilder):
     def run_with_edits(self, graph: StepGraph, arguments: Sequence[Value], owned: Iterable[Tensor] = ()) -> list[Value]:
         borrowed = {buffer for tensor in flat(arguments) for buffer in tensor.reads} - {t.buffer for t in owned}
         live = LiveValues(self, graph, borrowed)
-        self._keep(live, graph.inputs, arguments)
+        self._keep(live, graph, graph.inputs, arguments)
         for node in graph.nodes:
             self._add_constants(live, node.inputs)
-            self._keep(live, node.outputs, self._results_of(node, live))
+            self._keep(live, graph, node.outputs, self._results_of(node, live))
         self._add_constants(live, graph.outputs)
         live.commit(graph.outputs)
         return [live[var] for var in graph.outputs]
 
-    def _keep(self, live: LiveValues, variables: Sequence[Var], values: Sequence[Value]) -> None:
+    def _keep(self, live: LiveValues, graph: StepGraph, variables: Sequence[Var], values: Sequence[Value]) -> None:
         for var, value in zip(variables, values, strict=True):
             if live.uses[var] and var not in live:
-                live[var] = [stored_apart(self, t) if live.uses[var] > 1 or t.depth > _DEEPEST else t for t in value]
+                is_shared = live.uses[var] > 1
+                live[var] = [self._stored(t, var, graph) if is_shared or t.depth > _DEEPEST else t for t in value]
+
+    def _stored(self, tensor: Tensor, var: Var, graph: StepGraph) -> Tensor:
+        """A stencil reads shifted slices of a padded grid, which therefore need never be put together."""
+        if is_bordered(tensor) and var not in graph.outputs and _are_shifts(graph.readers[var]):
+            return stored_in_pieces(self, tensor)
+        return tensor if is_cheaper_made_again(tensor) else stored_apart(self, tensor)
 
     def _add_constants(self, live: LiveValues, variables: Sequence[Var]) -> None:
         for var in (var for var in variables if var not in live):
@@ -161,6 +176,12 @@ class GraphLowering(GraphBuilder):
                 raise Unfit(at_line(node, f"`{node.name}` needs `{found.node.name}`, which {found.problem}"))
             self._rewritten[key] = graph
         return self._rewritten[key]
+
+
+def _are_shifts(nodes: Iterable[GraphNode]) -> bool:
+    """`jnp.pad` makes most kinds of border by joining slices to an array, one side after the other."""
+    slices = (node for node in nodes if node.name != "concatenate")
+    return all(node.name == "slice" and set(node.params["strides"] or ()) <= {1} for node in slices)
 
 
 def _rounded(b: Builder, node: GraphNode, var: Var, value: Value) -> Value:

@@ -11,6 +11,8 @@ from funcrnn.engine.lower.tensor import Tensor, apply, joined, mapped
 from funcrnn.engine.program import tensors as ir
 
 _MOST_PIECES = 25  # A grid that is shifted two places each way along both axes. More would only lengthen the code.
+_SMALLEST_GRID = 512  # Copying 32 vectors takes about as long as computing a border by itself does.
+_LEAST_MIDDLE = 0.75  # Of a grid's elements. A border along its rows is computed without vectors.
 _MOST_NUMBERS = 4  # The processor overlaps so many. A vector costs some 40 cycles to build and to reduce.
 
 
@@ -35,11 +37,46 @@ def is_few_numbers(tensor: Tensor) -> bool:
     return tensor.joined_on is not None and len(tensor.pieces) == tensor.size <= _MOST_NUMBERS
 
 
+def is_bordered(tensor: Tensor) -> bool:
+    """Whether it is a large array with thin pieces around it, as a padded grid is."""
+    return tensor.size >= _SMALLEST_GRID and bool(tensor.pieces) and _middle(tensor) >= _LEAST_MIDDLE * tensor.size
+
+
+def _middle(tensor: Tensor) -> int:
+    """The size of the largest piece, or 0 if the pieces do not simply follow each other."""
+    if tensor.joined_on is None:
+        return 0 if tensor.pieces else tensor.size
+    return max(_middle(piece.tensor) for piece in tensor.pieces)
+
+
+def is_cheaper_made_again(tensor: Tensor) -> bool:
+    """Whether it is a multiple of one large array. Reading that instead spares the cache another."""
+    if tensor.size < _SMALLEST_GRID or tensor.pieces or tensor.depth != 1:
+        return False
+    element = tensor.any_element()
+    if not isinstance(element, ir.Apply) or element.operation not in ("mul", "neg"):
+        return False
+    return sum(not isinstance(argument, ir.Number) for argument in element.arguments) == 1
+
+
+def stored_in_pieces(b: Builder, tensor: Tensor) -> Tensor:
+    """As `Builder.stored`, piece by piece. A piece that is a number, or is stored already, is then not copied."""
+    if tensor.joined_on is None:
+        return b.stored(tensor)
+    return joined([stored_in_pieces(b, piece.tensor) for piece in tensor.pieces], tensor.joined_on)
+
+
+def window_of(b: Builder, tensor: Tensor, starts: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """As `Tensor.window`, of the pieces that it meets."""
+    tensor = _only_joined(b, tensor)
+    for axis, (start, size) in enumerate(zip(starts, shape, strict=True)):
+        tensor = _cut(tensor, axis, start, start + size)
+    return tensor
+
+
 def stored_apart(b: Builder, tensor: Tensor) -> Tensor:
     """As `Builder.stored`, but a few numbers stay apart."""
-    if tensor.joined_on is None or not is_few_numbers(tensor):
-        return b.stored(tensor)
-    return joined([b.stored(piece.tensor) for piece in tensor.pieces], tensor.joined_on)
+    return stored_in_pieces(b, tensor) if is_few_numbers(tensor) else b.stored(tensor)
 
 
 def combined(b: Builder, operation: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -54,7 +54,7 @@ class Tensor:
     @property
     def number(self) -> Any:
         """The value of every element, if that is known."""
-        element = None if self.pieces or self.depth or self.buffer else self._any_element()
+        element = None if self.pieces or self.depth or self.buffer else self.any_element()
         return element.value if isinstance(element, ir.Number) else None
 
     @functools.cached_property
@@ -64,9 +64,9 @@ class Tensor:
             return frozenset([self.buffer])
         if self.pieces:
             return frozenset().union(*(piece.tensor.reads for piece in self.pieces))
-        return frozenset(part.buffer for part in ir.subexpressions([self._any_element()]) if isinstance(part, ir.Load))
+        return frozenset(part.buffer for part in ir.subexpressions([self.any_element()]) if isinstance(part, ir.Load))
 
-    def _any_element(self) -> ir.Expression:
+    def any_element(self) -> ir.Expression:
         return self.at([ir.Index.of(ir.Axis())] * len(self.shape))
 
     def view(self, shape: Sequence[int], source: IndexMap) -> Tensor:

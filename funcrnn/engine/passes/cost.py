@@ -57,6 +57,7 @@ LONGEST_FUNCTION, USUAL_FUNCTION = 8000, 1500  # Longer code than the first is c
 # Memory
 
 SMALLEST_SWAPPED = 512  # Elements. A smaller state may be in 32 registers, where a copy costs nothing.
+FEWEST_POINTS_BRANCHED = 1024  # Fewer are in the first cache, where reading both sides of a choice costs little.
 FURTHEST_AHEAD = 16  # The steps by which a prefetch may lead. A core has room for about so many lines on their way.
 
 

@@ -7,11 +7,13 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from funcrnn.engine.passes.plan import Tiling, fixed_operands, last_dimension
+from funcrnn.engine.passes.products import points_of
 from funcrnn.engine.passes.schedule import NestSchedule
 from funcrnn.engine.program import tensors as ir
 
 _SMALL = 8 << 10  # A matrix of so many bytes stays in the first cache in any order.
 _HUGE = 4 << 20  # One of more comes from memory. If a step reads it only once, no order is quicker than its own.
+_FEWEST_VECTORS_ALIGNED = 3  # In a row. Shorter ones are mostly their two ends.
 
 
 class BufferLayout(NamedTuple):
@@ -19,18 +21,24 @@ class BufferLayout(NamedTuple):
     order: the dimensions, from the outermost.
     width: the innermost is padded to a multiple of this.
     panels: the innermost is instead cut into strips of `width`, each of which holds all other dimensions.
+        lead: the elements that are left free before the first.
     """
 
     order: tuple[int, ...]
     width: int = 1
     panels: bool = False
+    lead: int = 0
 
     def elements(self, buffer: ir.Buffer) -> int:
         *outer, inner = [buffer.shape[i] for i in self.order] or [1]
-        return math.prod(outer) * -(-inner // self.width) * self.width
+        return self.lead + math.prod(outer) * -(-inner // self.width) * self.width
 
     def address(self, buffer: ir.Buffer, indices: Sequence[ir.Index]) -> ir.Index:
         """Where a size is the number of steps, a term becomes a pair `(STEPS, term)`: their product."""
+        return self.distance(buffer, indices).plus(self.lead)
+
+    def distance(self, buffer: ir.Buffer, indices: Sequence[ir.Index]) -> ir.Index:
+        """From the first element."""
         total, strip = ir.Index(), ir.Index()
         for i in self.order:
             size, index = buffer.shape[i], indices[i]
@@ -51,7 +59,10 @@ class BufferLayout(NamedTuple):
 
 
 class Layouts(dict[ir.Buffer, BufferLayout]):
-    """A temporary is padded to whole vectors if some nest writes it in vectors."""
+    """A temporary is padded to whole vectors if some nest writes it in vectors.
+
+    A stencil writes all but a border of its grid. Such a temporary starts so that those vectors are aligned.
+    """
 
     def __init__(self, tiling: Tiling, schedules: dict[ir.Nest, NestSchedule], lanes: int) -> None:
         super().__init__()
@@ -64,9 +75,24 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
                     self[target.buffer] = BufferLayout(
                         order, lanes if target.buffer.size > 1 and schedule.vector else 1
                     )
+        for buffer, start in self._starts(schedules, lanes).items():
+            if buffer not in outside:
+                self[buffer] = self[buffer]._replace(lead=-start % lanes)
         swaps = [part for part in ir.walk(tiling.program.body) if isinstance(part, ir.Swap)]
         for swap in swaps * len(swaps):  # A width may have to pass along a chain of them.
             self[swap.one] = self[swap.other] = max(self[swap.one], self[swap.other])
+
+    def _starts(self, schedules: dict[ir.Nest, NestSchedule], lanes: int) -> dict[ir.Buffer, int]:
+        """Where in a row the vectors start, for each buffer whose long rows are written from past their start."""
+        starts = {}
+        for nest, schedule in sorted(schedules.items(), key=lambda pair: points_of(pair[0].axes)):
+            if schedule.vector is None or (schedule.vector.extent or 0) < _FEWEST_VECTORS_ALIGNED * lanes:
+                continue
+            for target in (store.target for store in nest.stores if self[store.target.buffer].order):
+                index = target.indices[self[target.buffer].order[-1]]
+                if dict(index.terms).get(schedule.vector) == 1 and 0 < index.offset < lanes:
+                    starts[target.buffer] = index.offset
+        return starts
 
     def __missing__(self, buffer: ir.Buffer) -> BufferLayout:
         innermost = self._innermost.get(buffer, last_dimension(buffer))

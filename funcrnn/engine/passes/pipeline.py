@@ -6,7 +6,19 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 
-from funcrnn.engine.passes import functions, fuse, groups, kernels, padding, reuse, swaps, threads, tiles, unrolling
+from funcrnn.engine.passes import (
+    branches,
+    functions,
+    fuse,
+    groups,
+    kernels,
+    padding,
+    reuse,
+    swaps,
+    threads,
+    tiles,
+    unrolling,
+)
 from funcrnn.engine.passes.layout import Layouts, Packing
 from funcrnn.engine.passes.plan import Machine, Tiling, fixed_operands, lanes_for
 from funcrnn.engine.passes.rows import directions_of
@@ -58,6 +70,7 @@ def passes() -> dict[str, Callable[[Plan], None]]:
         "vectors": _vectors,  # gives each nest an axis for the lanes
         "fuse": _fuse,  # joins nests that pass over the same points
         "threads": _threads,  # shares a large step among the threads that have no task
+        "branches": _branches,  # takes a mask out of the large nests
         "schedule": _schedule,  # orders and unrolls each nest's loops, and pads its arrays
         "order": _order,  # looks rows up in the order of their lengths
         "packing": _packing,  # copies small weights into the order in which they are read
@@ -118,6 +131,10 @@ def _threads(plan: Plan) -> None:
         plan.body = threads.Sharing(members, plan.vector_of, plan.lanes).applied_to(plan.body)
         if any(isinstance(part, ir.Part) for part in ir.walk(plan.body)):
             plan.tiling = dataclasses.replace(plan.tiling, members=members)
+
+
+def _branches(plan: Plan) -> None:
+    plan.body = branches.with_branches(plan.body, plan.vector_of)
 
 
 def _schedule(plan: Plan) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.graph.operations import IDENTITIES
 from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.pieces import is_bordered, window_of
 from funcrnn.engine.lower.tensor import IndexMap, Indices, Tensor, joined, replaced
 from funcrnn.engine.program import tensors as ir
 
-TAKE_PIECES = frozenset({*IDENTITIES, "concatenate", "stack", "pad", "reshape", "squeeze"})
+TAKE_PIECES = frozenset({*IDENTITIES, "concatenate", "stack", "pad", "reshape", "squeeze", "slice"})
 """These rules can be given tensors in pieces, which may then be written straight to where they are wanted."""
 
 
@@ -83,9 +84,11 @@ def _split(_: Builder, node: GraphNode, a: Tensor) -> list[Tensor]:
     return [a.part(node.params["axis"], start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def _slice(_: Builder, node: GraphNode, a: Tensor) -> Tensor:
+def _slice(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
     starts, strides = ([int(i) for i in node.params[name] or ()] for name in ("start_indices", "strides"))
-    return a.window(starts, node.outputs[0].shape, strides)
+    if is_bordered(a) and set(strides) <= {1}:
+        return window_of(b, a, starts, node.outputs[0].shape)
+    return b.readable(a).window(starts, node.outputs[0].shape, strides)
 
 
 def _reverse(_: Builder, node: GraphNode, a: Tensor) -> Tensor:

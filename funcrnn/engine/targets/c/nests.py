@@ -182,7 +182,7 @@ class NestWriter:
             ir.Index(index.offset, tuple(pair for pair in index.terms if pair[0] is not _LANE)) for index in indices
         ]
         steps = [ir.Index(dict(index.terms).get(_LANE, 0)) for index in indices]
-        return Place(buffer, layout.address(buffer, starts), layout.address(buffer, steps), lanes, whole)
+        return Place(buffer, layout.address(buffer, starts), layout.distance(buffer, steps), lanes, whole)
 
     def _target(self, target: ir.Load, point: Point, known: dict[ir.Expression, Value]) -> Place:
         buffer, layout = target.buffer, self._layouts[target.buffer]

@@ -58,7 +58,8 @@ def arguments_for(shape, steps=19):
     return 0.2 + normal(0, *shape) / 50, (normal(1, *shape), normal(2, *shape)), normal(3, steps)
 
 
-@pytest.mark.parametrize("cores", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("cores", [2, 3])
 @pytest.mark.parametrize("step", GRIDS)
 def test_a_grid_runs_in_bands_and_equals_the_scan(step, cores, on_cores, monkeypatch):
     on_cores(cores)
@@ -75,6 +76,33 @@ def test_a_grid_runs_in_bands_and_equals_the_scan(step, cores, on_cores, monkeyp
 def test_time_levels_are_swapped_and_not_copied(step, swaps):
     ours = loss_of(step, functools.partial(fr.scan, backend="fused"))
     assert stages_of(ours, *arguments_for((40, 48)))[0]["swaps"].count("swap ") == swaps
+
+
+def diffusion(reach, mode, c, fields, x):
+    old, u = fields
+    v, shifts = jnp.pad(u, reach, mode), [shift for shift in range(-reach, reach + 1) if shift]
+    corners = [reach + shift * np.eye(u.ndim, dtype=int)[axis] for axis in range(u.ndim) for shift in shifts]
+    around = sum(jax.lax.slice(v, corner, corner + u.shape) / (2 + i) for i, corner in enumerate(corners))
+    return (u, 0.5 * u + c * (around - 0.5 * u + old) + x), u.ravel()[::7]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("shape", "reach", "mode"),
+    [((700,), 1, "constant"), ((601,), 3, "wrap"), ((30, 70), 1, "edge"), ((33, 66), 2, "constant"),
+     ((600,), 2, "reflect"), ((21, 22, 50), 1, "constant")],
+)  # fmt: skip
+def test_borders_of_any_kind_equal_the_scan(shape, reach, mode):
+    step, arguments = functools.partial(diffusion, reach, mode), arguments_for(shape, 5)
+    scans = functools.partial(fr.scan, backend="fused"), jax.lax.scan
+    assert_close(*(jax.jit(jax.grad(loss_of(step, f), (0, 1, 2), has_aux=True))(*arguments) for f in scans), 1e-4)
+
+
+def test_a_padded_grid_is_never_put_together():
+    ours = loss_of(padded_wave, functools.partial(fr.scan, backend="fused"))
+    program = stages_of(ours, *arguments_for((40, 48)))[0]["program"]
+    assert "in 38, j in 46" in program
+    assert "in 42" not in program
 
 
 def test_auto_takes_a_large_grid(on_cores):
