@@ -11,7 +11,7 @@ OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 GENERATED_TESTS := $(addprefix tests/engine/,targets/c/test_programs.py targets/c/test_arithmetic.py \
 	targets/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
-EMULATED_TESTS ?= $(addprefix tests/engine/,targets/c targets/time lower autodiff)
+EMULATED_TESTS ?= $(addprefix tests/engine/,runtime/test_instruction_sets.py targets/c targets/time lower autodiff)
 EMULATED = $(BIN)/python -m pytest -q -p tests.other_systems.plugin $(EMULATED_TESTS)
 SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import funcrnn as fr
+from funcrnn.engine.runtime import compiler, kernels
 
 expected = sys.argv[1]
 xs = np.random.default_rng(0).normal(size=(8, 60, 16)).astype("float32")
@@ -42,6 +43,8 @@ with warnings.catch_warnings(record=True) as caught:
 messages = [str(warning.message) for warning in caught if warning.category is UserWarning]
 if bool(messages) if expected == "native" else not any(expected in message for message in messages):
     sys.exit(f"The warnings were {messages}.")
+if expected == "native" and compiler.find().vector_bytes > 16 and kernels.chosen().name == "portable":
+    sys.exit("The native library does not use this processor's vectors.")
 
 with tempfile.TemporaryDirectory() as folder:
     command = pathlib.Path(sysconfig.get_path("scripts"), "funcrnn")

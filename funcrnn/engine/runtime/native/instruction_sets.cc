@@ -4,7 +4,9 @@
 
 #include "kernels.h"
 
-#if defined(__aarch64__) && defined(__APPLE__)
+#if defined(__x86_64__)
+#include "x86_features.h"
+#elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -39,19 +41,18 @@ std::vector<InstructionSet> supported() {
     if (present) sets.back().products[format] = &kernels;
   };
 #ifdef FUNCRNN_HAS_avx512
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw")) {
+  if (x86_features().avx512) {
     sets.push_back(avx512);
 #ifdef FUNCRNN_HAS_avx512_quads
-    add_unit(kInt8Quads, avx512_quads, __builtin_cpu_supports("avx512vnni"));
+    add_unit(kInt8Quads, avx512_quads, x86_features().avx512_vnni);
 #endif
 #ifdef FUNCRNN_HAS_avx512_pairs
-    add_unit(kBfloat16Pairs, avx512_pairs, __builtin_cpu_supports("avx512bf16"));
+    add_unit(kBfloat16Pairs, avx512_pairs, x86_features().avx512_bf16);
 #endif
   }
 #endif
 #ifdef FUNCRNN_HAS_avx2
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // Every such processor has F16C.
+  if (x86_features().avx2) {
     sets.push_back(avx2);
   }
 #endif
