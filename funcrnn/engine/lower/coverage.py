@@ -100,7 +100,7 @@ def obstacle(node: GraphNode) -> Obstacle | None:
 
 def needing_a_routine(node: GraphNode) -> GraphNode | None:
     """This node, or one inside it, if it is lowered to a call of funcrnn's native library."""
-    if node.name in CALLBACKS or ordering.is_long(node):
+    if node.name in CALLBACKS or ordering.is_long_sort(node):
         return node
     if node.name in FACTORISATIONS and not linalg.is_decomposed(node):
         return node

@@ -118,7 +118,7 @@ def test_long_sorts_keep_ties_nans_and_zeros_in_xlas_order():
             "sort": (jnp.sort(a), jnp.argsort(a, descending=True), jnp.argsort(a.T, 0)),
             "integers": (jnp.argsort(whole), jnp.sort(whole.astype("uint32"))),
             "two keys": lax.sort((a > 0, whole, a), num_keys=2),
-            "top_k": lax.top_k(a, 280),
+            "top_k": (lax.top_k(jnp.tile(a, 2), 600), lax.top_k(jnp.tile(jnp.clip(whole, -128, -100), 2)[0], 599)),
         }
 
     a = np.round(np.array(normal(0, 2, 300)), 1)

@@ -12,11 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funcrnn.decompositions.linalg import first, positions
+from funcrnn.decompositions.linalg import at, first, positions
 from funcrnn.engine.graph.nodes import GraphNode
 from funcrnn.engine.lower.rules import routines
+from funcrnn.values import round_up
 
-_LONGEST_SORT_BY_PAIRS = 256  # Here comparing every pair in vectors is about level with the native radix sort.
+# Comparing every pair is level with the radix sort at about 130 elements, and twice as slow here. But it also runs on
+# a GPU and in exported code, and still beats XLA's sort.
+_LONGEST_SORT_BY_PAIRS = 256
+_VECTOR = 16  # The most lanes of 32 bits that a processor has.
+_SHORTEST_IN_GROUPS = 512  # A pass over 32 vectors takes as long as the three more reductions of a draw by groups.
 _LONGEST_AT_ONCE = 32  # A masked sum over two vectors of totals takes no longer than a chain of additions.
 _RUNNING: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "cumsum": (lax.add, lax.reduce_sum),
@@ -26,11 +31,9 @@ _RUNNING: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 }
 
 
-def is_long(node: GraphNode) -> bool:
-    """Whether it is a sort, or a `top_k`, that is left to the native routine."""
-    if node.name == "sort":
-        return node.inputs[0].shape[node.params["dimension"]] > _LONGEST_SORT_BY_PAIRS
-    return node.name == "top_k" and node.params["k"] > _LONGEST_SORT_BY_PAIRS
+def is_long_sort(node: GraphNode) -> bool:
+    """Whether it is left to the native routine."""
+    return node.name == "sort" and node.inputs[0].shape[node.params["dimension"]] > _LONGEST_SORT_BY_PAIRS
 
 
 def _argmax(reduce: Callable[..., Array], node: GraphNode, a: Array) -> Array:
@@ -49,7 +52,7 @@ def _in_total_order(a: Array) -> Array:
 def _sort(node: GraphNode, *arrays: Array) -> list[Array]:
     moved = [jnp.moveaxis(a, node.params["dimension"], -1) for a in arrays]
     keys = [_in_total_order(_canonical(key)) for key in moved[: node.params["num_keys"]]]
-    order = _order_by_routine(keys) if is_long(node) else _order_by_pairs(keys)
+    order = _order_by_routine(keys) if is_long_sort(node) else _order_by_pairs(keys)
     return [jnp.moveaxis(_take(a, order), -1, node.params["dimension"]) for a in moved]
 
 
@@ -86,20 +89,49 @@ def _take(a: Array, places: Array) -> Array:
 
 
 def _top_k(node: GraphNode, a: Array) -> list[Array]:
-    axis = node.params.get("axis", -1)
+    axis, count = node.params.get("axis", -1), node.params["k"]
     a = jnp.moveaxis(a, axis, -1)
-    keys = _in_total_order(a)
+    draws = _draws_by_groups if a.shape[-1] >= _SHORTEST_IN_GROUPS else _draws
+    places = jnp.vectorize(functools.partial(draws, count=count), signature="(n)->(k)")(_in_total_order(a))
+    return [jnp.moveaxis(result, -1, axis) for result in (_take(a, places), places)]
+
+
+def _largest(keys: Array, left: Array) -> Array:
+    return jnp.where(left, keys, np.iinfo(keys.dtype).min).max(-1)
+
+
+def _place_of_largest(keys: Array, left: Array) -> Array:
+    return first(left & (keys == _largest(keys, left)))
+
+
+def _draws(keys: Array, count: int) -> Array:
+    """The places of the largest keys, taken one at a time from those that are left."""
 
     def draw(left: Array, _: None) -> tuple[Array, Array]:
-        place = first(left & (keys == jnp.where(left, keys, np.iinfo(keys.dtype).min).max(-1, keepdims=True)))
-        return left & (positions(keys) != place[..., None]), place
+        place = _place_of_largest(keys, left)
+        return left & (positions(keys) != place), place
 
-    count = node.params["k"]
-    if is_long(node):
-        places = _order_by_routine([~keys])[..., :count]
-    else:
-        places = jnp.moveaxis(lax.scan(draw, jnp.ones(a.shape, bool), length=count)[1], 0, -1)
-    return [jnp.moveaxis(result, -1, axis) for result in (_take(a, places), places)]
+    return lax.scan(draw, jnp.ones(keys.shape, bool), length=count)[1]
+
+
+def _draws_by_groups(keys: Array, count: int) -> Array:
+    """The same for a long row. With the largest of each group at hand, a draw looks only at those and at one group."""
+    size = round_up(math.isqrt(len(keys)), _VECTOR)
+    groups = jnp.pad(keys, (0, -len(keys) % size)).reshape(-1, size)
+    left = size * positions(groups, 0) + positions(groups) < len(keys)
+
+    def draw(state: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Array]:
+        left, leaders, counts = state
+        group = _place_of_largest(leaders, counts > 0)
+        own, own_left = at(groups, group, 0)[0], at(left, group, 0)[0]
+        place = first(own_left & (own == leaders.max()))
+        own_left &= positions(own) != place
+        is_drawn = positions(leaders) == group
+        leaders = jnp.where(is_drawn, _largest(own, own_left), leaders)
+        left = lax.dynamic_update_index_in_dim(left, own_left, group, 0, allow_negative_indices=False)
+        return (left, leaders, counts - is_drawn.astype(np.int32)), size * group + place
+
+    return lax.scan(draw, (left, _largest(groups, left), left.sum(-1, np.int32)), length=count)[1]
 
 
 def _running(node: GraphNode, a: Array) -> Array:

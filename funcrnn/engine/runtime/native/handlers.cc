@@ -1,5 +1,7 @@
 // Calls XLA's own FFI handlers from inside a loop: those of LAPACK, and the one that calls Python.
 // ../handlers.py writes the settings that are read here.
+#include <algorithm>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -67,8 +69,10 @@ class HandlerCall {
 
   void set_first_attribute(void* value) { values_[0].value = value; }
 
+  int64_t count() const { return count_; }
+
   // One set of arrays at a time, so that the handler has no batch to share among the threads that we are using.
-  void run(const Run& loop, void* const* buffers) {
+  void run(const Run& loop, void* const* buffers, int64_t first_set, int64_t end_set) {
     std::vector<void*> pointers(arrays_.size());
     std::vector<XLA_FFI_ArgType> argument_kinds(arguments_, XLA_FFI_ArgType_BUFFER);
     std::vector<XLA_FFI_RetType> result_kinds(arrays_.size() - arguments_, XLA_FFI_RetType_BUFFER);
@@ -91,7 +95,7 @@ class HandlerCall {
                   pointers.data() + arguments_};
     frame.attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr, attributes_, kinds, names, values};
 
-    for (int64_t set = 0; set < count_; ++set) {
+    for (int64_t set = first_set; set < end_set; ++set) {
       for (size_t i = 0; i < arrays_.size(); ++i) {
         arrays_[i].buffer.data = static_cast<char*>(buffers[i]) + set * arrays_[i].bytes;
         pointers[i] = &arrays_[i].buffer;
@@ -117,7 +121,20 @@ class HandlerCall {
 };
 
 void call_handler(Task& task, void* const* buffers, const int64_t* settings) {
-  HandlerCall(settings).run(task.run, buffers);
+  HandlerCall whole(settings);
+  const int64_t count = whole.count(), pieces = std::min<int64_t>(count, task.members);
+  if (pieces <= 1) return whole.run(task.run, buffers, 0, count);
+  std::vector<std::exception_ptr> failures(pieces);
+  task.share(pieces, [&](Size piece) {
+    try {
+      HandlerCall(settings).run(task.run, buffers, count * piece / pieces, count * (piece + 1) / pieces);
+    } catch (...) {
+      failures[piece] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
 }
 
 // The first buffer holds the callback's place among those of XLA's program, which is the handler's one attribute.
@@ -125,7 +142,7 @@ void call_python(Task& task, void* const* buffers, const int64_t* settings) {
   uint64_t index = *static_cast<const int32_t*>(buffers[0]);
   HandlerCall call(settings);
   call.set_first_attribute(&index);
-  call.run(task.run, buffers + 1);
+  call.run(task.run, buffers + 1, 0, 1);
 }
 
 const RegisteredRoutine kHandler("handler", call_handler), kCallback("callback", call_python);

@@ -23,6 +23,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 
 
 class Arithmetic(Vectors):
+    """`apply` finds an operation by its name and its operands' kind, as `_float_max` or `_integer_max`."""
+
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
         a, b = arguments[0], arguments[-1]
         if a.dtype.kind == "b":
@@ -61,6 +63,7 @@ class Arithmetic(Vectors):
         return self.number(number, a.dtype)
 
     def convert(self, a: Value, dtype: np.dtype) -> Value:
+        """As in XLA, a float that no integer of the type can hold becomes the nearest one, and NaN becomes 0."""
         if a.dtype == dtype:
             return a
         if a.number is not None and (a.dtype.kind != "f" or dtype.kind == "f"):
@@ -89,7 +92,7 @@ class Arithmetic(Vectors):
         return self.code.value("-{0}", a.dtype, a)
 
     def _float_div(self, a: Value, b: Value) -> Value:
-        if b.number is not None and 1e-30 < abs(b.number) < 1e30:  # as XLA does
+        if b.number is not None and 1e-30 < abs(b.number) < 1e30:  # as XLA does, where the inverse is a normal number
             return self.apply("mul", a.dtype, a, self.like(a, 1 / a.dtype.type(b.number)))
         return self.infix("/", a, b)
 
@@ -117,6 +120,7 @@ class Arithmetic(Vectors):
         return self.or_but_where(self.larger(a, b), self.larger(b, a), self.like(a, -0.0))
 
     def _float_round(self, a: Value) -> Value:
+        """Adding the least float that has no fraction rounds the sum to even."""
         whole_from, size = self.like(a, 2.0 ** np.finfo(a.dtype).nmant), self._float_abs(a)
         nearest = self.with_sign(self.infix("-", self.infix("+", size, whole_from), whole_from), a)
         return self.select(self.compare("<", size, whole_from), a, nearest)
@@ -135,10 +139,17 @@ class Arithmetic(Vectors):
         return self.infix("-", self.like(a, 0), a)
 
     def _integer_max(self, a: Value, b: Value) -> Value:
-        return self.select(self.compare("<", a, b), a, b)
+        return self._integer_extreme(a, b, ">")
 
     def _integer_min(self, a: Value, b: Value) -> Value:
-        return self.select(self.compare("<", a, b), b, a)
+        return self._integer_extreme(a, b, "<")
+
+    def _integer_extreme(self, a: Value, b: Value, operator: str) -> Value:
+        """Vectors of int32, which `argmax` and every gathered index end in, have an instruction for it."""
+        if a.dtype == ir.INT32 and self.types.lanes > 1 and not (a.uniform and b.uniform):
+            return self.larger_integer(a, b, operator)
+        is_less = self.compare("<", a, b)
+        return self.select(is_less, a, b) if operator == ">" else self.select(is_less, b, a)
 
     def _integer_abs(self, a: Value) -> Value:
         return a if a.dtype.kind == "u" else self._integer_max(a, self._integer_neg(a))
@@ -169,6 +180,7 @@ class Arithmetic(Vectors):
         return self.select(is_zero, self.select(is_minus_one, result, by_minus_one), by_zero)
 
     def _shifted(self, operator: str, a: Value, b: Value, kind: str) -> Value:
+        """A shift by the whole width or more leaves only the sign, where C's is undefined."""
         unsigned, own, width = integer_like(a.dtype, "u"), integer_like(a.dtype, kind), 8 * a.dtype.itemsize
         count = self.convert(b, unsigned)
         within = self.apply("lt", ir.BOOL, count, self.like(count, width))

@@ -141,6 +141,7 @@ def _overflow(x: Real) -> float:
 
 
 def exp(x: Real, halved: bool = False) -> Real:
+    """`halved` gives half of it, which overflows later."""
     n, excess = _reduced(x.at_least(-_overflow(x)).at_most(_overflow(x)))
     return (excess + 1).using(x.ops.scaled, n - 1 if halved else n)
 
@@ -153,6 +154,7 @@ def exp2(x: Real) -> Real:
 
 
 def expm1(x: Real) -> Real:
+    """Below -50 it is -1 in any precision, and below 1e-20 in size it is x, with the sign of its zero."""
     n, excess = _reduced(x.at_least(-50).at_most(_overflow(x) - 0.8))
     half = x.like(0.5).using(x.ops.scaled, n)
     return where(abs(x) < 1e-20, x, half.fma(excess, half - 0.5) * 2)
@@ -187,6 +189,7 @@ def tanh(x: Real) -> Real:
 
 
 def sinh(x: Real) -> Real:
+    """From 20 on, exp(-x) is lost in rounding."""
     grown = expm1(abs(x))
     return where(abs(x) < 20, 0.5 * (grown + grown / (grown + 1)), exp(abs(x), halved=True)).signed_as(x)
 
@@ -235,6 +238,7 @@ def log1p(x: Real) -> Real:
 
 
 def asinh(x: Real) -> Real:
+    """From 1e9 on it is log 2x to the last bit, and the square could overflow."""
     size, huge = abs(x), abs(x) > 1e9
     grown = size + size * size / (1 + size.fma(size, 1).apply("sqrt"))
     return (log1p(where(huge, size - 1, grown)) + where(huge, x.like(math.log(2)), 0)).signed_as(x)
@@ -260,7 +264,7 @@ def pow(x: Real, y: Real) -> Real:
 
 
 def largest_angle(dtype: np.dtype) -> float:
-    """Beyond this, `sin`, `cos` and `tan` are left to the maths library."""
+    """Beyond this the products in `_quadrant` are no longer exact, so `sin` and its kin are left to the library."""
     return 6e3 if dtype == ir.FLOAT32 else 1e6
 
 
@@ -296,6 +300,7 @@ def tan(x: Real) -> Real:
 
 
 def atan2(y: Real, x: Real) -> Real:
+    """Symmetries bring the slope under tan(pi / 8), where Taylor's series is short."""
     steep = abs(x) < abs(y)
     t = where(
         abs(x).apply("eq", abs(y)),
@@ -329,6 +334,7 @@ def _scaled_erfc(t: float) -> float:
 
 
 def erfc(x: Real) -> Real:
+    """A smooth factor times exp(-x^2). Past `most` the result is under the least normal number."""
     most, dropped = (10, 12) if x.single else (26.6, 27)
     a = abs(x).at_most(most)
     high = a.bits.apply("shift_right_logical", dropped).apply("shift_left", dropped).real  # its square is exact

@@ -246,6 +246,14 @@ class Vectors:
         plain = f"{mask} m = ({mask})(a {operator} b);\n  return ({vector})((m & ({mask})a) | (~m & ({mask})b));"
         return self._instruction(name, (a, b), self._x86(name, a.dtype, 2), otherwise=plain)
 
+    def larger_integer(self, a: Value, b: Value, operator: str = ">") -> Value:
+        """As `larger`, for int32."""
+        name, vector = "max" if operator == ">" else "min", self.types.vector(a.dtype)
+        plain = f"{vector} m = a {operator} b;\n  return (m & a) | (~m & b);"
+        needs = {16: "__AVX__", 32: "__AVX2__", 64: "__AVX512F__"}.get(self._kind(a.dtype)[1])
+        x86 = f'__asm__("vp{name}sd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));\n  return a;'
+        return self._instruction(name, (a, b), (needs and f"defined({needs})", x86), otherwise=plain)
+
     def or_but_where(self, a: Value, b: Value, mask: Value) -> Value:
         """The bits of `a | b`, and under the mask those of `a & b`. GCC does not see that this is one instruction."""
         vector, bits = self.types.vector(a.dtype), self.types.vector(integer_like(a.dtype))
