@@ -62,10 +62,14 @@ FURTHEST_AHEAD = 16  # The steps by which a prefetch may lead. A core has room f
 
 
 class AccessShape(NamedTuple):
-    """Axes are given by their places in the nest. `contiguous` are those along which a vector is one load."""
+    """Axes are given by their places in the nest. `contiguous` are those along which a vector is one load.
+
+    `interleaved` has those along which it is a column of short rows, each with the length of such a row.
+    """
 
     axes: tuple[int, ...]
     contiguous: tuple[int, ...]
+    interleaved: tuple[tuple[int, int], ...] = ()
 
 
 class NestShape(NamedTuple):
@@ -83,6 +87,23 @@ def instructions_of(nest: ir.Nest) -> int:
     return sum(_INSTRUCTIONS.get(operation, 1) for operation in operations)
 
 
+WIDEST_INTERLEAVED = 8
+"""Rows of up to so many numbers are moved as whole vectors. Each takes about as many shuffles as a row has numbers."""
+
+
+def column_axes(access: ir.Load, rows: ir.Axis, is_target: bool) -> list[ir.Axis] | None:
+    """If the access goes along `rows` of a few numbers each, in an array over the steps: its axes within a row."""
+    shape = access.buffer.shape
+    place = next((i for i, index in enumerate(access.indices) if dict(index.terms).get(rows) == 1), None)
+    if place is None or None not in shape[:place] or not 1 < math.prod(shape[place + 1 :]) <= WIDEST_INTERLEAVED:
+        return None
+    within = [(index, size) for index, size in zip(access.indices, shape, strict=True)][place + 1 :]
+    is_whole = all(size == 1 or (index.axis and index.axis.extent == size) for index, size in within)
+    if any(index.computed for index in access.indices) or (is_target and not is_whole):
+        return None
+    return [term for index, _ in within for term, _ in index.terms]
+
+
 def shape_of(nest: ir.Nest, innermost: Callable[[ir.Buffer], int | None], packed: Container[ir.Buffer]) -> NestShape:
     """`innermost` gives the dimension of a buffer that is contiguous. `packed` ones can be read in any order."""
     place = {axis: i for i, axis in enumerate(nest.axes)}
@@ -98,9 +119,12 @@ def shape_of(nest: ir.Nest, innermost: Callable[[ir.Buffer], int | None], packed
         own = indices[inner].terms
         indices[inner] = ir.Index(0, tuple(pair for pair in own if pair[0] not in place))
         elsewhere = ir.axes_in(ir.Load(access.buffer, tuple(indices)))
-        return AccessShape(
-            tuple(axes), tuple(place[a] for a, by in own if a in place and by == 1 and a not in elsewhere)
-        )
+        contiguous = tuple(place[a] for a, by in own if a in place and by == 1 and a not in elsewhere)
+        interleaved = []
+        for i in axes if math.prod(size or 2 for size in access.buffer.shape[inner + 1 :]) == 1 else ():
+            if (columns := column_axes(access, nest.axes[i], access is store.target)) is not None:
+                interleaved.append((i, math.prod(axis.extent or 1 for axis in columns)))
+        return AccessShape(tuple(axes), contiguous, tuple(interleaved))
 
     (store,) = nest.stores
     target = access_shape(store.target)
@@ -128,6 +152,8 @@ def _cycles(shape: NestShape, extents: tuple[int, ...], lanes: int, memory: floa
         count = math.prod(turns[i] for i in access.axes)
         if vector is None or vector not in access.axes:
             return count
+        if vector in dict(access.interleaved) and extents[vector] % lanes == 0:
+            return count * (memory + max(dict(access.interleaved)[vector], 2))
         return count * (memory if vector in access.contiguous else 2 * min(extents[vector], lanes))
 
     points = math.prod(turns)

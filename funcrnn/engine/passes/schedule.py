@@ -58,7 +58,11 @@ def schedule(nest: ir.Nest, vector: ir.Axis | None, lanes: int, registers: int, 
     else:
         blocks = dict.fromkeys(order, 1)
         room = max(1, 32 // (1 + cost.instructions_of(nest)))
-        for axis in reversed(order):
+        # The columns of short rows are written out together, so that they can be moved as whole vectors.
+        columns = {a for own in nest.accesses if vector for a in cost.column_axes(own, vector, False) or ()}
+        blocks |= {axis: turns[axis] for axis in order if axis in columns}
+        room = max(1, room // math.prod(blocks.values()))
+        for axis in (axis for axis in reversed(order) if axis not in columns):
             blocks[axis] = turns[axis] if turns[axis] <= room else math.gcd(turns[axis], 1 << (room.bit_length() - 1))
             room = max(1, room // turns[axis])
     return NestSchedule(vector, {axis: blocks[axis] for axis in order}, _copies(blocks, turns, targets))

@@ -8,6 +8,7 @@ from typing import Any
 
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets.c.code import Place, Value
+from funcrnn.engine.targets.c.interleaved import Interleaved
 from funcrnn.engine.targets.c.vectors import Vectors
 
 # From a larger buffer, one lane is spread over a vector more cheaply by the load unit than by a shuffle.
@@ -23,16 +24,21 @@ class Memory:
         self._vectors, self._outside = vectors, outside
         self._versions: collections.Counter[ir.Buffer] = collections.Counter()
         self._known: dict[ir.Buffer, tuple[Any, dict[int, tuple[Value, int]]]] = {}
+        self._interleaved = Interleaved(vectors)
         self.changing: set[ir.Buffer] = set()
 
     def forget(self, buffers: Iterable[ir.Buffer]) -> None:
         """For the two ends of a loop that writes them."""
         for buffer in buffers:
             self._known.pop(buffer, None)
+            self._interleaved.forget(buffer)
             self._versions[buffer] += 1
 
     def load(self, place: Place) -> Value:
         buffer, code = place.buffer, self._vectors.code
+        self._interleaved.forget(buffer)
+        if buffer in self._outside and self._interleaved.suits(place):
+            return self._interleaved.column(place, [self.load(part) for part in self._interleaved.vectors_of(place)])
         terms, contents = self._known.get(buffer, (None, {}))
         if terms == place.address.terms and not place.stride.terms and not place.is_gathered:
             lanes = [contents.get(place.address.offset + i * place.stride.offset) for i in range(place.lanes)]
@@ -56,6 +62,9 @@ class Memory:
         buffer, vectors = place.buffer, self._vectors
         self._versions[buffer] += 1
         if buffer in self._outside:
+            if self._interleaved.suits(place):
+                return self._interleaved.write(place, value)
+            self._interleaved.forget(buffer)
             if value.dtype.kind == "b":
                 value = vectors.infix("&", vectors.cast(value, ir.UINT8), vectors.number(1, ir.UINT8))
         elif place.stride.terms or place.is_gathered:
