@@ -81,6 +81,10 @@ class Renderer:
         places = [*reads, *(write.place for _, write in writes)]
         if any(place.address.terms or place.stride.terms for place in places):
             return False
+        if buffer.size == 1 and buffer.dtype.kind in "iu" and all(place.lanes == 1 for place in places):
+            # A counter stays in an integer register. A trip to a vector and back would add 8 cycles to its chain.
+            self._declarations.append(f"  {self._types.scalar(buffer.dtype)} {self.name(buffer, 't')}[1] = {{0}};")
+            return True
         groups: dict[int, tuple[int, ...]] = {}
         for _, write in sorted(writes, key=lambda pair: -pair[0]):
             if groups.keys().isdisjoint(elements := _elements(write.place)):
