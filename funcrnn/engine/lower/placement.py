@@ -104,8 +104,11 @@ class Placement:
         loop, nodes, products = self._loop, self._varying_nodes(), self._products
         if self._states or not self._is_large_cell:
             return set()
-        rows = min(dot_sizes(node, int(node.inputs[1] in loop.varying))[1] for node in products)
-        fewest = _ROWS_FOR_CACHED if _weights_in(loop, products) <= _CACHED_WEIGHTS else _ROWS_FOR_UNCACHED
+        sizes = {node: dot_sizes(node, int(node.inputs[1] in loop.varying)) for node in products}
+        # One matrix for each row, such as what it attends to, is divided among the threads as the rows are.
+        shared = {node: rows for node, (blocks, rows, _) in sizes.items() if blocks == 1 or rows > 1}
+        rows = min(shared.values())
+        fewest = _ROWS_FOR_CACHED if _weights_in(loop, shared) <= _CACHED_WEIGHTS else _ROWS_FOR_UNCACHED
         if rows < fewest * threads or rows * loop.steps < _FEWEST_ROWS_TOTALLED:
             return set()
 

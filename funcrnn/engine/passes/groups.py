@@ -22,12 +22,13 @@ def in_groups(
     program: ir.TensorProgram, directions: Sequence[Direction], padded: Direction | None, machine: Machine, steps: int
 ) -> Tiling | None:
     """None if the kernels would not repay it. `padded` holds the rows that may end early."""
-    products = weight_products(program) if machine.kernels else {}
-    # The members of an ensemble, which have a matrix each, are better off as tasks.
+    # Rows that have a matrix each, as in an ensemble or in attention, are better off as tasks, and with no kernel.
     apart = {axis for direction in directions if direction.apart for axis in direction.axes}
-    if sum(own.size for own in products.values() if apart.isdisjoint(own.blocks)) < MANY_WEIGHTS:
+    products = {nest: own for nest, own in weight_products(program).items() if apart.isdisjoint(own.blocks)}
+    if not machine.kernels or sum(own.size for own in products.values()) < MANY_WEIGHTS:
         return None
-    sums, lanes = outer_sums(program), lanes_for(program, machine)
+    sums = {nest: own for nest, own in outer_sums(program).items() if apart.isdisjoint(own.blocks)}
+    lanes = lanes_for(program, machine)
     on_kernels = {*products, *sums, *(nest for own in sums.values() for nest in own.others)}
     work = sum(own.size * points_of(own.rows) for own in (*products.values(), *sums.values()))
     weights = sum(own.size for own in products.values())

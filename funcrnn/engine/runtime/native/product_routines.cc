@@ -11,8 +11,9 @@ namespace {
 
 // In multiply-adds. Less takes under 2 microseconds, which is what handing half to another thread and back costs.
 constexpr Size kWorthSharing = 160 << 10;
-constexpr Size kRowsToReadMatrix = 4;  // Reading the matrix from the second cache costs about as much as four rows do.
-constexpr Size kBlockRows = 144;       // Whole tiles. The matrix passes through the cache once for each block.
+constexpr Size kRowsToReadMatrix = 4;   // Reading the matrix from the second cache costs about as much as four rows do.
+constexpr Size kBlockRows = 144;        // Whole tiles. The matrix passes through the cache once for each block.
+constexpr Size kSlabBytes = 256 << 10;  // Half of the smallest second cache in use.
 
 // Reads a routine's settings in order.
 class Settings {
@@ -32,22 +33,39 @@ class Settings {
 
 char* bytes_of(void* buffer) { return static_cast<char*>(buffer); }
 
-// Takes the settings that describe a matrix, and packs it if they say so.
-Product prepared(Task& task, void* values, void* scales, Settings& settings) {
-  const ProductKernels& kernels = settings.kernels();
-  Matrix matrix;
-  matrix.data = bytes_of(values) + settings.next() * kernels.stored_bytes;
-  matrix.stride = settings.next() * kernels.stored_bytes;
-  matrix.transposed = settings.next();
-  matrix.depth = settings.next();
-  matrix.width = settings.next();
-  const Size first_scale = settings.next(), usual_rows = settings.next();
-  matrix.scales = first_scale < 0 ? nullptr : static_cast<const float*>(scales) + first_scale;
-  const bool packs = settings.next();
-  if (!packs && kernels.narrow) throw std::invalid_argument("a matrix unit needs a packed matrix");
+// The settings that describe a matrix.
+struct Weights {
+  Weights(void* values, void* scales, Settings& settings) : kernels(settings.kernels()) {
+    matrix.data = bytes_of(values) + settings.next() * kernels.stored_bytes;
+    matrix.stride = settings.next() * kernels.stored_bytes;
+    matrix.transposed = settings.next();
+    matrix.depth = settings.next();
+    matrix.width = settings.next();
+    const Size first_scale = settings.next();
+    matrix.scales = first_scale < 0 ? nullptr : static_cast<const float*>(scales) + first_scale;
+    usual_rows = settings.next();
+    packs = settings.next();
+    if (!packs && kernels.narrow) throw std::invalid_argument("a matrix unit needs a packed matrix");
+  }
 
-  Product product(kernels, matrix, usual_rows, packs ? task.run.take(Product::packed_bytes(kernels, matrix)) : nullptr);
-  if (packs) task.share(task.members, [&](Size piece) { product.pack({piece, task.members}); });
+  Matrix columns(Range some) const {
+    Matrix part = matrix;
+    part.data += some.begin * (matrix.transposed ? matrix.stride : kernels.stored_bytes);
+    part.scales = matrix.scales ? matrix.scales + some.begin : nullptr;
+    part.width = some.size();
+    return part;
+  }
+
+  const ProductKernels& kernels;
+  Matrix matrix;
+  Size usual_rows;
+  bool packs;
+};
+
+Product prepared(Task& task, const Weights& weights) {
+  char* panels = weights.packs ? task.run.take(Product::packed_bytes(weights.kernels, weights.matrix)) : nullptr;
+  Product product(weights.kernels, weights.matrix, weights.usual_rows, panels);
+  if (panels) task.share(task.members, [&](Size piece) { product.pack({piece, task.members}); });
   return product;
 }
 
@@ -68,7 +86,7 @@ void prepare_product(Task& task, void* const* buffers, const int64_t* values) {
   Settings settings(values);
   const Size number = settings.next();
   task.run.products.erase(number);
-  task.run.products.emplace(number, prepared(task, buffers[0], buffers[1], settings));
+  task.run.products.emplace(number, prepared(task, {buffers[0], buffers[1], settings}));
 }
 
 // Evenly spaced rows in a buffer.
@@ -153,29 +171,58 @@ void repeat_rows(Task& task, const char* flags, Size rows, Size distance, char* 
   });
 }
 
+// Few rows read the packed matrix only once. So it is packed a slab at a time, which then never leaves the cache.
+void multiply_by_slabs(Task& task, const Weights& weights, View left, View target, Size rows) {
+  const ProductKernels& kernels = weights.kernels;
+  const Size strip = 4 * kernels.panel_columns(), width = weights.matrix.width;
+  const Size strip_bytes = Product::packed_bytes(kernels, weights.columns({0, strip}));
+  const Size strips = std::max<Size>(1, kSlabBytes / strip_bytes);
+  std::vector<std::vector<std::pair<Size, Product>>> slabs(task.members);  // Each with its first column.
+  for (Size member = 0; member < task.members; ++member) {
+    const Range own = Share{member, task.members}.of_columns(kernels, width);
+    char* panels = task.run.take(strips * strip_bytes);
+    for (Size first = own.begin; first < own.end; first += strips * strip) {
+      const Matrix slab = weights.columns({first, std::min(own.end, first + strips * strip)});
+      slabs[member].emplace_back(first, Product(kernels, slab, weights.usual_rows, panels));
+    }
+  }
+  task.share(task.members, [&](Size member) {
+    for (const auto& [first, product] : slabs[member]) {
+      product.pack({0, 1});
+      product.run(left, target.shifted(first * kernels.real_bytes), rows, {0, 1}, false, nullptr);
+    }
+  });
+}
+
+void multiply_by_blocks(Task& task, const Product& product, View left, View target, Size rows) {
+  const Size blocks = round_up(divide_up(rows, kBlockRows), task.members), own = product.workspace_bytes();
+  char* workspace = task.workspace(task.members * own);
+  std::atomic<Size> next{0};
+  task.share(task.members, [&](Size member) {
+    for (Size block; (block = next.fetch_add(1, std::memory_order_relaxed)) < blocks;) {
+      const Range some = Share{block, blocks}.of({0, rows}, 6);
+      const Size first = some.begin;
+      product.run(left.from_row(first), target.from_row(first), some.size(), {0, 1}, false, workspace + member * own);
+    }
+  });
+}
+
 void multiply_all_rows(Task& task, void* const* buffers, const int64_t* values) {
   Settings settings(values);
   const Size rows = settings.next(), distance = settings.next();
-  const Product product = prepared(task, buffers[1], buffers[2], settings);
+  const Weights weights(buffers[1], buffers[2], settings);
   const char* flags = distance ? bytes_of(buffers[3]) : nullptr;
   const std::vector<Size> needed = needed_rows(flags, rows);
-  const Size count = needed.size(), bytes = product.kernels().real_bytes;
-  const View left = {bytes_of(buffers[0]), needed.data(), product.matrix().depth * bytes};
-  const View target = {bytes_of(buffers[4]), needed.data(), product.matrix().width * bytes};
+  const Size count = needed.size(), bytes = weights.kernels.real_bytes;
+  const View left = {bytes_of(buffers[0]), needed.data(), weights.matrix.depth * bytes};
+  const View target = {bytes_of(buffers[4]), needed.data(), weights.matrix.width * bytes};
 
-  if (count < task.members * kBlockRows) {
-    multiply_by_columns(task, product, left, target, count, false);
+  if (count >= task.members * kBlockRows) {
+    multiply_by_blocks(task, prepared(task, weights), left, target, count);
+  } else if (weights.packs && !weights.kernels.narrow) {
+    multiply_by_slabs(task, weights, left, target, count);
   } else {
-    const Size blocks = round_up(divide_up(count, kBlockRows), task.members), own = product.workspace_bytes();
-    char* workspace = task.workspace(task.members * own);
-    std::atomic<Size> next{0};
-    task.share(task.members, [&](Size member) {
-      for (Size block; (block = next.fetch_add(1, std::memory_order_relaxed)) < blocks;) {
-        const Range some = Share{block, blocks}.of({0, count}, 6);
-        const Size first = some.begin;
-        product.run(left.from_row(first), target.from_row(first), some.size(), {0, 1}, false, workspace + member * own);
-      }
-    });
+    multiply_by_columns(task, prepared(task, weights), left, target, count, false);
   }
   if (count < rows) repeat_rows(task, flags, rows, distance, target.base, target.stride);
 }
