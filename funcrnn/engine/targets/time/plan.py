@@ -89,7 +89,7 @@ def plan_for(program: ir.TensorProgram, plain: Tiling, steps: int, reverse: bool
         width = min(width, max(2, 1 << (steps.bit_length() - 2)))
 
     plain_threads = min(cores(), plain.tasks)
-    cycles = worth.estimate(program, plain.cycles / plain_threads, stages, lanes, width)
+    cycles = worth.estimate(program, plain.cycles / plain_threads, stages, lanes, width, steps)
     threads = min(cores(), 1 + int(steps / width * cycles.chunks / _CYCLES_PER_THREAD))
     in_parallel = cycles.chunks / (width * threads) + cycles.in_order
     if cycles.plain < _LEAST_GAIN * in_parallel and not _is_forced.get():

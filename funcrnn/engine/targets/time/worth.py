@@ -26,7 +26,8 @@ _LATENCIES = {
 _PLAIN_LATENCY = 2
 _INSTRUCTIONS_PER_CYCLE = 2
 _PLAIN_SHARE = 0.55  # Of the cycles that the tiling counts: it takes no account of one step overlapping the next.
-_CYCLES_PER_NUMBER_MOVED = 0.8  # Into a lane or out of one, from the third cache.
+# Into a lane or out of one: for streams that fit the second cache, and for longer ones.
+_CYCLES_PER_NEAR_NUMBER, _CYCLES_PER_FAR_NUMBER, _NEAR_NUMBERS = 0.35, 0.8, 200_000
 _NUMBERS_PER_ROW_APART = 1.5  # Each row that lies apart in memory costs as much again as so many numbers.
 
 
@@ -38,17 +39,20 @@ class Cycles(NamedTuple):
     in_order: float
 
 
-def estimate(program: ir.TensorProgram, plain_work: float, stages: TimeStages, lanes: int, width: int) -> Cycles:
+def estimate(
+    program: ir.TensorProgram, plain_work: float, stages: TimeStages, lanes: int, width: int, steps: int
+) -> Cycles:
     """`plain_work` is the cycles that one step of the plain loop keeps the processor busy."""
     # A branch may be costly and seldom taken, and the chunks must run it at every step.
     outside_branches = _instructions(program.body) / max(_instructions(program.body, branches=True), 1)
     chain = max(_chain(program.body), 1)
-    plain = min(max(_PLAIN_SHARE * plain_work * outside_branches, chain), chain + _instructions(program.body) / 4)
+    plain = min(max(_PLAIN_SHARE * plain_work * outside_branches, chain), chain + _instructions(program.body) / 3)
     own = stages.chunks
     streams = [buffer for buffer in (*own.operands, *own.results) if is_stream(buffer)]
     moved = sum(stream.size + _NUMBERS_PER_ROW_APART * (outer_size(stream) - 1) for stream in streams)
     work = _instructions(own.body) / _INSTRUCTIONS_PER_CYCLE * math.ceil(width / lanes)
-    chunks = math.hypot(work, _chain(own.body)) + moved * width * _CYCLES_PER_NUMBER_MOVED
+    each = _CYCLES_PER_NEAR_NUMBER if moved * steps <= _NEAR_NUMBERS else _CYCLES_PER_FAR_NUMBER
+    chunks = math.hypot(work, _chain(own.body)) + moved * width * each
     others = (stage.body for stage in (stages.ahead, stages.after) if stage)
     return Cycles(plain, chunks, sum(max(_chain(body), _instructions(body) / lanes, 1) for body in others))
 

@@ -23,6 +23,7 @@ Plan read_plan(Words settings, Words arrays, ffi::RemainingArgs arguments, ffi::
   Plan plan;
   if (settings.size() * sizeof(int64_t) != sizeof(Settings)) throw std::runtime_error("its settings do not fit");
   std::memcpy(static_cast<Settings*>(&plan), settings.begin(), sizeof(Settings));
+  plan.arrays.reserve(arrays.size() / 6);
   for (const int64_t* word = arrays.begin(); word < arrays.end(); word += 6) {
     plan.arrays.push_back({Role(word[0]), word[1], word[2], word[3], word[4] != 0, word[5] != 0});
   }
@@ -53,6 +54,7 @@ Plan read_plan(Words settings, Words arrays, ffi::RemainingArgs arguments, ffi::
 KernelCode read_kernel(Words words, const Plan& plan) {
   const size_t count = words[0];
   KernelCode code = {words.begin() + 1 + count, words.size() - 1 - count, {}};
+  code.arrays.reserve(count);
   for (size_t i = 0; i < count; ++i) code.arrays.push_back(&plan.arrays[words[1 + i]]);
   return code;
 }

@@ -19,6 +19,7 @@ InOrder::InOrder(const Plan& plan, const KernelCode& code, Arena& arena)
   Size step_bytes = 0;
   for (const Array* array : arrays_) step_bytes += has_rows_apart(*array) ? array->outer * array->bytes() : 0;
   most_copied_ = step_bytes ? std::min(divide_up(kCopiedBytes, step_bytes), plan.steps) : 0;
+  own_.reserve(arrays_.size());
   for (const Array* array : arrays_) {
     const bool is_result = array->role == Role::kLast || array->role == Role::kTotal;
     const Size copies = has_rows_apart(*array) ? array->outer * most_copied_ : is_result;

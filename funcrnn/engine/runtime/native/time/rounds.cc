@@ -169,14 +169,16 @@ class Rounds {
     const Size chunks = groups * plan_.width;
     // A round that fails has run twice.
     const Size affordable = std::min(credit_ * 128 / plan_.price, plan_.most_steps / chunks);
-    const Size overlaps = plan_.state_bytes <= kSmallStateBytes ? kOverlapsSmallState : kOverlapsLargeState;
+    const bool is_small = plan_.state_bytes <= kSmallStateBytes;
+    const Size overlaps = is_small ? kOverlapsSmallState : kOverlapsLargeState;
     const Size longest = std::max(affordable, (has_seen_forgetting_ ? overlaps : kOverlapsUntried) * overlap_);
     Size length = left() / chunks;
     if (2 * length > 3 * longest) length = longest;
     // Whole tiles, and an odd number of them: lanes that lie a multiple of 4 KB apart crowd into one set of the cache.
     if (length > 256 * kTile) length = (length / kTile - 1) / 2 * 2 * kTile + kTile;
     if (length % 256 == 0) --length;
-    if (length < std::max(kTile, overlap_ / 2) || 4 * price_of(length + 4 * overlap_) > 3 * chunks * length)
+    const Size rerun = (is_small ? 2 : 4) * overlap_;
+    if (length < std::max(kTile, overlap_ / 2) || 4 * price_of(length + rerun) > 3 * chunks * length)
       return std::nullopt;
     return Cut{groups, length};
   }

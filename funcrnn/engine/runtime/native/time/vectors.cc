@@ -65,7 +65,7 @@ FUNCRNN_INLINE void move(Transfer t) {
       const Size i = std::min(next, t.length - kSide);  // The last tile may overlap the one before it.
       char *run = t.runs + lane * t.stride + i * kSize, *block = t.block + i * row_bytes + lane * kSize;
       if (next * kSize % 64 == 0) {
-        FUNCRNN_EACH(k, kSide) __builtin_prefetch(run + k * t.stride + t.ahead, 0, 2);
+        FUNCRNN_EACH(k, kSide) __builtin_prefetch(run + k * t.stride + t.ahead, !kIntoBlock, 2);
       }
       if (kIntoBlock) {
         Tile<Element, kSide>::move(run, t.stride, block, row_bytes);
@@ -97,8 +97,8 @@ FUNCRNN_INLINE void add(const char* terms, double* __restrict totals, Size count
 
 FUNCRNN_VECTORS(Narrow, 16, );
 #if defined(__x86_64__) && !defined(FUNCRNN_SANITIZE)
-FUNCRNN_VECTORS(Avx2, 32, __attribute__((target("avx2"))));
-FUNCRNN_VECTORS(Avx512, 64, __attribute__((target("avx512f,avx512vl,avx512bw"))));
+FUNCRNN_VECTORS(Avx2, 32, __attribute__((target("avx2,prfchw"))));
+FUNCRNN_VECTORS(Avx512, 64, __attribute__((target("avx512f,avx512vl,avx512bw,prfchw"))));
 #else
 using Avx2 = Narrow;
 using Avx512 = Narrow;
