@@ -3,8 +3,9 @@
 // of its predecessor's last state, and that one is proved too. Only proved chunks count, and the others are run again.
 //
 // That is all that the result rests on. The rest of this file decides how much to try. A *probe* in the plain loop
-// comes first, and tells most loops that do not forget. And a round stakes only what has been gained so far, plus a
-// small allowance, so a loop that stops forgetting midway loses little too.
+// comes first, and tells most loops that do not forget. And unless the step also forgets at some places further on, a
+// round stakes only what has been gained so far, plus a small allowance, so a loop that stops forgetting midway loses
+// little too.
 #include "rounds.h"
 
 #include <cmath>
@@ -23,6 +24,7 @@ namespace {
 constexpr Size kTile = 16;  // Steps are transposed in whole tiles wherever possible.
 constexpr Size kLag = 24;   // The probe's guess is the state of this many steps before.
 constexpr Size kMostPasses = 6;
+constexpr Size kPlaces = 3, kOverlapsOfPatience = 8;  // For looking ahead.
 // A chunk is at least so many times as long as the probe was, whatever the risk, or running it again would cost too
 // much. A few numbers meet at about the same step in each lane, but the last lane of an LSTM took 20 times the probe.
 constexpr Size kOverlapsUntried = 6, kOverlapsSmallState = 8, kOverlapsLargeState = 24, kSmallStateBytes = 32;
@@ -99,7 +101,7 @@ class Rounds {
     for (Size failures = 0; failures < 2 || credit_ > 0; ++failures) {
       if (!probe(failures ? std::clamp<Size>(credit_, 1, plan_.probe) : plan_.probe)) return;
       for (bool all_met = true; all_met;) {
-        const std::optional<Cut> cut = next_cut();
+        const std::optional<Cut> cut = next_cut(proved_ == 0);
         if (!cut) return;
         all_met = run_round(team, *cut);
       }
@@ -124,6 +126,7 @@ class Rounds {
       if (array->role == Role::kFirst) std::memcpy(&guess[array->offset], &state_[array->offset], array->bytes());
     }
     cycle_.foretell(done_, guess);
+    probe_starts_ = {guess, state_};
     has_seen_forgetting_ = !have_met(guess, state_);
     const double first_gap = gap_between(guess, state_);
     for (overlap_ = 0; overlap_ < most && left() > 0;) {
@@ -137,6 +140,22 @@ class Rounds {
       if (3 * overlap_ > most && 8 * gap_between(guess, state_) > first_gap) return false;
     }
     return false;
+  }
+
+  // Whether the probe's two starts also meet at a few places further on. The outputs there are written again later.
+  bool forgets_throughout() {
+    const Size patience = std::min(kOverlapsOfPatience * overlap_, left() / kPlaces);
+    for (Size place = kPlaces; place > 0 && has_seen_forgetting_; --place) {
+      auto [one, other] = probe_starts_;
+      const Size first = done_ + left() * place / kPlaces - patience;
+      for (Size done = 0, steps; !have_met(one, other); done += steps) {
+        steps = std::min(next_distance(done, overlap_), patience - done);
+        if (!steps || credit_ < 2 * steps) return false;
+        for (State* state : {&one, &other}) whole_.rehearse({first + done, steps}, *state);
+        credit_ -= 2 * steps;
+      }
+    }
+    return has_seen_forgetting_;
   }
 
   bool have_met(const State& a, const State& b) const {
@@ -164,16 +183,20 @@ class Rounds {
   }
 
   // The chunks of the next round, unless the plain loop would be about as quick.
-  std::optional<Cut> next_cut() const {
+  std::optional<Cut> next_cut(bool is_first) {
     const Size groups = std::clamp<Size>(left() / (plan_.width * overlap_), 1, std::min(plan_.threads, pool_.threads));
     const Size chunks = groups * plan_.width;
     // A round that fails has run twice.
-    const Size affordable = std::min(credit_ * 128 / plan_.price, plan_.most_steps / chunks);
+    const Size most_length = plan_.most_steps / chunks;
+    const Size affordable = std::min(credit_ * 128 / plan_.price, most_length);
     const bool is_small = plan_.state_bytes <= kSmallStateBytes;
     const Size overlaps = is_small ? kOverlapsSmallState : kOverlapsLargeState;
     const Size longest = std::max(affordable, (has_seen_forgetting_ ? overlaps : kOverlapsUntried) * overlap_);
     Size length = left() / chunks;
-    if (2 * length > 3 * longest) length = longest;
+    // One round is quicker than several, so it pays to look ahead before cutting it short.
+    if (2 * length > 3 * longest) {
+      length = is_first && forgets_throughout() ? std::min(length, std::max(longest, most_length)) : longest;
+    }
     // Whole tiles, and an odd number of them: lanes that lie a multiple of 4 KB apart crowd into one set of the cache.
     if (length > 256 * kTile) length = (length / kTile - 1) / 2 * 2 * kTile + kTile;
     if (length % 256 == 0) --length;
@@ -231,7 +254,8 @@ class Rounds {
   // Gives the steps of the group that ran longest.
   Size run_groups(ThreadTeam& team, Size count) {
     std::vector<Size> steps(count);
-    team.share(count, [&](Size i) { steps[i] = groups_[i].run(); });
+    // A thread takes the same stretch of the arrays in both directions, and so finds what it wrote in its own cache.
+    team.share(count, [&](Size i) { steps[i] = groups_[plan_.reverse ? count - 1 - i : i].run(); });
     return *std::max_element(steps.begin(), steps.end());
   }
 
@@ -300,6 +324,7 @@ class Rounds {
   std::deque<Group> groups_;
   std::vector<std::pair<Array*, Growing>> passed_;
   State state_, last_;  // The first is the true state after `done_` steps.
+  std::pair<State, State> probe_starts_;
   Size done_ = 0, proved_ = 0;
   Size overlap_ = 0;                  // About how many steps a wrong start takes to be forgotten.
   bool has_seen_forgetting_ = false;  // Not so if the probe's guess was right from the start.
