@@ -8,7 +8,7 @@ if(FUNCRNN_SANITIZE)
 endif()
 
 set(sources
-  time/ffi time/group time/in_order time/rounds time/vectors
+  time/chunks time/ffi time/group time/in_order time/rounds time/vectors
   handlers library loader sort
   ffi generated instruction_sets memory outer_sums product product_routines routines task threads)
 list(TRANSFORM sources REPLACE "(.+)" "native/\\1.cc")

@@ -55,7 +55,7 @@ def in_stages(program: ir.TensorProgram, reverse: bool) -> TimeStages:
     """For a program with no branch. Raises `Unfit` if nothing in its state may forget."""
     flow = Flow(program.body)
     pairs = zip(named(program.operands, "first"), named(program.results, "last"), strict=True)
-    parts = [_Part(first, flow.stores[last][0].loads[0].buffer, last) for first, last in pairs if last.size]
+    parts = [_Part(first, _source_of(last, flow), last) for first, last in pairs if last.size]
     inputs = set(filter(is_stream, program.operands))
     ahead, late = _sorted(parts, flow, inputs)
     if all(part in ahead or part.held in late for part in parts):
@@ -77,6 +77,10 @@ def in_stages(program: ir.TensorProgram, reverse: bool) -> TimeStages:
         passed,
         frozenset(part.first for part in parts if part.held not in driven),
     )
+
+
+def _source_of(last: ir.Buffer, flow: Flow) -> ir.Buffer:
+    return next((load.buffer for store in flow.stores[last] for load in store.loads), last)
 
 
 def _sorted(parts: Sequence[_Part], flow: Flow, inputs: set[ir.Buffer]) -> tuple[list[_Part], set[ir.Buffer]]:
