@@ -18,7 +18,7 @@ _FEWEST_STEPS, _LEAST_WORK = 48, 200_000
 _MANY_NARROW_WEIGHTS = 200_000  # Widening so many takes XLA longer than a native call takes.
 _LARGE_ARRAY = 12_000  # A step on smaller arrays is too short for XLA to share among threads.
 MOST_OPERATIONS = 20_000
-"""A longer step runs on `lax.scan`. Generating and compiling it takes about a millisecond for each operation."""
+"""A longer step runs on `lax.scan`. On a Zen 5, building 2,500 operations took 1.4 s, and 10,000 5.8 s."""
 
 
 def too_long(loop: Loop) -> str | None:

@@ -51,6 +51,7 @@ def rows_to_hide_reading(vector_bytes: int) -> int:
 
 LONGEST_PROGRAM = 6000  # Up to here, nests are written out in full.
 LONGEST_NESTS = 160, 64, 24, 8, 0  # The limits that are tried for that, in turn.
+LONGEST_NEST_BESIDE_KERNELS = 8  # No register outlasts a call, so longer code would only be slower to compile.
 LONGEST_REPEAT, MOST_TURNS_IN_FULL = 600, 8  # For an inner loop that is written out.
 LONGEST_FUNCTION, USUAL_FUNCTION = 8000, 1500  # Longer code than the first is cut into functions like the second.
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from funcrnn.engine.passes import (
     branches,
+    cost,
     functions,
     fuse,
     groups,
@@ -138,7 +140,9 @@ def _branches(plan: Plan) -> None:
 
 
 def _schedule(plan: Plan) -> None:
-    plan.schedules, plan.limit = unrolling.schedules_for(plan.body, plan.vector_of, plan.lanes, plan.machine.registers)
+    most = cost.LONGEST_NEST_BESIDE_KERNELS if plan.has_kernels else math.inf
+    schedules = unrolling.schedules_for(plan.body, plan.vector_of, plan.lanes, plan.machine.registers, most)
+    plan.schedules, plan.limit = schedules
     plan.layouts = Layouts(plan.tiling, plan.schedules, plan.lanes)
 
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from funcrnn.engine.passes import cost
-from funcrnn.engine.passes.schedule import NestSchedule, length_in_full, schedule, turns_of
+from funcrnn.engine.passes.schedule import USUAL_BODY, NestSchedule, length_in_full, schedule, turns_of
 from funcrnn.engine.passes.vectors import nests_of_steps
 from funcrnn.engine.program import tensors as ir
 
 _MOST_VECTORS_ONCE = 24  # What runs once is written out only if it may be a state that stays in registers.
-_LENGTH_OF_LOOP = 32  # `schedule.py` makes the body of a plain loop about so long.
 
 
 class Schedules(NamedTuple):
@@ -57,7 +56,7 @@ def _length(body: Sequence[ir.Instruction], lengths: Mapping[ir.Nest, int], limi
     total = 0
     for part in body:
         if isinstance(part, ir.Nest):
-            total += min(lengths[part], max(limit, _LENGTH_OF_LOOP))
+            total += min(lengths[part], max(limit, USUAL_BODY))
         elif isinstance(part, ir.Block):
             total += _length(part.body, lengths, limit) * (written_out(part, lengths, limit) or 1)
     return total
