@@ -78,6 +78,9 @@ def to_onnx(
     `next_state.lstm_0.h`: start with the layer's initial state, which is zeros for most, and pass it on to stream.
     Inputs and outputs that are pytrees are named likewise, and a complex array is a pair, `.re` and `.im`.
 
+    A stride, a pool or "valid" padding has no state here: it takes each call as a whole sequence. To stream such a
+    model, use `to_c`.
+
     Args:
         lengths: Adds an int32 input `lengths`, (batch), with its meaning in `unroll`.
         state: With False, the model takes no state, and starts each call from the initial one. For a bare function,
@@ -168,7 +171,7 @@ def as_nnx(layer: Layer, xs: PyTree, *, rngs: Any, params: Params = None) -> Any
     return NNXLayer(_with_init(layer, "as_nnx"), xs, rngs, params)
 
 
-def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array, params: Params = None) -> Any:
+def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array | None = None, params: Params = None) -> Any:
     """The layer as an `eqx.Module`, called as `ys, state = module(xs, state=None, **unroll_options)`.
 
     Dropout is on, as in Equinox's own layers, until `eqx.nn.inference_mode`. While it is on, a call needs `key=`.
@@ -180,7 +183,7 @@ def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array, params: Params = Non
 
     Args:
         xs: An example of the input, as for `unroll`.
-        key: Draws the parameters.
+        key: Draws the parameters, unless you pass them.
         params: Trained parameters to start from, in place of new ones.
 
     >>> import funcrnn as fr, equinox as eqx, jax, jax.numpy as jnp
@@ -193,7 +196,11 @@ def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array, params: Params = Non
     from funcrnn.interop.jax_libraries.in_equinox import EquinoxLayer
 
     layer = _with_init(layer, "as_equinox")
-    return EquinoxLayer(layer, xs, layer.init(key, xs) if params is None else params)
+    if params is not None:
+        return EquinoxLayer(layer, xs, params)
+    if key is None:
+        raise TypeError("as_equinox needs `key=` to draw parameters, or trained ones as `params=`; received neither.")
+    return EquinoxLayer(layer, xs, layer.init(key, xs))
 
 
 def _with_init(layer: Layer, caller: str) -> Layer:

@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.sequence.arguments import checked_steps
-from funcrnn.sequence.prompt import check_beams, check_logits, checked_prompt, checked_stop, read_prompt, stepping_cell
+from funcrnn.sequence.prompt import (
+    check_beams,
+    check_logits,
+    checked_prompt,
+    checked_stop,
+    compiles_once,
+    read_prompt,
+    stepping_cell,
+)
 from funcrnn.values import is_traced, over_features
 
 
@@ -89,8 +95,7 @@ def beam_search(
     ids, mask = checked_prompt(cell, prompt, lengths, mask)
     ends = checked_stop(stop)
     choices = jnp.zeros(0, jnp.int32) if ends is None else ends, jnp.asarray(length_penalty, float)
-    traceable = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
-    run = _compiled if traceable and is_built_in(cell) else _search
+    run = _compiled if compiles_once(cell, params, state) else _search
     if ids.ndim == 2:
         return run(cell, *sizes, params, (ids, mask, state), *choices)
     start = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))

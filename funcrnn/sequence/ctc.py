@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from funcrnn.display import describe
 from funcrnn.sequence.arguments import check_arguments, counted_steps
 from funcrnn.sequence.prompt import check_beams
-from funcrnn.values import is_integer
+from funcrnn.values import is_integer, is_traced
 
 
 class _Prefixes(NamedTuple):
@@ -62,6 +62,7 @@ def ctc_decode(
     symbols = logits.shape[-1]
     if not is_integer(blank) or not -symbols <= blank < symbols:
         raise ValueError(f"blank must be one of the {symbols} symbols, counted from 0; received {blank!r}.")
+    _check_lengths_fit(lengths, logits.shape[-2])
     settings, arrays = check_arguments(logits, None, lengths=lengths)
     valid = counted_steps(np if settings.concrete else jnp, settings, arrays.lengths, np.ones(logits.shape[:-1], bool))
     if settings.concrete and (np.isnan(logits).any(-1) & valid).any():
@@ -71,6 +72,16 @@ def ctc_decode(
         return _decoded(logits, valid, *choices)
     labels, counts = _decoded(logits[None], valid[None], *choices)
     return labels[0], counts[0]
+
+
+def _check_lengths_fit(lengths: Any, frames: int) -> None:
+    if lengths is None or any(map(is_traced, jax.tree.leaves(lengths))):
+        return
+    if (longest := np.asarray(lengths).max(initial=0)) > frames:
+        raise ValueError(
+            f"lengths must count the logits' frames, of which there are {frames}; received {longest}. "
+            "If the model has strides or pools, pass `fr.output_lengths(model, lengths)`."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

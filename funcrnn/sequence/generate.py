@@ -11,10 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
 from funcrnn.sequence.arguments import checked_steps
-from funcrnn.sequence.prompt import check_logits, checked_prompt, checked_stop, read_prompt, stepping_cell
+from funcrnn.sequence.prompt import (
+    check_logits,
+    checked_prompt,
+    checked_stop,
+    compiles_once,
+    read_prompt,
+    stepping_cell,
+)
 from funcrnn.sequence.sampling import drawn, seeds_of
 from funcrnn.sequence.unroll import unroll
 from funcrnn.values import by_row, is_traced
@@ -76,8 +82,7 @@ def generate(
     steps = checked_steps(steps)
     ids, mask = checked_prompt(cell, prompt, lengths, mask)
     choices = _checked_choices(key, temperature, top_k, top_p, stop)
-    traceable = all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
-    run = _compiled if traceable and is_built_in(cell) else _generate
+    run = _compiled if compiles_once(cell, params, state) else _generate
     if ids.ndim == 2:
         return run(cell, steps, params, ids, mask, state, choices)
     ids, mask, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from funcrnn.built_in import is_built_in
 from funcrnn.cell import Cell, Layer, Params, State
 from funcrnn.display import describe
 from funcrnn.sequence.arguments import as_layer, check_arguments, check_values, counted_steps
@@ -25,6 +27,11 @@ def stepping_cell(layer: Layer | Callable[..., Any], caller: str) -> Cell:
             "Leave out the layers that look ahead or pool over time."
         )
     return cell
+
+
+def compiles_once(cell: Cell, params: Params, state: State) -> bool:
+    """Whether one `jit` can serve every call. A user's code may change between calls, and `jit` takes only arrays."""
+    return is_built_in(cell) and all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves((params, state)))
 
 
 def checked_prompt(cell: Cell, prompt: Any, lengths: Any, mask: Any) -> tuple[Array, Any]:

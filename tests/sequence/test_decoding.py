@@ -144,7 +144,8 @@ def test_a_narrow_prefix_search_equals_a_plain_one():
         ({"logits": np.zeros((2, 3), int)}, "must be floating"),
         ({"logits": np.full((2, 3), np.nan)}, "hold a NaN"),
         ({"blank": 3}, "blank must be"),
-        ({"lengths": [5]}, "between 0 and T"),
+        ({"lengths": [-1]}, "between 0 and T"),
+        ({"lengths": [5]}, "output_lengths"),
     ],
 )
 def test_bad_arguments_of_ctc_decode_are_explained(changes, message):

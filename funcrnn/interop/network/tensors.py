@@ -72,6 +72,9 @@ class InputShape(Builtin):
             raise ValueError(f"The model was built for sequences of shape {self.shape}; received {shape}.")
         return masked(timeline, xs), None
 
+    def paces(self, incoming: PyTree) -> PyTree:
+        return incoming
+
 
 class StepInput(InputShape, Stateless):
     """For a model that takes any number of steps, and so may run one at a time."""

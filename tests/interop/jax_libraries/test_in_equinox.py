@@ -36,10 +36,12 @@ def test_equinox_differentiates_all_but_the_frozen_and_restores_its_leaves(tmp_p
 def test_a_layer_without_noise_needs_no_key_and_takes_unrolls_options():
     layer, options = fr.gru(3), {"lengths": jnp.array([5, 2, 0]), "reverse": True}
     params, state = random_params(layer, XS), normal(1, 3, 3)
-    module = fr.interop.as_equinox(layer, XS, key=KEY, params=params)
+    module = fr.interop.as_equinox(layer, XS, params=params)
     assert_close(module(XS, state, **options), fr.unroll(layer, params, XS, state, **options))
 
 
-def test_a_bare_function_is_refused():
+def test_a_bare_function_or_a_layer_with_no_parameters_to_start_from_is_refused():
+    with pytest.raises(TypeError, match="received neither"):
+        fr.interop.as_equinox(NOISY, XS)
     with pytest.raises(TypeError, match=r"subclass of `fr\.Cell`"):
         fr.interop.as_equinox(lambda params, x, h: (h, h), XS, key=KEY)

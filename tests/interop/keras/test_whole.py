@@ -137,6 +137,12 @@ def test_a_model_that_needs_its_own_length_says_so():
         fr.unroll(layer, params, XS[:, :7])
 
 
+def test_output_lengths_names_the_layer_that_it_cannot_count():
+    model, _ = fr.interop.load_model(keras.Sequential([keras.Input((None, 3)), layers.UpSampling1D(2)]))
+    with pytest.raises(TypeError, match=r"how many steps upsample\(2\)"):
+        fr.output_lengths(model, 5)
+
+
 def test_operators_and_a_mask_passed_by_hand():
     tokens = keras.Input((None,), dtype="int32")
     embedded = layers.Embedding(9, 2)(tokens)
