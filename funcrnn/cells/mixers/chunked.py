@@ -18,43 +18,51 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funcrnn.cell import PyTree
+from funcrnn.values import over_features
 
 CHUNK = 64
 
 
 def linear_attention(
-    S: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None = None
+    S: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None = None, *, cuts: Array | None = None
 ) -> tuple[Array, Array]:
     """S' = diag(eᵍ) S + k uᵀ and y = S'ᵀq, where u is v, or with `beta` the delta rule's β(v − (eᵍS)ᵀk).
 
     S is (B, heads..., K, V). The last axis of q and k is K, of v is V, of g is K or 1, and of beta is 1. An axis of
-    heads along which q and k do not differ may have size 1 in them.
+    heads along which q and k do not differ may have size 1 in them. `cuts`, (B, T), are true where g is −∞.
     """
-    length = q.shape[1]
-    q, k, v, g, beta = jax.tree.map(lambda a: jnp.moveaxis(_in_chunks(a), 2, -2), (q, k, v, g, beta))
+    length, cuts = q.shape[1], None if cuts is None else over_features(cuts, q)
+    q, k, v, g, beta, cuts = jax.tree.map(lambda a: jnp.moveaxis(_in_chunks(a), 2, -2), (q, k, v, g, beta, cuts))
     since_start, until_end = jnp.exp(jnp.cumsum(g, -2)), jnp.exp(_sum_of_later(g))
+    sees_start, reaches_end, same_episode = _reach(cuts)
     one_decay, w = g.shape[-1] == 1, None
     if beta is not None:
         # u = v − wS within a chunk.
         sides = beta * jnp.concatenate([v, _decayed(since_start, k)], -1)
-        v, w = jnp.split(_unit_lower_solve(_scores(beta * k, k, g), sides), [v.shape[-1]], -1)
+        overlaps = _only(same_episode, _scores(beta * k, k, g))
+        solved = _unit_lower_solve(overlaps, sides, jnp.matmul if cuts is None else _weighted_sums)
+        v, w = jnp.split(solved, [v.shape[-1]], -1)
 
     def carry_on(S: Array, chunk: Any) -> tuple[Array, Any]:
         k, v, w, until_end, sees_start, reaches_end, decay = chunk
         u = v if w is None else v - _read(sees_start, w, S)
         if one_decay:
-            added = jnp.where(reaches_end, k, 0).mT @ _decayed(until_end, u)
+            added = _only(reaches_end, k).mT @ _decayed(until_end, u)
         else:
-            added = _decayed(until_end, k).mT @ jnp.where(reaches_end, u, 0)
+            added = _decayed(until_end, k).mT @ _only(reaches_end, u)
         return _decayed(decay.mT, S) + added, (S, u)
 
-    sees_start, reaches_end = _any_left(since_start), _any_left(until_end)
     S, (starts, u) = lax.scan(carry_on, S, (k, v, w, until_end, sees_start, reaches_end, since_start[..., -1:, :]))
     if one_decay:
         from_before = _decayed(since_start, _read(sees_start, q, starts))
     else:
         from_before = _read(sees_start, _decayed(since_start, q), starts)
-    from_within = _product_over_steps(_scores(q, k, g), u)
+    scores = _only(same_episode, _scores(q, k, g))
+    if cuts is not None:
+        from_within = _product_over_steps(scores, u)
+    else:
+        # Only the delta rule's u depends on the state, and so may have overflowed at a later step.
+        from_within = scores @ u if beta is None else _weighted_sums(scores, u)
     return _from_chunks(jnp.moveaxis(from_before + from_within, -2, 2), length), S
 
 
@@ -84,14 +92,24 @@ def _decayed(decay: Array, value: Array) -> Array:
     return jnp.where(is_cut, 0, decay * jnp.where(is_cut, 0, value))
 
 
-def _any_left(decay: Array) -> Array:
-    """Whether a step's decays, (chunks, B, heads..., C, K), leave anything. All heads get one answer."""
-    return (decay != 0).any((*range(2, decay.ndim - 2), -1), keepdims=True)
+def _reach(cuts: Array | None) -> tuple[Array | None, Array | None, Array | None]:
+    """Which steps are in their chunk's first episode, which in its last, and which pairs in the same one.
+
+    `cuts` is (..., C, 1). None stands for all.
+    """
+    if cuts is None:
+        return None, None, None
+    episode = jnp.cumsum(cuts, -2, jnp.int32)
+    return episode == 0, episode == episode[..., -1:, :], episode == episode.mT
 
 
-def _read(sees: Array, queries: Array, S: Array) -> Array:
+def _only(kept: Array | None, values: Array) -> Array:
+    return values if kept is None else jnp.where(kept, values, 0)
+
+
+def _read(sees: Array | None, queries: Array, S: Array) -> Array:
     """`queries @ S` at the steps that see this state, and zero at the others."""
-    return jnp.where(sees, jnp.where(sees, queries, 0) @ S, 0)
+    return _only(sees, _only(sees, queries) @ S)
 
 
 def _weighted_sums(weights: Array, values: Array) -> Array:
@@ -115,15 +133,15 @@ def _product_over_steps(weights: Array, values: Array) -> Array:
     )[1]
 
 
-def _unit_lower_solve(a: Array, sides: Array) -> Array:
+def _unit_lower_solve(a: Array, sides: Array, product: Callable[[Array, Array], Array]) -> Array:
     """The x for which x + (the part of `a` below the diagonal) x = `sides`."""
     below = jnp.tril(a, -1)
     inverse = _unit_lower_inverse(lax.stop_gradient(below))
     return lax.custom_linear_solve(
         lambda x: x + below @ x,
         sides,
-        solve=lambda _, b: _weighted_sums(inverse, b),
-        transpose_solve=lambda _, b: _weighted_sums(inverse.mT, b),
+        solve=lambda _, b: product(inverse, b),
+        transpose_solve=lambda _, b: product(inverse.mT, b),
     )
 
 
@@ -140,9 +158,7 @@ def _scores(q: Array, k: Array, g: Array) -> Array:
         (_, late_q), (early_k, _), (early_g, late_g) = (
             jnp.unstack(a.reshape(*a.shape[:-2], -1, 2, half, a.shape[-1]), axis=-3) for a in (q, k, g)
         )
-        since_split, until_split = jnp.exp(jnp.cumsum(late_g, -2)), jnp.exp(_sum_of_later(early_g))
-        is_uncut = since_split.any(-1, keepdims=True) & until_split.any(-1, keepdims=True).mT
-        square = jnp.where(is_uncut, (late_q * since_split) @ (early_k * until_split).mT, 0)
+        square = (late_q * jnp.exp(jnp.cumsum(late_g, -2))) @ (early_k * jnp.exp(_sum_of_later(early_g))).mT
         early, late = jnp.unstack(blocks.reshape(*blocks.shape[:-3], -1, 2, half, half), axis=-3)
         blocks, half = jnp.block([[early, jnp.zeros_like(square)], [square, late]]), 2 * half
     return blocks.squeeze(-3)

@@ -70,7 +70,7 @@ class GatedDeltaNet(KeyValueMixer):
         return jnp.einsum("bhkv,bhk->bhv", S, q), S
 
     def chunked(self, episodes: Episodes, S: Array, q: Array, k: Array, v: Array, g: Array, beta: Array) -> Any:
-        return linear_attention(S, q, k, v, episodes.forgetting(g), beta)
+        return linear_attention(S, q, k, v, episodes.forgetting(g), beta, cuts=episodes.cuts)
 
     def layout(self, width: int) -> dict[str, Parameter]:
         H, _, V = self.memory_shape

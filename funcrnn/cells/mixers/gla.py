@@ -67,7 +67,7 @@ class GLA(KeyValueMixer):
         return jnp.einsum("bhkv,bhk->bhv", S, q), S
 
     def chunked(self, episodes: Episodes, S: Array, q: Array, k: Array, v: Array, g: Array) -> tuple[Array, Array]:
-        return linear_attention(S, q, k, v, episodes.forgetting(g))
+        return linear_attention(S, q, k, v, episodes.forgetting(g), cuts=episodes.cuts)
 
     def layout(self, width: int) -> dict[str, Parameter]:
         H, K, V = self.memory_shape

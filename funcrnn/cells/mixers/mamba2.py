@@ -82,7 +82,9 @@ class Mamba2(Mixer):
     def chunked(
         self, episodes: Episodes, S: Array, C: Array, B: Array, dt_u: Array, dt_A: Array
     ) -> tuple[Array, Array]:
-        return linear_attention(S, C[..., None, :], B[..., None, :], dt_u, episodes.forgetting(dt_A))
+        return linear_attention(
+            S, C[..., None, :], B[..., None, :], dt_u, episodes.forgetting(dt_A), cuts=episodes.cuts
+        )
 
     def layout(self, width: int) -> dict[str, Parameter]:
         E, H = self._inner, self._heads

@@ -115,7 +115,7 @@ class MLSTM(KeyValueMixer):
         ms = advanced(m[:, None], a, b)
         g = episodes.forgetting(log_f + jnp.concatenate([m[:, None], ms[:, :-1]], 1) - ms)
         c, v = jnp.concatenate([c, n[..., None]], -1), jnp.concatenate([v, jnp.ones_like(ms)], -1)
-        read, c = linear_attention(c, q, jnp.exp(log_i - ms) * k, v, g)
+        read, c = linear_attention(c, q, jnp.exp(log_i - ms) * k, v, g, cuts=episodes.cuts)
         return self._normalized(read[..., :-1], read[..., -1:], ms), MatrixMemory(c[..., :-1], c[..., -1], ms[:, -1])
 
     def layout(self, width: int) -> dict[str, Parameter]:
