@@ -30,7 +30,7 @@ class Range(NamedTuple):
 class Clamp(NamedTuple):
     """What was clamped, and a flag that is true only if that changed nothing."""
 
-    index: Value
+    unclamped: Value
     fits: Value
 
 
@@ -62,7 +62,7 @@ class RangedArithmetic(Arithmetic):
         a, b = arguments[0], arguments[-1]
         if operation == "and" and self._usual.issuperset(arguments) and result.number is None:
             self._usual.add(result)
-        if operation == "eq" and (clamp := self._clamps.get(a)) and clamp.index is b:
+        if operation == "eq" and (clamp := self._clamps.get(a)) and clamp.unclamped is b:
             result = self.usually(clamp.fits, result, self.number(True, result.dtype))
             self._usual.add(result)
         raised = self._made_by(a, "max") if operation == "min" else ()
