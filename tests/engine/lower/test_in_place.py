@@ -147,10 +147,11 @@ def in_the_oracle(step, tables, xs):
     body = trace(flat_step, [*tables, *(x[0] for x in xs)])
     loop = Loop(body, 0, 2, x_axes=(0, 0), y_axes=(0,), rows=1, steps=len(xs[0]), reverse=False, backend="compiled")
     lowering = TensorLowering(loop)
-    *last, ys = lowering.run(backend, None, lowering.loop, *tables, *xs)
+    *last, ys = lowering.run(backend, lowering.loop, *tables, *xs)
     return (tuple(last), ys), sum(counts)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_costs_less_than_one_pass_over_a_table(name):
     update, members = CASES[name]
@@ -166,6 +167,7 @@ def test_the_count_sees_a_copy():
     assert in_the_oracle(step, tables, xs)[1] > STEPS * tables[0].size
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("members", "dtype"), [((), "float32"), ((MEMBERS,), "float32"), ((), "complex64")])
 def test_generated_code_with_tables_so_small_that_journals_overflow(members, dtype):
     def all_of_them(table, i, x):

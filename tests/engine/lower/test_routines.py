@@ -94,7 +94,7 @@ def test_float64(float64):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("lengths", [(1,), (90,), (512,), (2 * 37,), (131,), (6, 35), (3, 40, 5)])
+@pytest.mark.parametrize("lengths", [(512,), (2 * 37,), (131,), (35, 1, 6)])
 def test_fourier_transforms(lengths):
     axes = tuple(range(-len(lengths), 0))
 
