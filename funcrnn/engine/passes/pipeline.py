@@ -131,7 +131,8 @@ def _threads(plan: Plan) -> None:
     members = tiling.members if tiling.members > 1 else plan.machine.threads // tiling.tasks
     if members > 1 and tiling.order is None:  # Sorted rows are found by their axes, which bands would replace.
         plan.body = threads.Sharing(members, plan.vector_of, plan.lanes).applied_to(plan.body)
-        if any(isinstance(part, ir.Part) for part in ir.walk(plan.body)):
+        has_parts = any(isinstance(part, ir.Part) for part in ir.walk(plan.body))
+        if has_parts or any(call.is_divisible for call in ir.calls_of(plan.body)):
             plan.tiling = dataclasses.replace(plan.tiling, members=members)
 
 

@@ -176,6 +176,7 @@ class Call:
         settings: integers for the routine, such as sizes.
         has_effect: whether it does more than write its results. It then runs exactly once, in its turn. Any other call
             may be dropped, or repeated by several threads at once.
+        is_divisible: whether it has work enough to share among the task's team of threads.
     """
 
     routine: str
@@ -183,6 +184,7 @@ class Call:
     results: tuple[Buffer, ...]
     settings: tuple[int | Index, ...] = ()
     has_effect: bool = False
+    is_divisible: bool = False
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

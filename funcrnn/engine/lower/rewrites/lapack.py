@@ -42,7 +42,9 @@ def _call(name: str, arguments: Sequence[Array], results: Sequence[Result], **at
         return array.mT if like.ndim == 2 else array
 
     types = [jax.eval_shape(laid_out, jax.ShapeDtypeStruct((*batch, *like.shape), like.dtype)) for like in taken]
-    return list(map(restored, routines.call("handler", list(map(laid_out, arguments)), types, settings), taken))
+    # A call takes a microsecond or more, and handing one to another thread less.
+    made = routines.call("handler", list(map(laid_out, arguments)), types, settings, is_divisible=math.prod(batch) > 1)
+    return list(map(restored, made, taken))
 
 
 def _checked(name: str, arguments: Sequence[Array], results: Sequence[Result], **attributes: Any) -> list[Array]:

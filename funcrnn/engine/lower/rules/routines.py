@@ -18,11 +18,17 @@ _NAME = "funcrnn_routine"
 
 
 def call(
-    routine: str, arguments: Sequence[jax.Array], results: Sequence[jax.ShapeDtypeStruct], settings: Sequence[int]
+    routine: str,
+    arguments: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    settings: Sequence[int],
+    is_divisible: bool = False,
 ) -> list[jax.Array]:
     """The results of an `ir.Call` on real arrays. This can only be traced."""
     types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
-    return _primitive().bind(*arguments, routine=routine, settings=tuple(settings), types=types)
+    return _primitive().bind(
+        *arguments, routine=routine, settings=tuple(settings), types=types, is_divisible=is_divisible
+    )
 
 
 @functools.cache
@@ -45,7 +51,8 @@ def passed(b: Builder, tensor: Tensor) -> ir.Buffer:
 def _routine(b: Builder, node: GraphNode, *operands: Value) -> list[Value]:
     arguments = tuple(passed(b, tensor) for tensor in flat(operands))
     results = tuple(ir.Buffer(var.shape, var.dtype) for var in node.outputs)
-    b.body.append(ir.Call(node.params["routine"], arguments, results, node.params["settings"]))
+    p = node.params
+    b.body.append(ir.Call(p["routine"], arguments, results, p["settings"], is_divisible=p["is_divisible"]))
     return [[whole(buffer)] for buffer in results]
 
 
