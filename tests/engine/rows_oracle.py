@@ -45,19 +45,14 @@ def run(program: ir.Program, operands: ir.Operands) -> ir.Results:
     streams = [_swap_layout(np.asarray(a), s) for a, s in zip(operands.streams, program.streams, strict=True)]
     states: list[Any] = [np.asarray(state) for state in operands.states]
     outputs = [np.zeros((operands.steps, operands.rows, stream.width), stream.dtype) for stream, _ in program.outputs]
-    sums = [np.zeros((s.left.width, s.right.width) if s.left else s.right.width) for s in program.sums]
     for t in reversed(range(operands.steps)) if program.reverse else range(operands.steps):
         values = _step(program, operands, [stream[t] for stream in streams], states)
         active = np.ones((operands.rows, 1), bool) if program.active is None else streams[program.active][t]
         states = [np.where(active, _read(values, s), old) for s, old in zip(program.next_states, states, strict=True)]
         for output, (_, span) in zip(outputs, program.outputs, strict=True):
             output[t] = np.where(active, _read(values, span), 0)
-        for total, term in zip(sums, program.sums, strict=True):
-            right = _read(values, term.right)[active[:, 0]]
-            total += _read(values, term.left)[active[:, 0]].T @ right if term.left else right.sum(0)
     written: list[Any] = [_swap_layout(a, stream) for a, (stream, _) in zip(outputs, program.outputs, strict=True)]
-    totals: list[Any] = [total.astype(program.dtype) for total in sums]
-    return ir.Results(states, written, totals)
+    return ir.Results(states, written)
 
 
 def _swap_layout(array: np.ndarray, stream: ir.Stream) -> np.ndarray:

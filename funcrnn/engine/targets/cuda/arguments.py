@@ -40,7 +40,7 @@ def result_shapes(layout: KernelLayout, rows: int, steps: int) -> list[jax.Shape
 def as_results(program: ir.Program, arrays: Sequence[jax.Array]) -> ir.Results:
     """The results among the arrays of `result_shapes`."""
     states = len(program.next_states)
-    return ir.Results(list(arrays[:states]), list(arrays[states : states + len(program.outputs)]), [])
+    return ir.Results(list(arrays[:states]), list(arrays[states : states + len(program.outputs)]))
 
 
 def _packed(layout: KernelLayout, product: PlacedProduct, matrix: jax.Array) -> jax.Array:

@@ -64,7 +64,7 @@ def _in_general_kernel(loop: Loop) -> FlatFunction:
 
 def _in_row_kernel(loop: Loop) -> FlatFunction:
     try:
-        lowering = RowLowering(loop, recurrence_only=True, skip=False)
+        lowering = RowLowering(loop)
     except Unfit as unfit:
         raise Unfit(first_obstacle(loop.opened()) or f"{unfit}; {UNTRIED}") from None
     case = (lowering.program, _rows(lowering), lowering.split.steps_at_once, call.matrix_types(lowering))
@@ -78,7 +78,7 @@ def _is_large_ensemble(loop: Loop) -> bool:
     """Whether the row kernel, which takes one set of weights at a time, would be launched very many times."""
     if (copies := math.prod(level.size for level in loop.maps)) > _MOST_LAUNCHES:
         with contextlib.suppress(Unfit):
-            return copies * loop.rows > _MOST_LAUNCHES * _rows(RowLowering(loop, recurrence_only=True, skip=False))
+            return copies * loop.rows > _MOST_LAUNCHES * _rows(RowLowering(loop))
     return False
 
 

@@ -41,8 +41,6 @@ def candidates(
     program: ir.Program, rows: int, matrices: tuple[jax.ShapeDtypeStruct, ...], device: Device
 ) -> Iterator[KernelLayout]:
     """Every layout that fits."""
-    if program.sums:
-        raise Unfit("the step sums over rows")
     for stream in (*program.streams, *(stream for stream, _ in program.outputs)):
         if np.dtype(stream.dtype).name not in STORED_TYPES:
             raise Unfit(f"the kernel cannot read or write {np.dtype(stream.dtype).name}")

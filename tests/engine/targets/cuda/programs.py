@@ -54,7 +54,7 @@ class Builder:
         written = tuple((ir.Stream(span.width, self.stored, n % 2 == 1), span) for n, span in enumerate(outputs))
         streams = tuple(self.stream_types)
         return ir.Program(
-            self.dtype, tuple(self.values), streams, tuple(next_states), written, (), reverse, active
+            self.dtype, tuple(self.values), streams, tuple(next_states), written, reverse, active
         ), self.operands
 
     def _mask(self):

@@ -1,7 +1,5 @@
 """What the kernel refuses, and what holds for every layout that it accepts."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,6 @@ from hypothesis import strategies as st
 from funcrnn.engine.targets import cuda
 from funcrnn.engine.targets.cuda.device import A100, H100, Device
 from funcrnn.engine.targets.cuda.plan import plan
-from funcrnn.engine.targets.cuda.rows import program as ir
 from tests.engine.targets.cuda import programs
 from tests.engine.targets.cuda.programs import BFLOAT16, Builder, columns, matrices_of
 
@@ -64,11 +61,6 @@ class TestRefusals:
 
     def test_an_unknown_type(self):
         assert "float8_e5m2" in cuda.refusal(*case_of(programs.lstm(Builder(1, 1, stored=jnp.float8_e5m2), 8)))
-
-    def test_sums(self):
-        program, *rest = case_of(programs.lstm(Builder(1, 1), 8))
-        with_sum = dataclasses.replace(program, sums=(ir.Sum(None, program.next_states[0]),))
-        assert "sums" in cuda.refusal(with_sum, *rest)
 
     def test_more_steps_than_an_index_holds(self):
         assert "2**31" in cuda.refusal(*case_of(programs.lstm(Builder(1, 1), 8), 2**16, 2**15))

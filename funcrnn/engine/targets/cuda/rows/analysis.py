@@ -17,7 +17,6 @@ import numpy as np
 from funcrnn.engine.graph.loop import Loop, pick
 from funcrnn.engine.graph.nodes import GraphNode, Var
 from funcrnn.engine.graph.operations import DISCONTINUOUS, EXACT, IDENTITIES
-from funcrnn.engine.graph.quantized import quantized_block
 from funcrnn.engine.graph.row_axes import axis_after
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.program.unfit import Unfit
@@ -38,24 +37,12 @@ class RowSource(NamedTuple):
 
 
 class RowAnalysis:
-    """The analysis of an opened loop's step. Nodes in `outside` are left to JAX even if they would fit.
+    """The analysis of an opened loop's step. Nodes in `outside` are left to JAX even if they would fit."""
 
-    With `eight_bits`, the program reads a quantised matrix as its integers and its scales.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        *,
-        outside: Container[GraphNode] = (),
-        always_true: Var | None = None,
-        join: bool = False,
-        eight_bits: bool = False,
-    ) -> None:
+    def __init__(self, loop: Loop, *, outside: Container[GraphNode] = ()) -> None:
         self.loop, self.count = loop, loop.rows
         self.first_axis = None if loop.rows == 1 else 0
-        self.columns = Columns(join=join)
-        self._eight_bits = eight_bits
+        self.columns = Columns()
         self.sources: dict[RowSource, int] = {}
         self.matrices: dict[products.Matrix, int] = {}
         self._numbers: dict[Var, float | None] = {}
@@ -76,8 +63,6 @@ class RowAnalysis:
         for var in loop.xs:
             if var.dtype in STORABLE and (loop.rows == 1 or var.shape[:1] == (loop.rows,)) and var.aval.size:
                 self.of[var] = self.read(var, self.first_axis)
-        if always_true is not None:
-            self.of[always_true] = Row(self.columns.literal(1).reshape(1), self.first_axis)
         for node in loop.body.nodes:
             self._note_repeats(node)
             self._visit(node, node in outside)
@@ -133,11 +118,7 @@ class RowAnalysis:
             raise Unfit("multiplies two arrays that both change from step to step")
         if weights.dtype not in STORABLE - {jnp.dtype(bool)} or not weights.aval.size or not row.columns.size:
             raise Unfit(f"has weights of {weights.aval.str_short()}")
-        block = quantized_block(self.loop.body, weights) if self._eight_bits else None
-        if block is None or not products.is_plain(node, 1 - side):
-            return products.lower(self.columns, self.loop.body, node, side, row, self.matrices)
-        scales = self.read(block.scales, None).columns[block.columns]
-        return products.lower(self.columns, self.loop.body, node, side, row, self.matrices, (block, scales))
+        return products.lower(self.columns, self.loop.body, node, side, row, self.matrices)
 
     def _in_range(self, var: Var, row: Row) -> Row:
         """A program may keep more digits than a value's type has, as XLA may, but it must overflow where that does."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from funcrnn.engine.graph.all_steps import AllSteps
 from funcrnn.engine.graph.avals import typed_like
-from funcrnn.engine.graph.loop import Loop, Mapped, pick, split
+from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.engine.targets.cuda.rows.analysis import RowSource
@@ -26,7 +26,7 @@ def run(lowering: RowLowering, backend: Backend, loop: Loop, *operands: Any) -> 
     """Runs `lowering.loop`, or the same with fewer steps."""
     program, values = lowering.program, AllSteps(loop, operands)
     arrays = _operands(lowering, values, loop.split_operands(operands)[1])
-    states, outputs, sums = _under_maps(program, backend, loop.steps, _native_maps(lowering))(arrays)
+    states, outputs = _under_maps(program, backend, loop.steps, len(loop.maps))(arrays)
 
     for (var, time_axis), output in zip(lowering.exported.items(), outputs, strict=True):
         from_rows = functools.partial(_from_rows, var, lowering.rows.of[var].axis)
@@ -35,10 +35,6 @@ def run(lowering: RowLowering, backend: Backend, loop: Loop, *operands: Any) -> 
         term: _from_rows(term, lowering.rows.of[term].axis, state)
         for term, state in zip(lowering.accumulated, states[loop.carries :], strict=True)
     }
-    groups = split(sums, *(len(total.sums) for total in lowering.totals.values()))
-    totals.update(
-        (term, total.assemble(own)) for (term, total), own in zip(lowering.totals.items(), groups, strict=False)
-    )
 
     carry = [typed_like(state.reshape(var.shape), var.aval) for var, state in zip(loop.carry, states, strict=False)]
     ys = [values.stacked(var, axis) for var, axis in zip(loop.ys, loop.y_axes, strict=True)]
@@ -47,17 +43,6 @@ def run(lowering: RowLowering, backend: Backend, loop: Loop, *operands: Any) -> 
 
 def matrix_types(lowering: RowLowering) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(matrix.shape[1:], _matrix_dtype(matrix, lowering)) for matrix in lowering.matrices]
-
-
-def _native_maps(lowering: RowLowering) -> list[Mapped]:
-    """Copies cannot pool their sums in the program if each then finishes them with values of its own."""
-    graph, fixed = lowering.loop.body, lowering.sums.fixed
-    return [
-        level._replace(
-            shares_sums=level.shares_sums and graph.downstream(pick(graph.inputs, level.operands)).isdisjoint(fixed)
-        )
-        for level in lowering.loop.maps
-    ]
 
 
 def _operands(lowering: RowLowering, values: AllSteps, carry: Sequence[jax.Array]) -> _Arrays:
@@ -72,8 +57,7 @@ def _operands(lowering: RowLowering, values: AllSteps, carry: Sequence[jax.Array
         return _to_rows(source, rows, values.once(source.var)).astype(program.dtype)
 
     def matrix(m: Matrix) -> jax.Array:
-        part = jnp.asarray(values.once(m.var))[tuple(slice(r.start, r.stop, r.step) for r in m.part)]
-        blocks = jnp.transpose(part, m.order).reshape(m.shape)
+        blocks = jnp.transpose(jnp.asarray(values.once(m.var)), m.order).reshape(m.shape)
         return blocks[m.block].astype(_matrix_dtype(m, lowering))
 
     accumulators = [jnp.zeros((rows, span.width), program.dtype) for span in program.next_states[len(carry) :]]
@@ -103,32 +87,29 @@ def _from_rows(var: Var, axis: int | None, array: jax.Array) -> jax.Array:
     return jnp.moveaxis(array.reshape(len(array), *var.shape[:axis], *var.shape[axis + 1 :]), 0, axis)
 
 
-def _under_maps(
-    program: ir.Program, backend: Backend, steps: int, maps: Sequence[Mapped]
-) -> Callable[[_Arrays], _Arrays]:
+def _under_maps(program: ir.Program, backend: Backend, steps: int, maps: int) -> Callable[[_Arrays], _Arrays]:
     """The native call. Under `vmap`, copies that share their weights become more rows; others run one after another."""
     if not maps:
         return lambda arrays: list(map(list, backend(program, ir.Operands(len(arrays[1][0]), steps, *arrays))))
-    inner = _under_maps(program, backend, steps, maps[:-1])
-    call = jax.custom_batching.custom_vmap(_under_maps(program, backend, steps, ()))
+    inner = _under_maps(program, backend, steps, maps - 1)
+    call = jax.custom_batching.custom_vmap(_under_maps(program, backend, steps, 0))
 
     @call.def_vmap
     def _(size: int, mapped: Any, arrays: _Arrays) -> tuple[_Arrays, Any]:
         on = mapped[0]
-        if any((*on[3], *on[4])) or (program.sums and not maps[-1].shares_sums):
+        if any((*on[3], *on[4])):
             results = jax.lax.map(
                 lambda i: inner(jax.tree.map(lambda a, m: a[i] if m else a, arrays, on)), jnp.arange(size)
             )
             return results, jax.tree.map(lambda _: True, results)
         by_rows = jax.tree.map(lambda a, m: a if m else jax.lax.broadcast(a, (size,)), arrays[:3], on[:3])
         streams = [_merge(array, layout.time_major) for array, layout in zip(by_rows[0], program.streams, strict=True)]
-        states, outputs, sums = inner([streams, *jax.tree.map(_merge, by_rows[1:]), *arrays[3:]])
+        states, outputs = inner([streams, *jax.tree.map(_merge, by_rows[1:]), *arrays[3:]])
         states = [_unmerge(state, size) for state in states]
         outputs = [
             _unmerge(a, size, layout.time_major) for a, (layout, _) in zip(outputs, program.outputs, strict=True)
         ]
-        shares = [total / size for total in sums]  # the caller adds the copies' sums up again
-        return [states, outputs, shares], [[True] * len(states), [True] * len(outputs), [False] * len(shares)]
+        return [states, outputs], [[True] * len(states), [True] * len(outputs)]
 
     return call
 

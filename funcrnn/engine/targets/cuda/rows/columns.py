@@ -35,10 +35,9 @@ def one_row(shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
 
 
 class Columns:
-    """The values emitted so far. With `join`, an operation on computed pieces joins them first, and is emitted once."""
+    """The values emitted so far."""
 
-    def __init__(self, *, join: bool = False) -> None:
-        self._join = join
+    def __init__(self) -> None:
         self.values: list[ir.Value] = []
         self._starts = [0]
         self._known: dict[str, int] = {}
@@ -57,8 +56,6 @@ class Columns:
     def map(self, operation: str, *operands: np.ndarray) -> np.ndarray:
         """An elementwise operation, with NumPy's broadcasting."""
         operands = tuple(np.broadcast_arrays(*operands))
-        if self._join:
-            operands = self._with_pieces_joined(operands)
         runs = [self._map_run(operation, spans) for spans in self._runs([operand.ravel() for operand in operands])]
         return np.concatenate(runs).reshape(operands[0].shape)
 
@@ -83,21 +80,6 @@ class Columns:
         """Like `span`, but never a repeated one."""
         span = self.span(columns)
         return self._joined([span]) if span.repeated else span
-
-    def _with_pieces_joined(self, operands: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-        """Only whole, distinct results of maps and products: those can be computed side by side, with no copy."""
-        cuts = [[spans[0] for spans in self._runs([operand.ravel()])] for operand in operands]
-        broken = [pieces for pieces in cuts if len(pieces) > 1]
-        for pieces in broken:
-            values = [self.values[piece.value] for piece in pieces]
-            whole = [ir.Span(piece.value, 0, value.width) for piece, value in zip(pieces, values, strict=True)]
-            if (
-                pieces != whole
-                or len(set(pieces)) < len(pieces)
-                or not all(isinstance(v, ir.Map | ir.Product) for v in values)
-            ):
-                return operands
-        return tuple(self._columns_of(self.span(o)).reshape(o.shape) for o in operands) if broken else operands
 
     def _joined(self, pieces: Sequence[ir.Span]) -> ir.Span:
         width = sum(piece.width for piece in pieces)

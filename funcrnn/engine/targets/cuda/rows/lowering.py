@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,6 @@ from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.targets.cuda.rows import program as ir
 from funcrnn.engine.targets.cuda.rows.analysis import RowAnalysis, RowSource
 from funcrnn.engine.targets.cuda.rows.columns import one_row
-from funcrnn.engine.targets.cuda.rows.totals import program_totals, reduces_rows
 
 _MOST_VALUES = 4096
 
@@ -25,26 +24,19 @@ _MOST_VALUES = 4096
 class RowLowering:
     """A loop as a row program. Raises `Unfit` if its recurrence cannot be one.
 
-    Args:
-        recurrence_only: leave every other product, and sums over rows, to JAX.
-        skip: make use of `loop.active`.
+    JAX is left every product that the recurrence does not wait for, and all sums over rows.
 
     Attributes:
         streams, contexts, vectors, matrices: where the program's operands come from.
         split: what JAX computes before the program and after it.
         exported: the values that the program writes for each step, with their time axes.
         accumulated: the terms that it totals for each row, in states of their own after the carry's.
-        totals: the terms that it totals over rows too.
-        needs_every_row: whether JAX computes on values that hold rows, and so may carry a skipped row's into others.
-        touches_only_active_rows: whether nothing, in the program or around it, computes on a skipped row.
     """
 
-    def __init__(self, loop: Loop, *, recurrence_only: bool, skip: bool) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.loop = loop = loop.opened()
-        graph, xs = loop.body, set(loop.xs)
-        active = loop.xs[loop.active] if skip and loop.active is not None else None
-        outside = movable_products(loop) if recurrence_only else set()
-        while ceded := self._analyse(outside, active, recurrence_only).ceded:
+        graph, outside = loop.body, movable_products(loop)
+        while ceded := self._analyse(outside).ceded:
             outside.update(graph.producer[var] for var in ceded)
         if self.split.remakes_weights:
             raise Unfit("the step makes an array as large as its weights anew at every step")
@@ -52,32 +44,21 @@ class RowLowering:
         rows, y_axes = self.rows, dict(zip(loop.ys, loop.y_axes, strict=True))
         self.exported = {v: y_axes.get(v, 0) if rows.of[v].axis == rows.first_axis else 0 for v in self.split.stacked}
         self.dtype = np.dtype("float64" if any(var.dtype == jnp.float64 for var in rows.of) else "float32")
-        self.program = self._assemble(active)
+        self.program = self._assemble()
 
-        from_rows = graph.downstream(rows.of) - xs
-        read = [source.var for source in self.streams]
-        self.needs_every_row = any(v in rows.late for v in (*loop.ys, *self._left)) or not from_rows.isdisjoint(read)
-        in_program = xs.issuperset(read) and all(y in rows.of for y in loop.ys) and loop.varying.isdisjoint(self._left)
-        self.touches_only_active_rows = active is not None and in_program
-
-    def _analyse(self, outside: set[GraphNode], active: Var | None, recurrence_only: bool) -> LoopSplit:
+    def _analyse(self, outside: set[GraphNode]) -> LoopSplit:
         loop = self.loop
-        whole = not recurrence_only
-        self.rows = rows = RowAnalysis(loop, outside=outside, always_true=active, join=whole, eight_bits=whole)
+        self.rows = rows = RowAnalysis(loop, outside=outside)
         for var in (*loop.carry, *loop.next_carry):
             if var in rows.late:
                 raise Unfit(rows.late[var])
-        # With no sums in the program, a bias gradient is totalled for each row in a state, and over rows afterwards.
-        self.sums = SumPlan(loop, lambda var: var in rows.of or (not recurrence_only and reduces_rows(rows, var)))
+        # A bias gradient is totalled for each row in a state, and over rows afterwards.
+        self.sums = SumPlan(loop, lambda var: var in rows.of)
         self.accumulated = [term for term in self.sums.terms if term in rows.of]
-        self.totals = {} if recurrence_only else program_totals(rows, self.sums.terms)
-        self._left = [term for term in self.sums.terms if term not in rows.of and term not in self.totals]
-
-        def inputs(terms: Iterable[Var]) -> list[Var]:
-            return [var for term in terms for var in term_inputs(loop.body, term)]
-
-        inner = [*loop.next_carry, *(y for y in loop.ys if y in rows.of), *self.accumulated, *inputs(self.totals)]
-        self.split = LoopSplit(loop, rows.of, inner, [*loop.ys, *inputs(self._left)], apart=bool(self.sums.meeting))
+        left = [term for term in self.sums.terms if term not in rows.of]
+        inner = [*loop.next_carry, *(y for y in loop.ys if y in rows.of), *self.accumulated]
+        outer = [*loop.ys, *(var for term in left for var in term_inputs(loop.body, term))]
+        self.split = LoopSplit(loop, rows.of, inner, outer, apart=bool(self.sums.meeting))
         return self.split
 
     def _next_state(self, var: Var) -> ir.Span:
@@ -104,19 +85,13 @@ class RowLowering:
         span = self._span(var)
         return ir.Stream(span.width, np.dtype(var.dtype), time_axis == 0), span
 
-    def _assemble(self, active: Var | None) -> ir.Program:
+    def _assemble(self) -> ir.Program:
         """Keeps what the results need, and numbers the values and the operands afresh."""
         rows, loop = self.rows, self.loop
         next_states = [self._next_state(var) for var in loop.next_carry]
         next_states += [self._accumulate(term, loop.carries + i) for i, term in enumerate(self.accumulated)]
         outputs = [self._output(var, axis) for var, axis in self.exported.items()]
-        sums = [part for total in self.totals.values() for part in total.sums]
-        roots = [
-            *next_states,
-            *(span for _, span in outputs),
-            *(s for total in sums for s in (total.left, total.right) if s),
-        ]
-        live = ir.needed_by(roots, rows.columns.values)
+        live = ir.needed_by([*next_states, *(span for _, span in outputs)], rows.columns.values)
         if len(live) > _MOST_VALUES:
             raise Unfit(f"the step needs more than {_MOST_VALUES} operations")
         number = {old: new for new, old in enumerate(sorted(live))}
@@ -131,17 +106,14 @@ class RowLowering:
             [sources[index] for index in operands[kind]] for kind in (ir.Input, ir.Context, ir.Vector)
         )
         self.matrices = [matrices[index] for index in operands[ir.Product]]
-        if active is not None:
-            self.streams.append(RowSource(active, active.shape, rows.first_axis))
         return ir.Program(
             dtype=self.dtype,
             values=values,
             streams=tuple(map(self._stream, self.streams)),
             next_states=tuple(map(moved, next_states)),
             outputs=tuple((stream, moved(span)) for stream, span in outputs),
-            sums=tuple(ir.Sum(total.left and moved(total.left), moved(total.right), total.narrow) for total in sums),
             reverse=self.loop.reverse,
-            active=None if active is None else len(self.streams) - 1,
+            active=None,
         )
 
     def _stream(self, source: RowSource) -> ir.Stream:

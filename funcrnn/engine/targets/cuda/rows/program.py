@@ -1,7 +1,7 @@
-"""The row program: one step of a loop, written for one row of the batch. It is all that a native backend sees.
+"""The row program: one step of a loop, written for one row of the batch. It is all that the kernel sees.
 
 A program is a list of values in the order of their computation; each value is a row of numbers with a fixed width. It
-names neither the number of rows B nor the number of steps T. Rows never see each other, except in the sums.
+names neither the number of rows B nor the number of steps T. Rows never see each other.
 
 All arithmetic is in `Program.dtype`. Arrays may be stored in narrower types, and are converted when read and rounded
 when written. A boolean is 0 or 1. `tests/engine/rows_oracle.py` states the meaning in NumPy.
@@ -97,8 +97,7 @@ class Concat:
 class Product:
     """`operand @ matrices[matrix]`, or `operand @ matrices[matrix].T` if `transposed`. The operand is not repeated.
 
-    `precise` forbids TF32. With `narrow`, a backend may round the operand to the matrix's type: for an int8 matrix, to
-    whole multiples of 1/127 of the row's largest magnitude.
+    `precise` forbids TF32. With `narrow`, a backend may round the operand to the matrix's type.
     """
 
     operand: Span
@@ -110,19 +109,6 @@ class Product:
 
 
 Value = Input | Carried | Context | Vector | Literal | Map | Reduce | Concat | Product
-
-
-@dataclass(frozen=True)
-class Sum:
-    """A sum over every row and step: of the outer product `left ⊗ right`, or with no `left`, of `right` itself.
-
-    Neither is repeated. The result has shape (left.width, right.width), or (right.width,), and type `Program.dtype`.
-    With `narrow`, a backend may round both factors to bfloat16.
-    """
-
-    left: Span | None
-    right: Span
-    narrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,10 +131,9 @@ class Program:
         next_states: what each state becomes, all at once at the end of the step. Any span may stand here, another
             state's too.
         outputs: the streams written, and what is written to each.
-        sums: the parameter gradients.
         reverse: steps run from T - 1 to 0.
-        active: the index of a boolean stream of width 1. Where it is false the row's states are held, its outputs are
-            zeros and it adds nothing to any sum, whatever its inputs hold (NaN too). So its work can be skipped.
+        active: the index of a boolean stream of width 1. Where it is false the row's states are held and its outputs
+            are zeros, whatever its inputs hold (NaN too).
     """
 
     dtype: np.dtype
@@ -156,7 +141,6 @@ class Program:
     streams: tuple[Stream, ...]
     next_states: tuple[Span, ...]
     outputs: tuple[tuple[Stream, Span], ...]
-    sums: tuple[Sum, ...]
     reverse: bool
     active: int | None
 
@@ -175,15 +159,14 @@ class Operands(NamedTuple):
     vectors: Sequence[jax.Array]
     """(width,), in `Program.dtype`."""
     matrices: Sequence[jax.Array]
-    """Of rank 2, floating and no wider than `Program.dtype`; or int8, on the CPU."""
+    """Of rank 2, floating and no wider than `Program.dtype`."""
 
 
 class Results(NamedTuple):
-    """The last states (B, width) in `Program.dtype`, the output streams, and the sums."""
+    """The last states (B, width) in `Program.dtype`, and the output streams."""
 
     states: Sequence[jax.Array]
     outputs: Sequence[jax.Array]
-    sums: Sequence[jax.Array]
 
 
 def operands_of(value: Value) -> tuple[Span, ...]:

@@ -77,6 +77,7 @@ class _Printer:
                 yield from self._barrier if part in self._stages.waiting else ()
                 yield from self._nest(part)
             else:
+                assert isinstance(part, ir.Repeat | ir.While | ir.Branch)
                 yield from self._barrier
                 yield from braced(self._header(part), [*self._body(part.body), *self._barrier])
 

@@ -38,6 +38,7 @@ class Stages:
             if isinstance(part, ir.Nest):
                 self._visit_nest(part)
                 continue
+            assert isinstance(part, ir.Block)
             start = self._next_stage(part)
             blocks += self._visit(part.body)
             blocks.append((start, self._next_stage(part) - 1))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.graph.nodes import DotAxes, GraphNode, StepGraph, Var, dot_axes, dot_sizes
-from funcrnn.engine.graph.quantized import QuantizedBlock
 from funcrnn.engine.lower.reasons import FULL_PRECISION, check_algorithm
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.targets.cuda.rows import program as ir
@@ -18,31 +17,16 @@ from funcrnn.engine.targets.cuda.rows.columns import MIXES_ROWS, Columns, Row, l
 
 
 class Matrix(NamedTuple):
-    """A matrix that the program reads: block `block` of `var`, transposed to `order` and reshaped to `shape`.
-
-    If there is a `part`, `var` is first sliced to those ranges.
-    """
+    """A matrix that the program reads: block `block` of `var`, transposed to `order` and reshaped to `shape`."""
 
     var: Var
     order: tuple[int, ...]
     shape: tuple[int, int, int]
     block: int
-    part: tuple[range, ...] = ()
 
 
-def lower(
-    columns: Columns,
-    graph: StepGraph,
-    node: GraphNode,
-    side: int,
-    row: Row,
-    matrices: dict[Matrix, int],
-    quantized: tuple[QuantizedBlock, np.ndarray] | None = None,
-) -> Row:
-    """`row` is operand `side` of the product. The other is numbered in `matrices`.
-
-    If that is `quantized`, to this block with scales in these columns, the program multiplies by its integers.
-    """
+def lower(columns: Columns, graph: StepGraph, node: GraphNode, side: int, row: Row, matrices: dict[Matrix, int]) -> Row:
+    """`row` is operand `side` of the product. The other is numbered in `matrices`."""
     own, other, weights = dot_axes(node, side), dot_axes(node, 1 - side), node.inputs[1 - side]
     if row.axis is not None and row.axis not in own.free:
         raise Unfit("has a matrix for each row" if row.axis in own.batch else MIXES_ROWS)
@@ -52,31 +36,19 @@ def lower(
     limit(blocks.shape[0] * blocks.shape[1])
     _, width, _ = dot_sizes(node, 1 - side)
     products = np.empty((*blocks.shape[:2], width), int)
-    narrow = not precise if quantized else all(var.dtype == jnp.bfloat16 for var in node.inputs)
+    narrow = all(var.dtype == jnp.bfloat16 for var in node.inputs)
     for block, i in np.ndindex(*blocks.shape[:2]):
-        matrix, transposed = _integers(quantized[0], other) if quantized else _matrix(graph, weights, other, block)
-        operand = columns.map("mul", blocks[block, i], quantized[1]) if quantized and transposed else blocks[block, i]
-        number = matrices.setdefault(matrix, len(matrices))
-        result = columns.emit(ir.Product(columns.contiguous(operand), number, transposed, width, precise, narrow))
-        products[block, i] = columns.map("mul", result, quantized[1]) if quantized and not transposed else result
+        matrix, transposed = _matrix(graph, weights, other, block)
+        operand, number = columns.contiguous(blocks[block, i]), matrices.setdefault(matrix, len(matrices))
+        products[block, i] = columns.emit(ir.Product(operand, number, transposed, width, precise, narrow))
     axis = None if row.axis is None else len(own.batch) + side * len(other.free) + own.free.index(row.axis)
     products = products.swapaxes(1, 2) if side else products
     return Row(products.reshape(one_row(node.outputs[0].shape, axis)), axis)
 
 
-def is_plain(node: GraphNode, side: int) -> bool:
-    """Whether this operand of a product is one matrix, of which one axis is summed."""
-    return tuple(map(len, dot_axes(node, side))) == (0, 1, 1)
-
-
 def grouped(columns: np.ndarray, *groups: tuple[int, ...]) -> np.ndarray:
     """`columns` with each group of axes merged into one."""
     return columns.transpose(sum(groups, ())).reshape([math.prod(columns.shape[i] for i in group) for group in groups])
-
-
-def _integers(block: QuantizedBlock, axes: DotAxes) -> tuple[Matrix, bool]:
-    shape = (1, len(block.rows), len(block.columns))
-    return Matrix(block.values, (0, 1), shape, 0, (block.rows, block.columns)), block.transposed != (axes.free == (0,))
 
 
 def _matrix(graph: StepGraph, var: Var, axes: DotAxes, block: int) -> tuple[Matrix, bool]:
