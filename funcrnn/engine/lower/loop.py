@@ -56,7 +56,7 @@ class TensorLowering:
         self._buffers: dict[Var, list[ir.Buffer]] = {}
         self._fixed: dict[Var, Value] = {}
         self._firsts: list[Value] = []
-        rows = mask.count if mask else 1
+        rows = mask.rows if mask else 1
         self._step_flags, self._chunk_flags = (ir.Buffer((None, rows), ir.BOOL, "needed") for _ in range(2))
         self._assemble()
         self._narrow = compact_forms(loop.body, self._fixed) if self._has_kernels else []

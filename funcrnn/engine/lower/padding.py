@@ -11,7 +11,7 @@ But they are the same at each such step of a row. So the first of a run is compu
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,13 +28,13 @@ class RowMask(NamedTuple):
     """Where a masked loop has its rows, once its `vmap`s are inside the step.
 
     Attributes:
-        count: how many there are. A single row has no axis.
+        rows: how many there are. A single row has no axis.
         axes: for each operand that is known to have the rows, by its place, their axis in one step's value.
         carry: the place in the carry of a part that has them.
     """
 
-    count: int
-    axes: dict[int, int | None]
+    rows: int
+    axes: Mapping[int, int | None]
     carry: int
 
     def axis_of_carry(self, loop: Loop) -> int | None:
@@ -51,7 +51,7 @@ def row_mask(loop: Loop, levels: Sequence[Mapped]) -> RowMask | None:
     places = [i for i in places if inputs[i].shape[:1] == (loop.rows,) and inputs[i].aval.size]
     masking = [depth for depth, level in enumerate(levels) if level.operands[first_x + loop.active] and level.size > 1]
 
-    axes: dict[int, int | None]
+    axes: Mapping[int, int | None]
     if loop.rows > 1:
         count, axes = loop.rows, {i: sum(level.operands[i] for level in levels) for i in places}
     elif masking:  # a `vmap` over single sequences
@@ -77,7 +77,7 @@ class Flags:
         place = loop.constants + loop.carries + loop.active
         active, axis = jnp.moveaxis(operands[place], loop.x_axes[loop.active], 0), mask.axes[place]
         others = [i for i in range(1, active.ndim) if axis is None or i != axis + 1]
-        self.active = active.any(others).reshape(loop.steps, mask.count)
+        self.active = active.any(others).reshape(loop.steps, mask.rows)
 
     @functools.cached_property
     def needed(self) -> jax.Array:
@@ -89,12 +89,12 @@ class Flags:
         """Whether any step between two snapshots is flagged. Those are in the running order of the forward loop."""
         flags = flags if self._loop.reverse else flags[::-1]
         flags = jnp.pad(flags, [(0, -len(flags) % SNAPSHOT_INTERVAL), (0, 0)])
-        return flags.reshape(-1, SNAPSHOT_INTERVAL, self._mask.count).any(1)
+        return flags.reshape(-1, SNAPSHOT_INTERVAL, self._mask.rows).any(1)
 
     @functools.cached_property
     def _row_axes(self) -> dict[Var, int | None]:
         graph = self._loop.body
-        return RowAxes(graph, {graph.inputs[i]: axis for i, axis in self._mask.axes.items()}, self._mask.count).of
+        return RowAxes(graph, {graph.inputs[i]: axis for i, axis in self._mask.axes.items()}, self._mask.rows).of
 
     def spread(self, flags: jax.Array, var: Var, time_axis: int, axes: Sequence[int]) -> jax.Array | None:
         """The flags for each point of these axes of a stacked value, or None if those lack the rows or the steps."""

@@ -36,6 +36,7 @@ class Plan:
     Attributes:
         private: the operands and results that the caller will lay out as `tiling.innermost` asks.
         steps: how many are expected. The code is right for any number.
+        can_be_divided: whether threads could share a step. They do not if its data would cross between them.
         limit: nests of up to so many instructions are written out.
         once: the nests that pack fixed operands, which a thread runs before its first task.
     """
@@ -45,6 +46,7 @@ class Plan:
     private: Collection[ir.Buffer] = ()
     steps: int = 64
     has_kernels: bool = False
+    can_be_divided: bool = False
     lanes: int = 1
     vector_of: dict[ir.Nest, ir.Axis | None] = dataclasses.field(default_factory=dict)
     schedules: dict[ir.Nest, NestSchedule] = dataclasses.field(default_factory=dict)
@@ -130,7 +132,9 @@ def _threads(plan: Plan) -> None:
     tiling = plan.tiling
     members = tiling.members if tiling.members > 1 else plan.machine.threads // tiling.tasks
     if members > 1 and tiling.order is None:  # Sorted rows are found by their axes, which bands would replace.
-        plan.body = threads.Sharing(members, plan.vector_of, plan.lanes).applied_to(plan.body)
+        sharing = threads.Sharing(members, plan.vector_of, plan.lanes)
+        plan.body = sharing.applied_to(plan.body)
+        plan.can_be_divided = sharing.has_divided
         has_parts = any(isinstance(part, ir.Part) for part in ir.walk(plan.body))
         if has_parts or any(call.is_divisible for call in ir.calls_of(plan.body)):
             plan.tiling = dataclasses.replace(plan.tiling, members=members)

@@ -15,10 +15,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from funcrnn.engine.passes import boxes, cost
+from funcrnn.engine.passes import boxes, cost, traffic
+from funcrnn.engine.passes.traffic import Touch
 from funcrnn.engine.program import tensors as ir
 from funcrnn.values import round_up
 
@@ -32,11 +34,15 @@ class _Deal(NamedTuple):
     axis: ir.Axis | None
     bands: dict[int, dict[ir.Axis, range]]
 
+    def undivided(self) -> _Deal:
+        return _Deal(self.nest, None, {0: boxes.ranges_of(self.nest)})
 
-class _Touch(NamedTuple):
-    piece: int
-    box: boxes.Box
-    writes: bool
+    def touches(self) -> Iterator[Touch]:
+        for piece, ranges in self.bands.items():
+            points = math.prod(map(len, ranges.values()))
+            for store in self.nest.stores:
+                for access in (*store.loads, store.target):
+                    yield Touch(access.buffer, piece, boxes.box_of(access, ranges), access is store.target, points)
 
 
 class _Region:
@@ -44,15 +50,13 @@ class _Region:
 
     def __init__(self) -> None:
         self.deals: list[_Deal] = []
-        self._touches: dict[ir.Buffer, set[_Touch]] = collections.defaultdict(set)
+        self._touches: dict[ir.Buffer, set[Touch]] = collections.defaultdict(set)
 
     def add(self, deal: _Deal) -> bool:
         """Says whether it could."""
-        new: dict[ir.Buffer, set[_Touch]] = collections.defaultdict(set)
-        for piece, ranges in deal.bands.items():
-            for store in deal.nest.stores:
-                for access in (*store.loads, store.target):
-                    new[access.buffer].add(_Touch(piece, boxes.box_of(access, ranges), access is store.target))
+        new: dict[ir.Buffer, set[Touch]] = collections.defaultdict(set)
+        for touch in deal.touches():
+            new[touch.buffer].add(touch)
         for buffer, touches in new.items():
             others = touches | self._touches[buffer]
             if any(touch.writes for touch in others) and any(_clash(a, b) for a in touches for b in others):
@@ -63,15 +67,20 @@ class _Region:
         return True
 
 
-def _clash(one: _Touch, other: _Touch) -> bool:
+def _clash(one: Touch, other: Touch) -> bool:
     return one.piece != other.piece and (one.writes or other.writes) and boxes.may_meet(one.box, other.box)
 
 
 class Sharing:
-    """`vector_of` has the axis that fills each nest's lanes, and learns the new nests."""
+    """`vector_of` has the axis that fills each nest's lanes, and learns the new nests.
+
+    Attributes:
+        has_divided: whether much of a step could be divided, even if moving its data would have cost more than that.
+    """
 
     def __init__(self, pieces: int, vector_of: dict[ir.Nest, ir.Axis | None], lanes: int) -> None:
         self._pieces, self._vector_of, self._lanes = pieces, vector_of, lanes
+        self.has_divided = False
 
     def applied_to(self, body: Sequence[ir.Instruction]) -> tuple[ir.Instruction, ...]:
         """What runs only once stays on one thread."""
@@ -83,16 +92,22 @@ class Sharing:
         if alone < 2 * cost.LEAST_CYCLES_SAVED:
             return body
         done: list[ir.Instruction] = []
+        stages: list[traffic.Stage] = []
         saved = 0.0
         for region in self._regions(body):
             if not isinstance(region, _Region):
                 done.append(region)
+                stages.append(region if isinstance(region, ir.Swap) else [])
             elif (own := self._saved(region)) >= cost.LEAST_CYCLES_SAVED:
                 done.append(self._part(region))
+                stages.append([touch for deal in region.deals for touch in deal.touches()])
                 saved += own
             else:
                 done += (deal.nest for deal in region.deals)
-        return tuple(done) if saved >= cost.LEAST_SHARE_SAVED * alone else body
+                stages.append([touch for deal in region.deals for touch in deal.undivided().touches()])
+        enough = cost.LEAST_SHARE_SAVED * alone
+        self.has_divided |= saved >= enough
+        return tuple(done) if saved >= enough and saved - traffic.cycles(stages, self._pieces) >= enough else body
 
     def _cycles(self, nest: ir.Nest) -> float:
         return cost.cycles_of(nest, self._vector_of[nest], self._lanes)

@@ -73,7 +73,8 @@ class CompiledLoop:
         tiling = self.tiling
         if tiling.tasks > 1 or self._machine.threads == 1 or tiling.cycles <= _LONGEST_LONE_STEP:
             return None
-        if self._arranged.tiling.members > 1 or not _has_work_for_threads(tiling.program.body):
+        arranged = self._arranged
+        if arranged.tiling.members > 1 or arranged.can_be_divided or not _has_work_for_threads(tiling.program.body):
             return None
         return "the step is large, and only XLA can share it among threads"
 

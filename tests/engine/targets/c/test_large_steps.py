@@ -64,6 +64,7 @@ def arguments_for(shape, steps=19):
 def test_a_grid_runs_in_bands_and_equals_the_scan(step, cores, on_cores, monkeypatch):
     on_cores(cores)
     monkeypatch.setattr(cost, "LEAST_CYCLES_SAVED", 100)
+    monkeypatch.setattr(cost, "CYCLES_PER_LINE_MOVED", 0)
     arguments, ours = arguments_for((50, 67)), loss_of(step, functools.partial(fr.scan, backend="fused"))
     assert f"< {cores}:" in stages_of(ours, *arguments)[0]["threads"].partition("part ")[2]
     actual, expected = (jax.jit(jax.grad(f, (0, 1, 2), has_aux=True)) for f in (ours, loss_of(step, jax.lax.scan)))
@@ -75,7 +76,7 @@ def test_a_grid_runs_in_bands_and_equals_the_scan(step, cores, on_cores, monkeyp
 @pytest.mark.parametrize(("step", "swaps"), [(padded_wave, 1), (reading_old_nearby, 2)])
 def test_time_levels_are_swapped_and_not_copied(step, swaps):
     ours = loss_of(step, functools.partial(fr.scan, backend="fused"))
-    assert stages_of(ours, *arguments_for((40, 48)))[0]["swaps"].count("swap ") == swaps
+    assert stages_of(ours, *arguments_for((24, 96)))[0]["swaps"].count("swap ") == swaps
 
 
 def diffusion(reach, mode, c, fields, x):
@@ -111,6 +112,18 @@ def test_auto_takes_a_large_grid(on_cores):
     (stages,) = stages_of(lambda c: fr.scan(functools.partial(rolled_wave, c), fields, xs), c)
     assert "part " in stages["threads"]
     assert list(stages) == ["graph", "program", *passes(), "source"]
+
+
+def test_a_step_whose_data_would_cross_between_threads_stays_on_one(on_cores):
+    on_cores(2)
+
+    def is_shared(move):
+        step = lambda u, _: (0.5 * move(u) + u * u, None)  # noqa: E731
+        (stages,) = stages_of(lambda u: fr.scan(step, u, length=100), normal(0, 256, 256))
+        return "part " in stages["threads"]
+
+    assert is_shared(lambda u: jnp.roll(u, 1, 0))
+    assert not is_shared(lambda u: u[::-1])
 
 
 def chain(length, p, state, x):
