@@ -122,8 +122,8 @@ def test_a_step_whose_data_would_cross_between_threads_stays_on_one(on_cores):
         (stages,) = stages_of(lambda u: fr.scan(step, u, length=100), normal(0, 256, 256))
         return "part " in stages["threads"]
 
-    assert is_shared(lambda u: jnp.roll(u, 1, 0))
-    assert not is_shared(lambda u: u[::-1])
+    assert is_shared(lambda u: jnp.roll(u, (1, 1), (0, 1)))
+    assert not is_shared(lambda u: jnp.roll(u, 1, 1)[::-1])
 
 
 def chain(length, p, state, x):
