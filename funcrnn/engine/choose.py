@@ -129,7 +129,7 @@ def _has_no_compiler(case: Case) -> str | None:
 
 
 def _scan(case: Case, reason: str) -> Choice:
-    return Choice("scan", reason, on_scan(case.loop, fill=False))
+    return Choice("scan", reason, on_scan(case.loop))
 
 
 def _hoisted(case: Case, reason: str, name: str = "hoisted") -> Choice:

@@ -62,7 +62,7 @@ class Derivative:
         kept = [*results, *self._residuals, *self._replayed]
         forward_effects = dataclasses.replace(joint, nodes=(*first, *map(_without_effect, second)))
         stored = forward_effects.between(self._primals, kept, effects=True)
-        self._time_axes = list(map(self._time_axis_for, self._residuals))
+        self._time_axes = list(map(loop.time_axis_for if self._compiled else loop.usual_time_axis, self._residuals))
         forward = dataclasses.replace(
             loop,
             body=stored,
@@ -89,11 +89,6 @@ class Derivative:
 
     def __repr__(self) -> str:
         return f"Derivative({self.loop}, {len(self._residuals)} residuals)"
-
-    def _time_axis_for(self, residual: Var) -> int:
-        if self._compiled:
-            return self.loop.time_axis_for(residual)
-        return 0 if self.loop.carries else min(max(self.loop.x_axes), len(residual.shape))
 
     def _trace_joint(self) -> StepGraph:
         """`(operands, cotangents) -> (results, gradients)`, for one step."""
@@ -190,7 +185,6 @@ class Derivative:
             y_axes=tuple(pick(loop.x_axes, on_xs)),
             reverse=not loop.reverse,
             active=self.forward.active,
-            unwritten=tuple(len(xs) + i for i, axis in enumerate(self._row_axes) if axis is not None),
             stored=tuple(range(len(xs), len(xs) + len(self._residuals))),
             replayed=len(self._replayed),
             maps=(),

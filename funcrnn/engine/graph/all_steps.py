@@ -14,30 +14,20 @@ from jax.lax import scan  # by name, since a user may put `fr.scan` in its place
 from funcrnn.engine.graph.avals import accumulator_dtype, allowing_wide_types, typed_like, zeros
 from funcrnn.engine.graph.jaxprs import inner_nodes, is_in_lax, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
-from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
+from funcrnn.engine.graph.nodes import GraphNode, Var
 from funcrnn.engine.graph.operations import ALL_CALLS, FACTORISATIONS, FUSIBLE
 from funcrnn.engine.graph.patches import Patch
 from funcrnn.engine.graph.sums import SumPlan, widened
 
-Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array | None]
-"""A backend's own `dot_general(a, b, dimension_numbers)`, at the operands' full precision. It gives None to decline."""
 _MAPPED_BY_THEIR_PARTS = ALL_CALLS | {"funcrnn_loop"}
 
 
 class AllSteps:
     """The values of a step at every step, computed on demand from the loop's operands and from what the loop gave."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        operands: Sequence[Any],
-        multiply: Multiply | None = None,
-        axis_for: Callable[[Var], int] | None = None,
-    ) -> None:
-        self._graph, self._loop, self._multiply = loop.body, loop, multiply
-        # Without a loop to feed, values stay in the caller's layout and nothing is transposed.
-        usual = 0 if loop.carries else max((*loop.x_axes, 0))
-        self._axis_for = axis_for or (lambda var: min(usual, len(var.shape)))
+    def __init__(self, loop: Loop, operands: Sequence[Any], axis_for: Callable[[Var], int] | None = None) -> None:
+        self._graph, self._loop = loop.body, loop
+        self._axis_for = axis_for or loop.usual_time_axis
         constants, _, xs = loop.split_operands(list(zip(loop.body.inputs, operands, strict=True)))
         self._values: dict[Var, tuple[Any, int | None]] = {var: (array, None) for var, array in constants}
         self._values.update((var, (array, axis)) for (var, array), axis in zip(xs, loop.x_axes, strict=True))
@@ -68,30 +58,11 @@ class AllSteps:
         arrays, axes = self._operands(node)
         if all(axis is None for axis in axes):
             results, out_axes = node.apply(*arrays), [None] * len(node.outputs)
-        elif node.name == "dot_general" and None in axes and (own := self._with_fixed(node, arrays, axes)):
-            results, out_axes = [typed_like(own[0], node.outputs[0].aval)], [own[1]]
         else:
             out_axes = [self._axis_for(var) for var in node.outputs]
             results = _at_every_step(node, arrays, axes, out_axes)
         for var, result, axis in zip(node.outputs, results, out_axes, strict=True):
             self._values.setdefault(var, (result, axis))
-
-    def _with_fixed(self, node: GraphNode, arrays: list[Any], times: list[int | None]) -> tuple[jax.Array, int] | None:
-        """The backend's product with an operand that is the same at every step, and its time axis."""
-        (summed, batch), side = _with_time(node, times), int(times[0] is None)
-        order = slice(None, None, -1 if side else 1)  # The steps go on the left, whose rows a backend reads in place.
-        if (result := self._own_product(node, arrays[order], (summed[order], batch[order]))) is None:
-            return None
-        first, free = len(batch[0]), len(dot_axes(node, 0).free)
-        if side:
-            result, first = jnp.moveaxis(result, range(-free, 0), range(first, first + free)), first + free
-        return result, first + sum(i not in (*summed[side], *batch[side]) for i in range(times[side] or 0))
-
-    def _own_product(self, node: GraphNode, arrays: list[Any], numbers: Any) -> jax.Array | None:
-        plain = all(isinstance(part, jax.lax.Precision) for part in jax.tree.leaves(node.params["precision"]))
-        if self._multiply is None or not plain or any(var.dtype != node.outputs[0].dtype for var in node.inputs):
-            return None
-        return self._multiply(jnp.asarray(arrays[0]), jnp.asarray(arrays[1]), numbers)
 
     def _operands(self, node: GraphNode) -> tuple[list[Any], list[int | None]]:
         axes = [None if self.get(var)[1] is None else self._axis_for(var) for var in node.inputs]
@@ -132,8 +103,6 @@ class AllSteps:
         summed, batch = _with_time(node, times)
         pairs = sorted([tuple(times), *zip(*summed, strict=True)])
         numbers, dtype = (tuple(zip(*pairs, strict=True)), tuple(batch)), widened(node.outputs[0].dtype)
-        if (own := self._own_product(node, arrays, numbers)) is not None:
-            return own
         return node.apply(*arrays, dimension_numbers=numbers, preferred_element_type=dtype)[0]
 
     def _total_scatter(self, node: GraphNode, is_wide: bool) -> jax.Array:

@@ -53,7 +53,6 @@ class Loop:
         has_rows: whether it is a cell's, whose carry and ys all start with the `rows`. Otherwise those are a guess.
         active: the input that says which rows count at a step. Elsewhere the body holds the carry, and whatever it
             outputs or adds to a sum is zero or goes unused, and no row meets another. So a backend may skip the work.
-        unwritten: inputs that an earlier loop may have left as zeros where it skipped.
         maps: the `vmap`s around the loop, outermost first.
         reverse_mode: the body again, for `jax.vjp`, which gives the backward loop. None for a loop that is itself part
             of a derivative: its own derivatives are those of the scan.
@@ -75,7 +74,6 @@ class Loop:
     reverse: bool
     backend: str
     active: int | None = None
-    unwritten: tuple[int, ...] = ()
     maps: tuple[Mapped, ...] = ()
     reverse_mode: FlatFunction | None = None
     residuals: int = 0
@@ -130,6 +128,10 @@ class Loop:
     def varying(self) -> set[Var]:
         """The values that change from step to step."""
         return self.carried | self.body.downstream(self.xs)
+
+    def usual_time_axis(self, var: Var) -> int:
+        """Where a value is stacked over the steps. With no carry it keeps the caller's layout, to spare transposes."""
+        return 0 if self.carries else min(max((*self.x_axes, 0)), len(var.shape))
 
     def time_axis_for(self, var: Var) -> int:
         """Where generated code stacks a value over the steps.

@@ -150,5 +150,4 @@ def _mapped(loop: Loop, level: Mapped) -> Loop:
         body=trace(step, [reshaped(var.aval, (level.size, *var.shape)) if on else var.aval for var, on in pairs]),
         x_axes=tuple(axis + on for axis, on in zip(loop.x_axes, loop.split_operands(level.operands)[2], strict=True)),
         y_axes=tuple(axis + 1 for axis in loop.y_axes),
-        unwritten=(),
     )

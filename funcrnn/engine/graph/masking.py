@@ -2,35 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from funcrnn.engine.graph.loop import FlatFunction, Loop, Mapped
 from funcrnn.values import by_row
-
-
-def with_unwritten_filled(loop: Loop, run: FlatFunction, maps: Sequence[Mapped] = ()) -> FlatFunction:
-    """`run`, for a backend that computes on skipped rows too: a zero there could turn into NaN, and 0 · NaN is NaN.
-
-    The operands have the axes of these `maps`.
-    """
-    if (place := loop.active) is None or not loop.unwritten:
-        return run
-
-    def filled(*operands: Any) -> tuple[Any, ...]:
-        constants, carry, xs = loop.split_operands(operands)
-        active = jnp.moveaxis(xs[place], loop.x_axes[place], 0)
-        for i in loop.unwritten:
-            residual = xs[i][:, None] if loop.rows == 1 else xs[i]  # with one row, it need not have a row axis
-            xs[i] = fill_inactive(residual, active, 0, not loop.reverse).reshape(xs[i].shape)
-        return *constants, *carry, *xs
-
-    fill = functools.reduce(lambda inner, level: jax.vmap(inner, level.axes, level.axes), reversed(maps), filled)
-    return lambda *operands: run(*fill(*operands))
 
 
 def fill_inactive(tree: Any, active: jax.Array, time_axis: int, reverse: bool) -> Any:

@@ -63,7 +63,6 @@ def pruned(loop: Loop, used: Sequence[bool]) -> Pruned:
         x_axes=tuple(pick(loop.x_axes, xs)),
         y_axes=tuple(pick(loop.y_axes, ys)),
         active=None if loop.active is None else place[loop.active],
-        unwritten=tuple(place[i] for i in loop.unwritten if i in place),
         stored=tuple(place[i] for i in loop.stored if i in place),
         maps=tuple(level._replace(operands=tuple(pick(level.operands, operands))) for level in loop.maps),
         reverse_mode=with_own_pass if own_pass else step and smaller,

@@ -12,14 +12,12 @@ from funcrnn.engine.graph import patches
 from funcrnn.engine.graph.avals import accumulator_dtype, zeros
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, FlatFunction, Loop, split
 from funcrnn.engine.graph.mapped import around_mapped, with_maps_inside
-from funcrnn.engine.graph.masking import with_unwritten_filled
 
 
-def on_scan(loop: Loop, fill: bool = True) -> FlatFunction:
-    """The loop with its maps. `fill` is for a platform on which an earlier loop may have skipped rows."""
+def on_scan(loop: Loop) -> FlatFunction:
+    """The loop with its maps."""
     inside, levels = with_maps_inside(loop)
-    run = around_mapped(loop, levels, functools.partial(scan, inside))
-    return with_unwritten_filled(loop, run, loop.maps) if fill else run
+    return around_mapped(loop, levels, functools.partial(scan, inside))
 
 
 def scan(loop: Loop, *operands: Any) -> list[Any]:
