@@ -1,4 +1,4 @@
-"""Whether `backend="auto"` picks the faster of the fused loop and the scan on the CPU.
+"""Whether `backend="auto"` picks the faster of native code and the scan on the CPU.
 
 python benchmarks/auto.py [--cells lstm gru] [--shapes 1,1,8,8 ...]
 """

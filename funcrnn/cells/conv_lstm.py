@@ -30,7 +30,6 @@ class ConvLSTM(Recurrent):
     x is (B, *space, D), the output is h', (B, *space, H), and the state is `LSTMState(h', c')`. The convolutions pad
     with zeros, and keep the size of the space. The parameters are `w` (*kernel, D, 4H), `u` (*kernel, H, 4H) and `b`
     (4H), in the order i, f, g, o. `kernel` has one size for each dimension; other settings are as for `fr.lstm`.
-    A convolution does not fit the fused loop, so this cell runs on `lax.scan`.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> cell, frame = fr.conv_lstm(8, (3, 3)), jnp.ones((2, 6, 5, 1))

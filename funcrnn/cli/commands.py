@@ -24,8 +24,8 @@ from funcrnn.train.run_file import claimed
 
 INTERRUPTED = 130
 _ABOUT_THE_TABLE = """\
-The table says how each layer runs over time, and how its gradient does. A fused loop is one native call for all steps,
-and the fastest; a scan is JAX's own loop; a layer with no memory takes all steps at once."""
+The table says how each layer runs over time, and how its gradient does. Native code is the fastest;
+lax.scan is JAX's own loop; a layer with no memory takes all steps at once."""
 
 
 def train(options: argparse.Namespace) -> int:

@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 
 
 class LoopReport(NamedTuple):
-    """One loop of a layer: its paths, why they are not the fused loop, and where its backward pass comes from."""
+    """One loop of a layer: its paths, why they are not native code, and where its backward pass comes from."""
 
     name: str
     forward: str
@@ -59,7 +59,7 @@ class LoopReport(NamedTuple):
     backward_reason: str | None
     handwritten: bool = False
     compiled: tuple[bool, bool] = (False, False)
-    """Whether the fused loop is generated C, or on a GPU the general kernel, forward and backward."""
+    """Whether the native code is generated C, or on a GPU the general kernel, forward and backward."""
     in_time: tuple[bool, bool] = (False, False)
     """Whether it is tried in parallel in time, forward and backward."""
 
@@ -103,7 +103,7 @@ def _has_no_state(case: Case) -> str | None:
 
 def _cannot_call_native_code(case: Case) -> str | None:
     if case.platform not in ("cpu", "cuda"):
-        return case.obstacle or "there is a fused loop only for CPUs and NVIDIA GPUs"
+        return case.obstacle or "there is native code only for CPUs and NVIDIA GPUs"
     return case.obstacle
 
 
@@ -312,5 +312,5 @@ def _warned_of(loop: Loop, missing: str) -> str:
     """Warns once in a process, since a compiler that fails words its message anew for each loop."""
     if loop.backend == "auto" and not _warned:
         _warned.add(missing)
-        warnings.warn(f"funcrnn runs on lax.scan, which is slower than its fused loop: {missing}", stacklevel=1)
+        warnings.warn(f"funcrnn runs on lax.scan, which is slower than its native code: {missing}", stacklevel=1)
     return missing

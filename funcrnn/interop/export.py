@@ -78,8 +78,8 @@ def to_onnx(
     `next_state.lstm_0.h`: start with the layer's initial state, which is zeros for most, and pass it on to stream.
     Inputs and outputs that are pytrees are named likewise, and a complex array is a pair, `.re` and `.im`.
 
-    A stride, a pool or "valid" padding has no state here: it takes each call as a whole sequence. To stream such a
-    model, use `to_c`.
+    A model with a stride, a pool or "valid" padding takes each call as a whole sequence. It cannot carry on, so its
+    outputs are named `final_state` in place of `next_state`. To stream such a model, use `to_c`.
 
     Args:
         lengths: Adds an int32 input `lengths`, (batch), with its meaning in `unroll`.

@@ -42,6 +42,11 @@ class WholeSequence(Builtin):
         return jnp.zeros((jax.tree.leaves(xs)[0].shape[1 - timeline.time_axis], 0), bool)
 
 
+def is_finished(state: Any) -> bool:
+    """Whether an array of a state is what `finished` gives."""
+    return state.dtype == bool and state.shape[1:] == (0,)
+
+
 class Sliding(NamedTuple):
     """Windows of `span` steps, one every `stride`. "same" pads as TensorFlow does, with the odd step at the end."""
 

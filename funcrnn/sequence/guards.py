@@ -151,7 +151,7 @@ _with_gradient_only_if.defvjp(
 
 
 def _with_masked_rule(node: GraphNode, axes: RowAxes, mask: jax.Array, values: list[Any]) -> Sequence[Any]:
-    """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as the fused loop does."""
+    """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as native code does."""
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[None, list[Any]]:
         mask, values = saved

@@ -4,7 +4,7 @@ A scan cannot skip a padded row, and throwing its result away is not enough: the
 zero cotangent by the step's slope there, which may be NaN. So a padded row *repeats a step that counts*, input and
 state alike, and what it then computes is as finite as the real thing.
 
-Where the step keeps rows apart, any such step will do. It is the row's first (its *stand-in*), which the fused loop
+Where the step keeps rows apart, any such step will do. It is the row's first (its *stand-in*), which native code
 never even reads. Where rows meet, the choice shows in the values, so it is the first valid row at the same time: that
 is the same however the sequence is cut into chunks. `guards.py` stops the gradients that are left.
 """
@@ -65,7 +65,7 @@ def first_valid_state(
 
 
 def state_to_run(state: State, mask: jax.Array, stand_in: State, mixing: Mixing) -> State:
-    """The state that a step runs on. Rows that meet only after the recurrence keep theirs, and so the fused loop."""
+    """The state that a step runs on. Rows that meet only after the recurrence keep theirs, and so native code."""
     if mixing.in_recurrence:
         return _from_this_step(state, mask, stand_in)
     return by_row(mask | mask.any() if mixing.after_state else mask, state, stand_in)

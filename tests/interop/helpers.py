@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import funcrnn as fr
+from funcrnn.layers.sliding import is_finished
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from tests.support import ORACLE, assert_close
@@ -113,7 +114,8 @@ def assert_onnx_agrees(model, layer, params, xs, state=None, tolerance=2e-5, **l
     onnx.checker.check_model(model, full_check=True)
     ys, final = _as_one_call(layer)(params, xs, state, **lengths)
     results = in_onnxruntime(model, **by_name(xs, "x"), **by_name(state), **lengths)
-    assert_close(results, by_name(ys, "y") | by_name(final, "next_state"), tolerance)
+    root = "final_state" if any(map(is_finished, jax.tree.leaves(final))) else "next_state"
+    assert_close(results, by_name(ys, "y") | by_name(final, root), tolerance)
 
 
 def written(path, content):

@@ -111,7 +111,7 @@ def needing_a_routine(node: GraphNode) -> GraphNode | None:
 def _unknown_operation(node: GraphNode) -> tuple[str, str] | None:
     """The effects of a loop or a branch are those of the nodes inside it."""
     if node.name not in WHOLE_RULES and (node.name not in OPERATIONS or node.effects):
-        return "is not an operation of the fused loop", _ADVICE.get(node.name, _ANY_ADVICE)
+        return "has no native form", _ADVICE.get(node.name, _ANY_ADVICE)
     return None
 
 
@@ -130,7 +130,7 @@ def _unknown_type(node: GraphNode) -> tuple[str, str] | None:
 
 def _unknown_case(node: GraphNode) -> tuple[str, str] | None:
     if node.name == "funcrnn_loop" and _is_better_alone(node.params["loop"]):
-        return "is a long inner loop with large products", "it is a fused loop of its own, so little is lost"
+        return "is a long inner loop with large products", "it is a native loop of its own, so little is lost"
     if node.name in FACTORISATIONS and not all(var.aval.size for var in node.inputs):
         return "is given an empty array", "leave that call out"
     if isinstance(node.params.get("accuracy"), jax.lax.Tolerance):

@@ -41,8 +41,19 @@ class Outcome(NamedTuple):
         return self.verdict not in ("agreed", "unsettled")
 
 
+@contextlib.contextmanager
+def _x64_in_every_thread(enabled):
+    """`jax.enable_x64` holds for one thread, and XLA may run a callback on any."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", enabled)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
 def check(case, *, optimise=False):
-    with jax.enable_x64(case.real == "float64"), jax.default_matmul_precision("highest"):
+    with _x64_in_every_thread(case.real == "float64"), jax.default_matmul_precision("highest"):
         data, declined = runs.draw_data(case, 0), None
         oracle = _compiled(case, runs.on_lax_scan, data, QUICK)
         run, flags = runs.on_scan if case.family == "scan" else runs.on_unroll, EXACT if optimise else QUICK

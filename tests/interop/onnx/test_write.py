@@ -100,6 +100,21 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("before", "root"),
+    [
+        (fr.conv1d(4, 3), "next_state"),
+        (fr.conv1d(4, 3, stride=2), "final_state"),
+        (fr.conv1d(4, 3, padding="valid"), "final_state"),
+        (fr.pool(2), "final_state"),
+    ],
+)
+def test_only_a_model_that_can_carry_on_has_a_next_state(before, root):
+    layer = fr.stack(before, fr.gru(2))
+    model = fr.interop.to_onnx(layer, random_params(layer, XS))
+    assert {value.name.partition(".")[0] for value in model.graph.output} == {"y", root}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "ragged"), [*((name, True) for name in MODELS), ("strides", False)])
 def test_whole_models_at_any_size(name, ragged):

@@ -25,6 +25,7 @@ from funcrnn.interop.onnx.write.convert import Converter, Value
 from funcrnn.interop.onnx.write.graph import OnnxValue
 from funcrnn.interop.onnx.write.rules.complex import Pair
 from funcrnn.interop.onnx.write.timeline import OnnxTimeline
+from funcrnn.layers.sliding import is_finished
 from funcrnn.retiming import Steps, steps_of, unmarked
 
 OPSET, IR_VERSION = 17, 8
@@ -81,9 +82,11 @@ def onnx_model(
     inputs: list[Any] = []
     results = graph.run(jaxpr, [_input(graph, name, like, inputs) for name, like in named.items()])
     outputs = []
-    for name, result in zip([*_by_name("y", ys), *_by_name("next_state", last)], results, strict=True):
+    # A state that cannot be passed on has another name, so that a program which tries to stream gets an error.
+    root = "final_state" if any(map(is_finished, jax.tree.leaves(last))) else "next_state"
+    for name, result in zip([*_by_name("y", ys), *_by_name(root, last)], results, strict=True):
         for own, value in _by_name(name, result).items():
-            if not (own.startswith("next_state") and 0 in value.shape):  # the mark of a layer that cannot stream
+            if not (own.startswith(root) and 0 in value.shape):
                 graph.nodes.append(graph.onnx.helper.make_node("Identity", [value.name], [own]))
                 outputs.append(graph.declared(own, value.shape, value.dtype))
 

@@ -59,7 +59,7 @@ class RowAnalysis:
             if var.dtype in STORABLE and var.aval.size:
                 self.of[var] = Row(self.columns.emit(ir.Carried(i, math.prod(shape))).reshape(shape), self.first_axis)
             else:
-                self.late[var] = f"the state holds {var.aval.str_short()}, and the fused loop carries only real numbers"
+                self.late[var] = f"the state holds {var.aval.str_short()}, and the kernel carries only real numbers"
         for var in loop.xs:
             if var.dtype in STORABLE and (loop.rows == 1 or var.shape[:1] == (loop.rows,)) and var.aval.size:
                 self.of[var] = self.read(var, self.first_axis)
@@ -83,10 +83,10 @@ class RowAnalysis:
 
     def _lower(self, node: GraphNode) -> list[Row]:
         if node.name not in OPERATIONS:
-            raise Unfit("is not an operation of the fused loop")
+            raise Unfit("has no form in the kernel")
         for var in node.outputs:
             if var.dtype not in STORABLE:
-                raise Unfit(f"gives {var.dtype}, and the fused loop computes only with real numbers and booleans")
+                raise Unfit(f"gives {var.dtype}, and the kernel computes only with real numbers and booleans")
         if node.name == "dot_general":
             return [self._product(node)]
         data = [node.inputs[i] for i in indexing.DATA_OPERANDS.get(node.name, range(len(node.inputs)))]
@@ -143,7 +143,7 @@ class RowAnalysis:
         if number is not None:
             return Row(np.broadcast_to(self.columns.literal(number), one_row(var.shape, axis)), axis)
         if var.dtype not in STORABLE:
-            raise Unfit(f"reads {var.dtype}, and the fused loop computes only with real numbers and booleans")
+            raise Unfit(f"reads {var.dtype}, and the kernel computes only with real numbers and booleans")
         shape = self._distinct_shapes.get(var, var.shape)
         has_rows = axis is not None and shape[axis] > 1
         fixed_kind = ir.Context if has_rows or var in self._of_one_copy else ir.Vector
