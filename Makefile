@@ -87,7 +87,7 @@ libraries-check: $(LIBRARIES)/.installed
 	$(LIBRARIES)/bin/python -m pytest -q --fail-on-skip tests/libraries_check.py
 
 bench-libraries: $(LIBRARIES)/.installed
-	$(LIBRARIES)/bin/python benchmarks/libraries.py
+	$(LIBRARIES)/bin/python benchmarks/libraries.py --chart docs/libraries.svg
 
 $(LIBRARIES)/.installed: $(BUILD_FILES) $(NATIVE)
 	$(MAKE) VENV=$(LIBRARIES) JAX=0.10.2 $(LIBRARIES)/.group-test $(LIBRARIES)/.group-bench

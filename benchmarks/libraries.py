@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import pathlib
 import re
 import statistics
 import tempfile
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from chart import draw_cases
 from library_cases import WORK, Work
 from timing import machine, print_table, race
 
@@ -38,20 +40,25 @@ def measure(work: Work, derive: Callable[[Any], Any]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="?", default="", help="a regular expression for their names")
-    pattern = parser.parse_args().cases
+    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the ratios")
+    arguments = parser.parse_args()
     if jax.__version_info__ < (0, 12):
         os.environ["XLA_FLAGS"] = f"{WHOLE_LOOPS} {os.environ.get('XLA_FLAGS', '')}"
     print(machine())
-    cases = {name: make() for name, make in WORK.items() if re.search(pattern, name, re.IGNORECASE)}
+    cases = {name: make() for name, make in WORK.items() if re.search(arguments.cases, name, re.IGNORECASE)}
     with_gradient = {name: work for name, work in cases.items() if work.has_gradient}
+    tables = {}
     for title, derive, chosen in (("Forward", lambda f: f, cases), ("Gradient", jax.value_and_grad, with_gradient)):
         with tempfile.TemporaryDirectory() as os.environ["FUNCRNN_CACHE_DIR"]:
             rows = [[name, *measure(work, derive)] for name, work in chosen.items()]
-        if ratios := [row[3] for row in rows]:
+        tables[title] = {row[0]: row[3] for row in rows}
+        if ratios := list(tables[title].values()):
             mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
             print_table(
                 f"{title}: geometric mean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}", HEADERS, rows
             )
+    if arguments.chart:
+        draw_cases(tables, f"Times as fast with fr.accelerate, on {machine()}", arguments.chart)
 
 
 if __name__ == "__main__":

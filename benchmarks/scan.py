@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import functools
 import os
+import pathlib
 import re
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from chart import draw_cases
 from recurrences import RECURRENCES, Recurrence
 from recurrences_wide import WIDE
 from timing import machine, print_table, race
@@ -69,7 +71,8 @@ def busy_processes(count: int) -> Iterator[None]:
             process.wait()
 
 
-def report(title: str, built: dict[str, tuple[Built, Built, Built]]) -> None:
+def report(title: str, built: dict[str, tuple[Built, Built, Built]]) -> dict[str, float]:
+    """Prints a table, and returns each case's ratio."""
     rows = []
     for name, (theirs, cold, warm) in built.items():
         ms = race({"lax": theirs.call, "ours": warm.call})
@@ -88,6 +91,7 @@ def report(title: str, built: dict[str, tuple[Built, Built, Built]]) -> None:
     ]
     mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
     print_table(f"{title}: geometric mean {mean:.2f}, median {median:.2f}, worst {min(ratios):.2f}", headers, rows)
+    return dict(zip(built, ratios, strict=True))
 
 
 def main() -> None:
@@ -96,18 +100,22 @@ def main() -> None:
     parser.add_argument("--set", choices=SETS, default="recurrences", help="the steps of which file")
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--busy", type=int, default=0, help="also time them beside this many processes that spin")
+    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the ratios")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", arguments.float64)
     print(machine())
     makers = SETS[arguments.set]
     cases = {name: make() for name, make in makers.items() if re.search(arguments.cases, name, re.IGNORECASE)}
-    for title, gradient in (("Gradient", True), ("Forward", False)):
+    ratios = {}
+    for title, gradient in (("Forward", False), ("Gradient", True)):
         built = {name: contenders(case, gradient) for name, case in cases.items() if case.has_gradient or not gradient}
         if built:
-            report(title, built)
+            ratios[title] = report(title, built)
         if built and arguments.busy:
             with busy_processes(arguments.busy):
                 report(f"{title}, on a busy machine", built)
+    if arguments.chart:
+        draw_cases(ratios, f"Times as fast as lax.scan, on {machine()}", arguments.chart)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import funcrnn as fr
 from benchmarks.library_cases import WORK
 from tests.support import assert_close
-from tests.test_docs import LIBRARIES_PAGE, run_examples
+from tests.test_docs import LIBRARIES_PAGE, ROOT, run_examples
 
 pytestmark = pytest.mark.optimised
 # An adaptive solver or a search stops within its own tolerance of the answer, and rounding decides where.
@@ -32,5 +32,6 @@ def test_the_results_are_the_librarys_own(name):
         assert (abs(actual.std(0) - expected.std(0)) < error).all()
 
 
-def test_the_recipes_in_the_manual_run():
-    run_examples(LIBRARIES_PAGE)
+@pytest.mark.parametrize("page", [LIBRARIES_PAGE, ROOT / "README.md"], ids=lambda page: page.name)
+def test_the_recipes_in_the_manual_run(page):
+    run_examples(page)

@@ -28,14 +28,16 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != LIBRARIES_PAGE], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page):
-    run_examples(page)
+    run_examples(page, leaving_out="from dynamax")  # `make libraries-check` runs that example too.
 
 
-def run_examples(page):
+def run_examples(page, leaving_out=None):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     for name, content in FILE.findall(text):
         pathlib.Path(name).write_text(content)
     for block in BLOCK.finditer(text):
+        if leaving_out and leaving_out in block[1]:
+            continue
         at_its_own_lines = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(at_its_own_lines, str(page), "exec", dont_inherit=True), namespace)
 

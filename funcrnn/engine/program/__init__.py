@@ -1,1 +1,1 @@
-"""The typed instructions that native backends run, each kind beside its NumPy oracle. No jaxpr gets this far."""
+"""The typed instructions that native backends run. No jaxpr gets this far."""
