@@ -13,8 +13,8 @@ from funcrnn.engine.graph.all_steps import AllSteps
 from funcrnn.engine.graph.avals import typed_like, zeros
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop, split
 from funcrnn.engine.graph.nodes import Var
+from funcrnn.engine.lower import narrow
 from funcrnn.engine.lower.lowering import GraphLowering
-from funcrnn.engine.lower.narrow import compact_forms
 from funcrnn.engine.lower.outside import OutsideProducts
 from funcrnn.engine.lower.padding import Flags, RowMask
 from funcrnn.engine.lower.placement import Placement
@@ -59,7 +59,7 @@ class TensorLowering:
         rows = mask.rows if mask else 1
         self._step_flags, self._chunk_flags = (ir.Buffer((None, rows), ir.BOOL, "needed") for _ in range(2))
         self._assemble()
-        self._narrow = compact_forms(loop.body, self._fixed) if self._has_kernels else []
+        self._narrow = narrow.compact_forms(loop.body, self._fixed) if self._has_kernels else []
         self.program = self._program()
         shown, residuals = split(loop.ys, len(loop.ys) - loop.residuals)
         # Snapshots are seldom touched, and XLA would have to transpose them wherever the two loops disagreed.
@@ -72,8 +72,8 @@ class TensorLowering:
         return self.loop.steps if self.loop.snapshots or self.loop.replayed else self.split.steps_at_once
 
     def _program(self) -> ir.TensorProgram:
-        narrow = [buffer for form in self._narrow for buffer in form.compact if buffer]
-        operands, padding = [*self._operands, *self._b.constants, *narrow], None
+        in_fewer_bits = [buffer for form in self._narrow for buffer in form.compact if buffer]
+        operands, padding = [*self._operands, *self._b.constants, *in_fewer_bits], None
         if self._mask:
             operands += [self._step_flags, self._chunk_flags] if self._replayed else [self._step_flags]
             state = self._firsts[self._mask.carry][0].buffer
@@ -87,11 +87,15 @@ class TensorLowering:
     def _skipping(self, flags: ir.Buffer, turn: ir.Index) -> contextlib.AbstractContextManager[None]:
         return self._b.block(functools.partial(ir.Padded, flags, turn)) if self._mask else contextlib.nullcontext()
 
+    def _is_in_bits(self, stream: Var) -> bool:
+        return self._has_kernels and narrow.is_passed_as_bits(stream)
+
     def _array(self, group: list[ir.Buffer], var: Var, name: str, time_axis: int | None = None) -> Value:
         if not parts_of(var.dtype):
             raise Unfit(f"generated code cannot hold {var.dtype.name}")
         shape = var.shape if time_axis is None else (*var.shape[:time_axis], None, *var.shape[time_axis:])
-        buffers = [ir.Buffer(shape, dtype, name) for dtype in parts_of(var.dtype)]
+        dtypes = [narrow.BITS] if name in ("xs", "ys") and self._is_in_bits(var) else parts_of(var.dtype)
+        buffers = [ir.Buffer(shape, dtype, name) for dtype in dtypes]
         self._buffers.setdefault(var, []).extend(buffers if time_axis is not None else ())
         group += buffers
         return list(map(whole, buffers))
@@ -115,13 +119,19 @@ class TensorLowering:
         def now(values: Sequence[Value], variables: Sequence[Var], time: ir.Index) -> list[Value]:
             return [[t.row(time, self._axes[var]) for t in value] for value, var in zip(values, variables, strict=True)]
 
+        def inputs_at(time: ir.Index) -> list[Value]:
+            pairs = zip(cut.streamed, now(streams, cut.streamed, time), strict=True)
+            return [[narrow.from_bits(value[0])] if self._is_in_bits(var) else value for var, value in pairs]
+
         def step(time: ir.Index, given: Sequence[Var] = (), known: Sequence[Value] = ()) -> None:
             graph = loop.body.between(
                 [*cut.fixed, *self._carry, *cut.streamed, *given], [*following, *cut.stacked, *totalled], effects=True
             )
             with self._skipping(self._step_flags, time):
-                results = b.run(graph, [*fixed, *state, *now(streams, cut.streamed, time), *known], owned=flat(state))
+                results = b.run(graph, [*fixed, *state, *inputs_at(time), *known], owned=flat(state))
                 new, ys, terms = split(results, len(state), len(outputs))
+                pairs = zip(cut.stacked, ys, strict=True)
+                ys = [[narrow.to_bits(b, y[0])] if self._is_in_bits(var) else y for var, y in pairs]
                 b.write_all(ys, now(outputs, cut.stacked, time))
                 for total, term in zip(totals, flat(terms), strict=True):
                     total.add(term)
@@ -136,7 +146,7 @@ class TensorLowering:
                 with self._skipping(self._chunk_flags, chunk):
                     b.write_all(_rows(starts, chunk), _rows(history, ir.Index()))
                     with self._steps_of(chunk, reverse=False) as (i, number):
-                        inputs = now(streams, cut.streamed, _time(number, not loop.reverse))
+                        inputs = inputs_at(_time(number, not loop.reverse))
                         replayed = b.run(advance, [*fixed, *_rows(history, i), *inputs])
                         b.write_all(replayed, _rows(history, i.plus(1)))
                 with self._steps_of(chunk, reverse=True) as (i, number):
@@ -186,10 +196,15 @@ class TensorLowering:
         late = loop.body.downstream(cut.stacked)
         if products:
             products.provide(var for var in cut.outside if var not in late)
+
+        def stream(var: Var) -> jax.Array:
+            array = values.stacked(var, self._axes[var])
+            return jax.lax.bitcast_convert_type(array, narrow.BITS) if self._is_in_bits(var) else array
+
         arrays = [
             *map(values.once, cut.fixed),
             *loop.split_operands(operands)[1],
-            *(values.stacked(var, self._axes[var]) for var in cut.streamed),
+            *map(stream, cut.streamed),
         ]
         parts = [
             *(part for array in arrays for part in taken_apart(jax.numpy.asarray(array))),
@@ -207,7 +222,8 @@ class TensorLowering:
             return put_together([next(results) for _ in parts_of(var.dtype)], var.dtype)
 
         for var in cut.stacked:
-            values.provide(var, take(var), self._axes[var])
+            array = jax.lax.bitcast_convert_type(next(results), var.dtype) if self._is_in_bits(var) else take(var)
+            values.provide(var, array, self._axes[var])
         if products:
             products.provide(var for var in cut.outside if var in late)
         pairs = zip(self._snapshots, self._snapshot_axes, strict=True)

@@ -1,16 +1,47 @@
-"""Finds the weights that have 16 or 8 bits. A program sees them as float32, but a kernel can read them as they are."""
+"""Arrays of 16 or 8 bits. A program computes in float32, but need not be given a float32 copy of each.
+
+A kernel reads such weights as they are. An input or output in bfloat16 is passed as integers: the upper half of each
+float32.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from funcrnn.engine.graph.nodes import StepGraph, Var
 from funcrnn.engine.graph.quantized import whole_quantized
-from funcrnn.engine.lower.tensor import Value
+from funcrnn.engine.lower.builder import Builder
+from funcrnn.engine.lower.pieces import piece_by_piece
+from funcrnn.engine.lower.tensor import Tensor, Value, apply, cast, mapped
 from funcrnn.engine.lower.types import NARROW_FLOATS
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.products import MANY_WEIGHTS
+
+BITS, _WORD = np.dtype("uint16"), np.dtype("uint32")
+_FEWEST_IN_BITS = 32  # At a step. Fewer fill no cache line, and may be moved one by one.
+
+
+def is_passed_as_bits(stream: Var) -> bool:
+    return stream.dtype.name == "bfloat16" and stream.aval.size >= _FEWEST_IN_BITS
+
+
+def from_bits(bits: Tensor) -> Tensor:
+    def widened(half: ir.Expression) -> ir.Expression:
+        return ir.Apply("bitcast", (apply("shift_left", cast(half, _WORD), 16),), ir.FLOAT32)
+
+    return mapped(widened, ir.FLOAT32, bits)
+
+
+def to_bits(b: Builder, numbers: Tensor) -> Tensor:
+    """They are rounded already."""
+
+    def upper_half(number: ir.Expression) -> ir.Expression:
+        return cast(apply("shift_right_logical", ir.Apply("bitcast", (number,), _WORD), 16), BITS)
+
+    return piece_by_piece(b, lambda part: mapped(upper_half, BITS, part), [numbers])
 
 
 class CompactForm(NamedTuple):

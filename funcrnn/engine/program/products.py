@@ -29,7 +29,9 @@ MOST_SUMS_TOGETHER = 4  # `kMostLefts` there.
 # rows of the matrix. They are level at about so many rows in all. A single row gains least from packing.
 _MOST_ROWS_UNPACKED, _MOST_STEPS_UNPACKED = 16, 32
 _DEEPEST_QUADS = (2**31 - 1) // (127 * 128)  # No 32-bit sum can overflow.
-_SHALLOWEST_QUADS = 128  # Cutting a row into parts takes some 200 cycles, which a shallower product does not win back.
+# Cutting a row into parts takes some 200 cycles. The unit wins that back on a matrix of so many weights, and on a
+# quarter of that if there are too few rows to share the widening of each weight.
+_FEWEST_IN_QUADS, _FEW_ROWS = 32_768, 2
 
 
 def is_large_matrix(height: int, width: int) -> bool:
@@ -82,7 +84,7 @@ class StoredMatrix(NamedTuple):
 
     def settings(self, kernels: InstructionSet, rows_at_once: int, all_rows: int, may_pack: bool = True) -> list[int]:
         """For a matrix that multiplies `all_rows` rows in one native call."""
-        format = self._unit(kernels)
+        format = self._unit(kernels, rows_at_once)
         if format is None:
             packs = all_rows > (_MOST_STEPS_UNPACKED if rows_at_once == 1 else _MOST_ROWS_UNPACKED)
         else:  # There is less to pack, and more to gain.
@@ -93,12 +95,13 @@ class StoredMatrix(NamedTuple):
         first_scale = -1 if self.first_scale is None else self.first_scale
         return [kernels.number, *map(int, (format, *place, first_scale, rows_at_once, packs))]
 
-    def _unit(self, kernels: InstructionSet) -> Format | None:
+    def _unit(self, kernels: InstructionSet, rows: int) -> Format | None:
         """A matrix unit narrows the left factor too, so it serves only where that changes next to nothing."""
         format = None
         if self.dtype.name == "bfloat16" and self.precision == ir.BFLOAT16:
             format = Format.BFLOAT16_PAIRS
-        if self.dtype == np.int8 and self.precision != ir.HIGHEST and _SHALLOWEST_QUADS <= self.depth <= _DEEPEST_QUADS:
+        is_large = self.depth * self.width >= _FEWEST_IN_QUADS // (4 if rows <= _FEW_ROWS else 1)
+        if self.dtype == np.int8 and self.precision != ir.HIGHEST and is_large and self.depth <= _DEEPEST_QUADS:
             format = Format.INT8_QUADS
         return format if format in kernels.formats else None
 

@@ -197,3 +197,17 @@ def test_an_ensemble_and_a_vmap_over_sequences():
             for options in ({"backend": "fused"}, ORACLE)
         )
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("steps", [50, 20_000])
+def test_bfloat16_inputs_and_outputs_are_passed_as_they_are(steps):
+    def step(h, x):
+        h = jnp.maximum(h / 2, jnp.nan_to_num(x, posinf=1, neginf=1))
+        return h, (jnp.concatenate([h[:5], x[5:]]), h[:3])
+
+    xs = jnp.asarray(normal(0, steps, 37), jnp.bfloat16).at[3, 7:10].set(jnp.array([np.nan, np.inf, -0.0], "bfloat16"))
+    ours = functools.partial(fr.scan, step, xs[0], backend="fused")
+    assert stages_of(ours, xs)[0]["program"].count("uint16[") >= 2
+    for actual, expected in zip(*map(jax.tree.leaves, (ours(xs), jax.lax.scan(step, xs[0], xs))), strict=True):
+        assert actual.dtype == jnp.bfloat16
+        np.testing.assert_array_equal(np.float32(actual), np.float32(expected))
