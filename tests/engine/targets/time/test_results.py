@@ -273,15 +273,14 @@ def test_rows_with_masks_and_resets(reverse, time_major):
     resets = normal(3, STEPS, seed=2) > 3
     xs, mask, resets = (a.swapaxes(0, 1) if time_major else a for a in (xs, mask, resets))
 
-    def run(params, xs, state):
-        return fr.unroll(leaky, params, xs, state, mask=mask, resets=resets, reverse=reverse, time_major=time_major)
-
-    def with_gradients(*arguments):
+    def with_gradients(timing, *arguments):
+        run = functools.partial(fr.unroll, leaky, **timing, reverse=reverse, time_major=time_major)
         results, pull_back = jax.vjp(run, *arguments)
         return results, pull_back(results)
 
-    (results, gradients), steps = in_parallel(with_gradients, params, xs, normal(3, 1))
-    expected, expected_gradients = in_order(with_gradients, params, xs, normal(3, 1))
+    arguments = {"mask": mask, "resets": resets}, params, xs, normal(3, 1)
+    (results, gradients), steps = in_parallel(with_gradients, *arguments)
+    expected, expected_gradients = in_order(with_gradients, *arguments)
     assert_same_bits((results, gradients[1:]), (expected, expected_gradients[1:]))
     np.testing.assert_allclose(*map(jax.tree.leaves, (gradients[0], expected_gradients[0])), rtol=1e-6)
     assert steps > 0
