@@ -115,10 +115,17 @@ def _has_unknown_operation(case: Case) -> str | None:
     return first_obstacle(case.opened) if case.is_on_cpu else None
 
 
-def _is_too_short(case: Case) -> str | None:
+def _may_choose(case: Case) -> bool:
     loop = case.loop
-    may_choose = case.is_on_cpu and loop.backend == "auto" and not loop.snapshots and not loop.replayed
-    return worth.too_short(loop) if may_choose else None
+    return case.is_on_cpu and loop.backend == "auto" and not loop.snapshots and not loop.replayed
+
+
+def _has_large_transforms(case: Case) -> str | None:
+    return worth.has_large_transforms(case.loop) if _may_choose(case) else None
+
+
+def _is_too_short(case: Case) -> str | None:
+    return worth.too_short(case.loop) if _may_choose(case) else None
 
 
 def _has_no_compiler(case: Case) -> str | None:
@@ -163,6 +170,7 @@ CONDITIONS: tuple[tuple[Callable[[Case], str | None], Callable[[Case, str], Choi
     (_is_too_long, _scan),
     (_has_unknown_operation, _scan),
     (_is_too_short, _scan),
+    (_has_large_transforms, _scan),
     (_has_no_compiler, _scan),
 )
 

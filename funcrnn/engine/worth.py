@@ -17,6 +17,7 @@ from funcrnn.engine.program.products import MANY_WEIGHTS
 _FEWEST_STEPS, _LEAST_WORK = 48, 200_000
 _MANY_NARROW_WEIGHTS = 200_000  # Widening so many takes XLA longer than a native call takes.
 _LARGE_ARRAY = 12_000  # A step on smaller arrays is too short for XLA to share among threads.
+_LARGE_TRANSFORM = 512 << 10  # Bytes. On 256 x 256 points we are 1.5 times as fast if real, and 0.3 to 0.55 if complex.
 MOST_OPERATIONS = 20_000
 """A longer step runs on `lax.scan`. On a Zen 5, building 2,500 operations took 1.4 s, and 10,000 5.8 s."""
 
@@ -24,6 +25,15 @@ MOST_OPERATIONS = 20_000
 def too_long(loop: Loop) -> str | None:
     if (count := len(list(with_inner_nodes(loop.body.nodes)))) > MOST_OPERATIONS:
         return f"the step has {count:,} operations, and native code takes {MOST_OPERATIONS:,}; write some as a loop"
+    return None
+
+
+def has_large_transforms(loop: Loop) -> str | None:
+    """Why XLA is faster, or None. It transforms a row at a time, and shares the rows among threads."""
+    transforms = (node for node in with_inner_nodes(loop.body.nodes) if node.name == "fft")
+    arrays = (var for node in transforms for var in (*node.inputs, *node.outputs))
+    if any(var.nbytes >= _LARGE_TRANSFORM and var.aval.size > var.shape[-1] for var in arrays):
+        return "the step has Fourier transforms that outgrow the cache, which XLA does faster"
     return None
 
 

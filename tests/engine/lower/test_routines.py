@@ -111,6 +111,15 @@ def test_fourier_transforms(lengths):
     assert_agrees(transforms, matrices(0, 2, *lengths, dtype="complex64"), tolerance=2e-6)
 
 
+@pytest.mark.parametrize(("side", "is_native"), [(32, True), (512, False)])
+def test_transforms_that_outgrow_the_cache_are_left_to_xla(side, is_native):
+    def waves(first):
+        return fr.scan(lambda a, _: (jnp.fft.fft2(a) / side, None), first, length=100)
+
+    text = jax.jit(waves).lower(jax.ShapeDtypeStruct((side, side), "complex64")).as_text()
+    assert ("funcrnn_generated_loop" in text) == is_native
+
+
 def test_long_sorts_keep_ties_nans_and_zeros_in_xlas_order():
     def orderings(a):
         whole = (40 * jnp.nan_to_num(a, posinf=0, neginf=0)).astype("int8")
