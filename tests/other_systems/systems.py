@@ -28,7 +28,8 @@ class System:
     @property
     def cc(self):
         """A value for `CC`."""
-        return shlex.join([*compiler.zig_command(self.target), f"-mcpu={self.processor}"])
+        for_wine = ["-include", str(pathlib.Path(__file__).with_name("wine.h"))] if "wine" in self.emulator else []
+        return shlex.join([*compiler.zig_command(self.target), f"-mcpu={self.processor}", *for_wine])
 
     def path(self, path):
         """As a program in the emulator names a file of this machine."""
