@@ -37,6 +37,9 @@ LEAST_SHARE_SAVED = 0.25  # Of the step. With less, the one thread that does the
 # Matrix products
 
 LEAST_SHARE_OF_PRODUCTS = 0.25  # Below this, the tiles matter more to the rest of the step than the kernels gain.
+# A kernel reads its matrix back and forth, which gains once that outgrows the first cache. On one row it was 15%
+# faster than generated code for a GRU of 64 units, and 20% slower for an LSTM of 50.
+FEW_ROWS, MANY_WEIGHTS_FOR_FEW_ROWS = 2, 12_288
 MOST_BLOCKS = 64  # Each is a call of its own, and so a line of C.
 ROWS_TO_READ_MATRIX = 4  # Reading a matrix from the second cache takes as long as multiplying so many rows by it.
 MOST_ROWS_AT_ONCE = 48  # Eight tiles. With more, what a step makes of 256 units no longer fits beside the weights.

@@ -25,7 +25,9 @@ def in_groups(
     # Rows that have a matrix each, as in an ensemble or in attention, are better off as tasks, and with no kernel.
     apart = {axis for direction in directions if direction.apart for axis in direction.axes}
     products = {nest: own for nest, own in weight_products(program).items() if apart.isdisjoint(own.blocks)}
-    if not machine.kernels or sum(own.size for own in products.values()) < MANY_WEIGHTS:
+    has_few_rows = all(points_of(own.rows) <= cost.FEW_ROWS for own in products.values())
+    fewest = cost.MANY_WEIGHTS_FOR_FEW_ROWS if has_few_rows else MANY_WEIGHTS
+    if not machine.kernels or sum(own.size for own in products.values()) < fewest:
         return None
     sums = {nest: own for nest, own in outer_sums(program).items() if apart.isdisjoint(own.blocks)}
     lanes = lanes_for(program, machine)
