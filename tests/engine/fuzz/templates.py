@@ -213,7 +213,7 @@ jnp.convolve({a}.ravel(), <<{b};{w}>>.ravel()[:{k}], <<"full";"same";"valid">>) 
 {convolution}
 jnp.fft.<<fft;ifft>>({z}, <<{k};{n} % 64 + 1>>, {axis}, "ortho")
 jnp.fft.rfft({a}, {n} % 64 + 1, {axis}, "ortho")
-jnp.fft.rfft2(jnp.resize({a}, (<<3;6>>, <<70;131>>)), norm="ortho")
+jnp.fft.rfft2(jnp.tril(jnp.resize({a}, (<<3;6>>, <<70;131>>)), 40), norm="ortho")
 jnp.fft.irfft({z}, {n} % 62 + 2, {axis}, "ortho")
 """
 
