@@ -42,6 +42,7 @@ class Options:
     time_major: bool = True
     cores: int = 1  # generated code is cut into tasks for this many
     in_time: bool = False  # parallel in time is tried however short the loop is
+    as_if_large: bool = False  # it takes the paths of large steps: kernels, bands, swaps, functions
     # `twists.py` explains these.
     ignored: str | None = None
     guarded: bool = False
@@ -135,6 +136,7 @@ def _twisted(case, draw):
     if options.mapped:
         twists["axis"] = draw.choice([0, 1, -1])
     twists["in_time"] = case.seed % 3 == 0
+    twists["as_if_large"] = case.seed % 3 == 1
     if case.family == "unroll":
         return dataclasses.replace(options, **twists)
 

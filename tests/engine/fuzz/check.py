@@ -75,9 +75,33 @@ def with_options(case, **changes):
     return dataclasses.replace(case, options=dataclasses.replace(case.options, **changes))
 
 
+LOW_THRESHOLDS = {
+    "lower.pieces": {"_SMALLEST_GRID": 3, "_LEAST_MIDDLE": 0.3},
+    "lower.padding": {"_FEWEST_STEPS": 2},
+    "lower.placement": {"MANY_WEIGHTS": 4, "_ROWS_FOR_CACHED": 0, "_FEWEST_ROWS_TOTALLED": 0},
+    "passes.groups": {"MANY_WEIGHTS": 4},
+    "passes.products": {"is_large_matrix": lambda height, width: min(height, width) > 1},
+    "passes.layout": {"_FEWEST_VECTORS_ALIGNED": 0},
+    "passes.cost": {
+        **dict.fromkeys(("LEAST_CYCLES_SAVED", "LEAST_SHARE_SAVED", "CYCLES_PER_LINE_MOVED"), 1e-3),
+        **dict.fromkeys(("SMALLEST_SWAPPED", "FEWEST_POINTS_BRANCHED", "MANY_WEIGHTS_FOR_FEW_ROWS"), 2),
+        **{"CYCLES_PER_THREAD": 1, "LEAST_SHARE_OF_PRODUCTS": 0, "LONGEST_FUNCTION": 300, "USUAL_FUNCTION": 100},
+    },
+}
+
+
+@contextlib.contextmanager
+def _thresholds_lowered():
+    with contextlib.ExitStack() as stack:
+        for module, values in LOW_THRESHOLDS.items():
+            stack.enter_context(mock.patch.multiple(f"funcrnn.engine.{module}", **values))
+        yield
+
+
 def _compiled(case, run, data, flags):
     in_time = time.forced() if case.options.in_time else contextlib.nullcontext()
-    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores), in_time:
+    as_if_large = _thresholds_lowered() if case.options.as_if_large else contextlib.nullcontext()
+    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores), in_time, as_if_large:
         executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
     return lambda data: jax.tree.map(np.asarray, executable(data))
 
