@@ -68,6 +68,14 @@ def _spaced(shape: Sequence[int], like: ir.Buffer | ir.Expression) -> ir.Buffer:
     return ir.Buffer((*shape[:-1], width + line * (width % (16 * line) == 0)), like.dtype)
 
 
+def _is_by_tile(total: OuterSum, tiling: Tiling) -> bool:
+    """Whether a kernel can take it: each task must have a share of its own, and a count must pick the tile's rows."""
+    if tiling.rows is None:
+        return True
+    has_share = tiling.rows.number in ir.axes_in(total.result)
+    return has_share and tiling.row_axes.isdisjoint(total.rows[1:])
+
+
 def _at(place: ir.Index, block: Point) -> int:
     return place.offset + sum(factor * block.get(axis, 0) for axis, factor in place.terms)
 
@@ -83,7 +91,8 @@ class _Calls:
         self._tiling, self._kernels, self._steps = tiling, machine.kernels, steps
         self._program = program = tiling.program
         self._outside = {*program.operands, *program.results}
-        self._products, self._sums = weight_products(program), outer_sums(program)
+        self._products = weight_products(program)
+        self._sums = {nest: own for nest, own in outer_sums(program).items() if _is_by_tile(own, tiling)}
         self._row_axes, self._innermost = set(tiling.row_axes), dict(tiling.innermost)
         self._numbers = itertools.count()
         self._setup: list[ir.Call] = []

@@ -135,6 +135,22 @@ def test_weights_are_found_however_they_are_written(on_cores):
     assert_close(value_and_gradients(*arguments, backend="fused"), value_and_gradients(*arguments, **ORACLE))
 
 
+@pytest.mark.parametrize("rows", [(24,), (3, 17)], ids=["other rows", "the rows second"])
+def test_the_gradient_of_heads_that_do_not_begin_with_the_rows_of_a_task(rows, on_cores):
+    def step(p, state, x):
+        h, g = state
+        state = jnp.tanh(h @ p["u"] + x), jnp.tanh(jnp.einsum("...hk,hkn->...hn", g, p["heads"]) + 0.1)
+        return state, state
+
+    def gradient(scan):
+        first, xs = (normal(0, 17, 128), normal(1, *rows, 2, 32)), normal(2, 40, 17, 128)
+        return jax.jit(jax.grad(lambda p: weighted_sum(scan(functools.partial(step, p), first, xs))))(params)
+
+    on_cores(2)
+    params = {"u": normal(3, 128, 128) / 12, "heads": normal(4, 2, 32, 32) / 6}
+    assert_close(gradient(functools.partial(fr.scan, backend="fused")), gradient(jax.lax.scan), 1e-4)
+
+
 @pytest.mark.parametrize("size", [40, 160])
 def test_a_quantised_model_gives_the_same_whole_in_chunks_and_a_frame_at_a_time(size):
     cell, xs = fr.gru(size), normal(0, 3, 12, 130).at[..., 0].set(100)
