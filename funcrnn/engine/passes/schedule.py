@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from funcrnn.engine.passes import cost
+from funcrnn.engine.passes.products import axes_of
 from funcrnn.engine.program import tensors as ir
 
 _CHAINS = cost.PER_CYCLE * cost.LATENCY  # So many independent sums keep the multipliers busy.
@@ -56,6 +57,9 @@ def schedule(nest: ir.Nest, vector: ir.Axis | None, lanes: int, registers: int, 
     is_long_array = vector is not None and turns[vector] > 2 and math.prod(turns.values()) > _MOST_VECTORS_IN_FULL
     in_full = length_in_full(nest, vector, lanes) <= longest and not (is_long_array and not nest.stores[0].combine)
     if nest.stores[0].scatters:
+        # Lanes that go to places of their own are stored one by one, and some thousand such stores take GCC minutes.
+        if any(vector in axes_of(term) for index in nest.stores[0].target.indices for term in index.computed):
+            in_full = lanes * length_in_full(nest, vector, lanes) <= longest
         return NestSchedule(vector, turns if in_full else dict.fromkeys(turns, 1))
     targets = [ir.axes_in(store.target) for store in nest.stores if store.combine]
 

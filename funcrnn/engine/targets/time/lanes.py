@@ -38,13 +38,15 @@ def in_lanes(program: ir.TensorProgram, width: int) -> ir.TensorProgram:
 
 def without_branches(program: ir.TensorProgram) -> ir.TensorProgram:
     """Lanes cannot go separate ways. So every branch runs, and its flag says whether what it hands on is kept."""
-    uses = _uses(program.body)
+    uses, places = _uses(program.body), _holding_places(program.body)
 
     def flattened(body: Sequence[ir.Instruction]) -> tuple[ir.Instruction, ...]:
         parts: list[ir.Instruction] = []
         for part in body:
             if isinstance(part, ir.Branch):
                 handed_on = {buffer for buffer, count in _uses(part.body).items() if count < uses[buffer]}
+                if places & handed_on & ir.written_by(part.body):  # If it is not taken, they hold anything at all.
+                    raise Unfit("a branch notes the places that it writes, in order to undo that")
                 parts += _only_if(part.flag, flattened(part.body), handed_on | set(program.results))
             elif isinstance(part, ir.Repeat):
                 parts.append(dataclasses.replace(part, body=flattened(part.body)))
@@ -57,6 +59,12 @@ def without_branches(program: ir.TensorProgram) -> ir.TensorProgram:
 
 def _uses(body: Sequence[ir.Instruction]) -> collections.Counter[ir.Buffer]:
     return collections.Counter(access.buffer for nest in ir.nests_of(body) for access in nest.accesses)
+
+
+def _holding_places(body: Sequence[ir.Instruction]) -> set[ir.Buffer]:
+    """The buffers whose numbers serve as indices just as they are, with no clamp."""
+    indices = (index for nest in ir.nests_of(body) for access in nest.accesses for index in access.indices)
+    return {term.buffer for index in indices for term in index.computed if isinstance(term, ir.Load)}
 
 
 def _only_if(flag: ir.Buffer, body: Sequence[ir.Instruction], kept: set[ir.Buffer]) -> tuple[ir.Instruction, ...]:

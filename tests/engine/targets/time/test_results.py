@@ -55,6 +55,17 @@ def test_a_filter_runs_in_parallel_by_default(reverse):
     assert share_in_parallel(biquad, (1.0, -1.0), normal(STEPS), reverse=reverse) > 0.9
 
 
+def test_a_write_that_a_branch_would_have_to_undo_is_not_run_on_a_guess():
+    def step(level, x):
+        table = jnp.cos(level * jnp.arange(400.0) / 400 + x)
+        places = (abs(x) * jnp.arange(7, 287, 7)).astype(int) % 400
+        changed = jax.lax.cond(x > 1, lambda: table.at[places].add(1), lambda: table)
+        level = 0.3 * (table * changed).mean() + x
+        return level, level
+
+    assert share_in_parallel(step, np.float32(0), normal(STEPS)) == 0
+
+
 def test_float64(float64):
     assert share_in_parallel(biquad, (1.0, -1.0), np.float64(normal(STEPS))) > 0.9
 
