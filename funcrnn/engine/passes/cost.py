@@ -32,6 +32,7 @@ ROWS_TO_PAY_FOR_SHARE = 2048  # Adding a share costs what multiplying 40 rows in
 PRODUCT_WORTH_SHARING = 160 << 10  # `kWorthSharing` in the runtime.
 LEAST_CYCLES_SAVED = 4000  # Handing part of a step to a waiting thread, and hearing back, takes about 2,000.
 CYCLES_PER_LINE_MOVED = 60  # To another core, and taken back. Set so that a 2-D FFT stays on one thread.
+USES_TO_HIDE_MOVING = 32  # Of each element. The next lines then arrive meanwhile, as in a product but not in an FFT.
 LEAST_SHARE_SAVED = 0.25  # Of the step. With less, the one thread that does the rest must fetch the others' data.
 
 # Matrix products

@@ -19,7 +19,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from funcrnn.engine.passes import boxes, cost, fuse, traffic
+from funcrnn.engine.passes import boxes, cost, traffic
 from funcrnn.engine.passes.traffic import Touch
 from funcrnn.engine.program import tensors as ir
 from funcrnn.values import round_up
@@ -36,10 +36,6 @@ class _Deal(NamedTuple):
 
     def undivided(self) -> _Deal:
         return _Deal(self.nest, None, {0: boxes.ranges_of(self.nest)})
-
-    def waited_for(self) -> Iterator[Touch]:
-        """A product uses each element many times, so the next ones arrive while it computes."""
-        return (touch for touch in self.touches() if touch.writes or not fuse.is_product(self.nest))
 
     def touches(self) -> Iterator[Touch]:
         for piece, ranges in self.bands.items():
@@ -104,11 +100,11 @@ class Sharing:
                 stages.append(region if isinstance(region, ir.Swap) else [])
             elif (own := self._saved(region)) >= cost.LEAST_CYCLES_SAVED:
                 done.append(self._part(region))
-                stages.append([touch for deal in region.deals for touch in deal.waited_for()])
+                stages.append([touch for deal in region.deals for touch in deal.touches()])
                 saved += own
             else:
                 done += (deal.nest for deal in region.deals)
-                stages.append([touch for deal in region.deals for touch in deal.undivided().waited_for()])
+                stages.append([touch for deal in region.deals for touch in deal.undivided().touches()])
         enough = cost.LEAST_SHARE_SAVED * alone
         self.has_divided |= saved >= enough
         return tuple(done) if saved >= enough and saved - traffic.cycles(stages, self._pieces) >= enough else body

@@ -52,7 +52,8 @@ def _bytes_fetched(stage: Sequence[Touch], writers: dict[ir.Buffer, list[Touch]]
     fetched: dict[tuple[ir.Buffer, int], float] = collections.defaultdict(float)
     made = {(touch.buffer, touch.piece, touch.box) for touch in stage if touch.writes}
     for read in {touch for touch in stage if (touch.buffer, touch.piece, touch.box) not in made}:
-        if read.buffer.size * read.buffer.dtype.itemsize > cached:
+        is_hidden = read.points >= cost.USES_TO_HIDE_MOVING * _common(read, read)
+        if is_hidden or read.buffer.size * read.buffer.dtype.itemsize > cached:
             continue
         foreign = sum(_common(read, write) for write in writers[read.buffer] if write.piece != read.piece)
         key = read.buffer, read.piece
