@@ -48,8 +48,10 @@ def whole_quantized(graph: StepGraph, var: Var) -> QuantizedBlock | None:
     factors = [graph.producer.get(factor) for factor in product.inputs] if product and product.name == "mul" else []
     if [factor and factor.name for factor in factors] != ["convert_element_type", "broadcast_in_dim"]:
         return None
-    values, scales = (factor.inputs[0] for factor in factors if factor)
-    fits = values.dtype == jnp.int8 and values.shape == var.shape and scales.shape == var.shape[1:]
+    widening, spreading = filter(None, factors)
+    values, scales = widening.inputs[0], spreading.inputs[0]
+    by_column = tuple(spreading.params["broadcast_dimensions"]) == (1,) and scales.shape == var.shape[1:]
+    fits = values.dtype == jnp.int8 and values.shape == var.shape and by_column
     return QuantizedBlock(values, scales, range(var.shape[0]), range(var.shape[1])) if fits else None
 
 

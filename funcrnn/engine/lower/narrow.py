@@ -71,4 +71,5 @@ def narrow_sources(graph: StepGraph, var: Var) -> tuple[Var, ...]:
     if (block := whole_quantized(graph, var)) and block.scales.dtype == ir.FLOAT32:
         return block.values, block.scales
     node = graph.producer.get(var)
-    return narrow_sources(graph, node.inputs[0]) if node and node.name == "convert_element_type" else ()
+    widens = node and node.name == "convert_element_type" and var.dtype in (ir.FLOAT32, ir.FLOAT64)
+    return narrow_sources(graph, node.inputs[0]) if node and widens else ()

@@ -188,6 +188,25 @@ def test_a_float32_factor_of_a_bfloat16_matrix_keeps_its_digits():
     assert_close(fr.unroll(*arguments), fr.unroll(*arguments, **ORACLE))
 
 
+LIKE_NARROW = {
+    "through integers": lambda q, scales: (q / 30).astype(jnp.bfloat16).astype(jnp.int8).astype(jnp.float32),
+    "through flags": lambda q, scales: (q / 30).astype(jnp.bfloat16).astype(bool).astype(jnp.float32),
+    "a scale for each row": lambda q, scales: q.astype(jnp.float32) * scales[0, :, None],
+    "a scale for each of many": lambda q, scales: (jnp.stack([q, q]).astype(jnp.float32) * scales[None])[1],
+}
+
+
+@pytest.mark.parametrize("name", LIKE_NARROW)
+def test_a_matrix_that_only_looks_narrow_is_read_as_it_is_computed(name):
+    def step(h, x):
+        h = jnp.tanh(x + h @ LIKE_NARROW[name](values, scales) / 16)
+        return h, h
+
+    values, scales = (30 * normal(0, 130, 130)).astype(jnp.int8), normal(1, 130, 130) / 30
+    first, xs = normal(2, 3, 130), normal(3, 20, 3, 130)
+    assert_close(fr.scan(step, first, xs, backend="fused"), jax.lax.scan(step, first, xs), 1e-4)
+
+
 def test_bfloat16_training_is_as_near_to_float32_as_the_scan_is(on_cores):
     on_cores(2)
     cell, xs = fr.lstm(64), normal(0, 9, 60, 33)
