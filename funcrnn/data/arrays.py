@@ -46,7 +46,20 @@ def filled_up(array: np.ndarray, rows: int) -> np.ndarray:
 
 def column_types(table: Any) -> list[tuple[Any, Any]]:
     """The name and the type of each column of a frame, or of a series."""
-    return list(table.dtypes.items()) if table.ndim == 2 else [(table.name, table.dtype)]
+    if table.ndim == 1:
+        return [(table.name, _value_type(table))]
+    types = enumerate(table.dtypes.items())
+    return [(name, _value_type(table.iloc[:, k]) if dtype.kind == "O" else dtype) for k, (name, dtype) in types]
+
+
+def _value_type(column: Any) -> Any:
+    """pandas turns a column of booleans into one of objects as soon as it has a gap. Some may become 0.0 and 1.0."""
+    if column.dtype.name != "object":
+        return column.dtype
+    import pandas as pd
+
+    are_flags = all(isinstance(value, bool | np.bool_ | float) and value in (0, 1) for value in column.dropna())
+    return pd.BooleanDtype() if are_flags else column.dtype
 
 
 def is_categorical(dtype: Any) -> bool:
@@ -58,7 +71,8 @@ def _from_pandas(table: Any, name: str) -> np.ndarray:
     for column, dtype in columns:
         if dtype.kind not in "fiub" and not is_categorical(dtype):
             raise TypeError(f"{name} must hold numbers; its column {column!r} is {dtype}. {_advice(column, dtype)}")
-    if any(is_categorical(dtype) for _, dtype in columns):
+    has_objects = table.ndim == 2 and any(dtype.kind == "O" for dtype in table.dtypes)  # they convert one by one
+    if has_objects or any(is_categorical(dtype) for _, dtype in columns):
         parts = [table.iloc[:, k] for k in range(len(columns))] if table.ndim == 2 else [table]
         return np.column_stack([_one_hot(p) if is_categorical(p.dtype) else _from_pandas(p, name) for p in parts])
     if all(isinstance(dtype, np.dtype) and dtype == columns[0][1] for _, dtype in columns):

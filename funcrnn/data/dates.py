@@ -12,7 +12,6 @@ import numpy as np
 _DAY = np.timedelta64(1, "D")
 _UNEVEN = 1.5  # months differ by a ninth and a change of clocks by less; a missing row doubles a distance
 _LONGEST_HOLIDAY = 7  # trading days in a row; exchanges close for up to so many at the lunar new year
-_AS_THEY_ARE = "If the rows are meant to be uneven, drop the dates with `reset_index(drop=True)`."
 
 
 def dates_of(index: Any) -> Any:
@@ -31,8 +30,13 @@ def dates_of(index: Any) -> Any:
         return None
 
 
-def check_index(index: Any, name: str, by: Any = None) -> None:
-    """`by` names the series of the frame that this index is one series of."""
+def instants(dates: Any) -> np.ndarray:
+    """As a NumPy array, in UTC if they have a time zone."""
+    return (dates if getattr(dates, "tz", None) is None else dates.tz_convert(None)).to_numpy()
+
+
+def check_index(index: Any, name: str, by: Any = None, *, was_column: bool = False) -> None:
+    """`by` names the series of the frame that this index is one series of. The advice depends on `was_column`."""
     if index.nlevels > 1:
         raise ValueError(
             f"{name} has an index of several levels, {list(index.names)}, and a window must stay in one series. "
@@ -52,13 +56,13 @@ def check_index(index: Any, name: str, by: Any = None) -> None:
             fix = "Sort the frame by date, with `sort_index()`, or with `sort_values` if the dates are a column."
         raise ValueError(f"The dates of {name} must rise, and {times[row + 1]} comes after {times[row]}. {fix}")
     if dates is not None and (row := _first_break(dates)) is not None:
-        raise ValueError(_broken(dates, row, name, by))
+        raise ValueError(_broken(dates, row, name, by, index.name if was_column else None))
 
 
 def check_if_regular(table: Any, name: str) -> None:
     """For one sequence, which may be of events at any times. It is checked if most of its dates are evenly spaced."""
     dates = dates_of(table.index) if table.index.nlevels == 1 else None
-    if dates is not None and len(distances := np.diff(np.unique(dates.values))):
+    if dates is not None and len(distances := np.diff(np.unique(instants(dates)))):
         usual = np.abs(distances / _usual(distances) - 1) < 0.11
         if usual.mean() > 2 / 3:
             check_index(table.index, name)
@@ -68,7 +72,7 @@ def _first_break(dates: Any) -> int | None:
     """The first row that is not followed by the next step of time. None if there is none."""
     if len(dates) < 3 or dates.freq is not None:
         return None
-    distances = np.diff(dates.values)
+    distances = np.diff(instants(dates))
     usual = _usual(distances)
     uneven = (distances >= usual * _UNEVEN) | (distances * _UNEVEN <= usual)
     if uneven.any() and dates.dtype.kind == "M" and (off_hours := _breaks_in_trading(dates, usual)) is not None:
@@ -78,7 +82,9 @@ def _first_break(dates: Any) -> int | None:
 
 def _breaks_in_trading(dates: Any, usual: np.timedelta64) -> np.ndarray | None:
     """For a series that pauses overnight or at weekends, the rows after which it pauses otherwise. Else None."""
-    clock = dates.tz_localize(None).values
+    if usual >= 6 * _DAY:  # weeks and months have no weekends
+        return None
+    clock = dates.tz_localize(None).to_numpy()
     days = clock.astype("datetime64[D]")
     starts_day = days[1:] != days[:-1]
     hours, slots = np.unique(clock - days, return_inverse=True)
@@ -92,6 +98,8 @@ def _breaks_in_trading(dates: Any, usual: np.timedelta64) -> np.ndarray | None:
     is_open = _open_weekdays(dates)
     skipped = np.busday_count(days[:-1], days[1:], is_open) - 1
     if is_open.all():  # it has no weekend, and so no holidays or early closings either
+        if usual >= _UNEVEN * _DAY:
+            return None
         return misplaced | (skipped > 0) | (starts_day & ~starts_day.all() & (slots[:-1] != len(hours) - 1))
     return misplaced | (skipped > _LONGEST_HOLIDAY) if is_open.sum() >= 4 else None
 
@@ -99,7 +107,7 @@ def _breaks_in_trading(dates: Any, usual: np.timedelta64) -> np.ndarray | None:
 def _open_weekdays(dates: Any) -> np.ndarray:
     """From Monday. In a short series, a weekday that never occurs may just be missing, unless it is the weekend."""
     occurs = np.bincount(dates.day_of_week, minlength=7) > 0
-    if dates.values[-1] - dates.values[0] >= 21 * _DAY:
+    if dates[-1] - dates[0] >= 21 * _DAY:
         return occurs
     return np.arange(7) < (7 if occurs[5:].any() else 5)
 
@@ -120,15 +128,18 @@ def _repeated(value: Any, name: str, by: Any, *, is_date: bool) -> str:
     )
 
 
-def _broken(dates: Any, row: int, name: str, by: Any) -> str:
+def _broken(dates: Any, row: int, name: str, by: Any, column: Any) -> str:
     step = _frequency(dates)
+    drop = "reset_index(drop=True)" if column is None else f"drop(columns={column!r})"
     if by is not None:
-        fix = f'`frame.groupby({by!r}).resample("{step}").first()`'
+        frame = "frame" if column is None else f"frame.set_index({column!r})"
+        fix = f'`{frame}.groupby({by!r}).resample("{step}").first()`'
     else:
         fix = f'`asfreq("{step}")`, or with `resample("{step}").mean()` if the times are not exact'
     return (
         f"Dates are missing from {name}, or uneven: {dates[row + 1]} comes next after {dates[row]}. A window across "
-        f"them would shift time. Add the missing rows, as NaN, with {fix}. {_AS_THEY_ARE}"
+        f"them would shift time. Add the missing rows, as NaN, with {fix}. "
+        f"If the rows are meant to be uneven, drop the dates with `{drop}`."
     )
 
 
@@ -136,7 +147,7 @@ def _frequency(dates: Any) -> str:
     """pandas's name for the usual distance between the dates."""
     import pandas as pd
 
-    usual = pd.Timedelta(_usual(np.diff(dates.values)))
+    usual = pd.Timedelta(_usual(np.diff(instants(dates))))
     if dates.dtype.kind == "M":
         months = round(usual.days / 30.4)
         if usual.days >= 28 and (dates.is_month_start.all() or dates.is_month_end.all()):

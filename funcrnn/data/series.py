@@ -136,12 +136,13 @@ def _long_frame(frame: Any, name: str, by: Any) -> Series:
     frame = frame.drop(columns=by_names, errors="ignore")
     frame = frame.reset_index(levels, drop=True) if levels else frame
     dated = [column for column, dtype in column_types(frame) if dtype.kind == "M" or dtype.name.startswith("period")]
-    if len(dated) == 1 and frame.index.dtype.kind in "iu":
+    was_column = len(dated) == 1 and frame.index.dtype.kind in "iu"
+    if was_column:
         frame = frame.set_index(dated[0])
     keys, rows = list(rows_by_key), list(rows_by_key.values())
     whole, indexes = _rows(frame, name), [frame.index[own] for own in rows]
     for key, index in zip(keys, indexes, strict=True):
-        check_index(index, f"the series {key!r}", by)
+        check_index(index, f"the series {key!r}", by, was_column=was_column)
     return Series([whole[own] for own in rows], _columns(frame, whole), indexes, keys, rows)
 
 

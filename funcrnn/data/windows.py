@@ -12,7 +12,7 @@ import numpy as np
 
 from funcrnn.data.arrays import filled_up
 from funcrnn.data.batch import Batch, OrderedBatches, check_count, in_groups
-from funcrnn.data.dates import dates_of
+from funcrnn.data.dates import dates_of, instants
 from funcrnn.data.gaps import complete_steps
 from funcrnn.data.series import Series, as_list, read_beside, read_series
 from funcrnn.data.shuffle import ShuffledGroups
@@ -110,7 +110,8 @@ class Windows(OrderedBatches):
     def index(self) -> Any:
         """A pandas index with an entry for each row that is forecast, in the order of `fr.predict`.
 
-        Its levels are the series, if there are several; "origin", the date of the window's last row; and "date".
+        Its levels are the series, if there are several; "origin", the date of the window's last row; and the date that
+        is forecast, under the name that the series' dates have, or else "date".
         So `pd.DataFrame(forecasts.reshape(len(windows.index), -1), windows.index)` is a table of the forecasts.
         """
         import pandas as pd
@@ -123,7 +124,8 @@ class Windows(OrderedBatches):
         names, levels = ["origin"], [dates[origins]]
         if cutter.horizon:
             ahead = np.tile(cutter.gap + 1 + np.arange(cutter.horizon), self._count)
-            names, levels = [*names, "date"], [*levels, dates[origins + ahead]]
+            date = "date" if dates.name in (None, "origin") else dates.name
+            names, levels = [*names, date], [*levels, dates[origins + ahead]]
         if inputs.keys is not None:
             keys = pd.Index(inputs.keys)[owners]
             names = [*(["series"] if self._by is None else as_list(self._by)), *names]
@@ -263,7 +265,7 @@ def _same_rows(first: Any, second: Any) -> bool:
     dates = dates_of(first), dates_of(second)
     if dates[0] is None or dates[1] is None:
         return dates[0] is not dates[1]
-    return bool((dates[0].values == dates[1].values).all())
+    return bool((instants(dates[0]) == instants(dates[1])).all())
 
 
 def _window_counts(arrays: list[np.ndarray], span: int, stride: int) -> np.ndarray:

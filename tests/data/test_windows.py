@@ -207,6 +207,25 @@ def test_the_remedy_for_a_long_frame_works():
     assert len(fr.window_batches(frame.groupby("shop").resample("D").first(), 1, 3, by="shop")) == 12
 
 
+def test_the_remedies_work_for_a_column_of_dates_and_the_index_has_its_name():
+    frame = SHOPS.drop(index=6).rename(columns={"date": "day"}).assign(open=True)
+    with pytest.raises(ValueError, match=r"set_index\('day'\).groupby\('shop'\).*drop\(columns='day'\)"):
+        fr.window_batches(frame, 4, 3, by="shop")
+    windows = fr.window_batches(frame.set_index("day").groupby("shop").resample("D").first(), 1, 3, by="shop")
+    assert len(windows) == 12 and windows.index.names == ["shop", "origin", "day"]
+    assert all((batch.data[0][..., -1] == 1).all() for batch in windows)  # the flag is carried across its gap
+    assert len(fr.window_batches(frame.drop(columns="day"), 1, 3, by="shop")) == 11
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("step", ["h", "2D", "MS"])
+def test_the_error_names_the_dates_around_a_missing_row(step):
+    dates = pd.date_range("2024-03-01", periods=30, freq=step, tz="Europe/Paris")
+    series = pd.Series(np.arange(30.0), dates).drop(dates[9])
+    with pytest.raises(ValueError, match=f"{dates[10].date()}.* comes next after {dates[8].date()}"):
+        fr.window_batches(series, 4, 3)
+
+
 def test_each_step_sees_the_future_columns_over_its_own_horizon_and_nothing_else_ahead():
     rows = np.arange(20.0)[:, None] + [0, 100]
     xs, ys = fr.window_batches(rows, 1, 3, horizon=2, gap=1, future=[1], seed=None)[5].data
