@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ def leading_sequence(xs: PyTree, time_axis: int = 1) -> Any:
 def on_every_step(xs: PyTree) -> tuple[PyTree, tuple[bool, ...]]:
     """A batch of inputs as (B, T, ...) throughout, and which leaves had to be repeated for that.
 
-    A leaf has no time if it is (B,), (B, S) with S other than T, or (B, 1, ...).
+    A leaf has no time if it is (B,), (B, S) with S other than T, or (B, 1, ...). Floats of (B,) are one feature.
     """
     leaves, structure = jax.tree.flatten(xs)
     rows, steps = leading_sequence(xs).shape[:2]
@@ -44,12 +45,30 @@ def on_every_step(xs: PyTree) -> tuple[PyTree, tuple[bool, ...]]:
                 f"A model's sequences must be equally long; received inputs of shapes {[x.shape for x in leaves]}. "
                 "An input with no time axis is (examples,), (examples, features) or (examples, 1, ...)."
             )
+        if leaf.ndim == 1 and jnp.issubdtype(leaf.dtype, jnp.inexact):
+            leaf = leaf[:, None]
         one_step = leaf if leaf.ndim > 2 else leaf[:, None]
         library = np if isinstance(leaf, np.ndarray) else jnp
         return library.broadcast_to(one_step, (rows, steps, *one_step.shape[2:]))
 
     spread = (repeated(leaf) if flag else leaf for leaf, flag in zip(leaves, timeless, strict=True))
     return structure.unflatten(spread), timeless
+
+
+@contextlib.contextmanager
+def advising_on_time_axes(xs: PyTree) -> Iterator[None]:
+    """If a model fails on a batch with a leaf that may have been mistaken for a sequence, the error says so."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        leading = leading_sequence(xs)
+        for path, leaf in jax.tree.leaves_with_path(xs):
+            if leaf is not leading and leaf.shape == leading.shape[:2] and jnp.issubdtype(leaf.dtype, jnp.inexact):
+                error.add_note(
+                    f"The input {jax.tree_util.keystr(path)} was taken for a sequence, since it has {leaf.shape[1]} "
+                    "columns and there are as many steps. If those are features with no time axis, pass `x[:, None]`."
+                )
+        raise
 
 
 def is_ragged(xs: Any) -> bool:

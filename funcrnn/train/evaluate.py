@@ -37,6 +37,7 @@ def evaluate(
     outputs, or one class an example. Weights, padding and missing targets have no part in a metric. One that gives a
     value for each example or entry is averaged, and is fastest if JAX can trace it. One that gives a single number,
     such as a score from scikit-learn, is called on NumPy arrays of all the examples that lack no target.
+    A function whose first parameter is `y_true`, as in scikit-learn and Keras, gets the targets first.
 
     >>> import funcrnn as fr, numpy as np
     >>> windows = fr.window_batches(np.arange(100.0), 32, 5)

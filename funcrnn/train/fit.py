@@ -240,3 +240,8 @@ def _check_validation(validation: Any, schedule: Schedule, monitor: Monitor) -> 
     }
     if validation is None and (names := [name for name, value in given.items() if value]):
         raise ValueError(f"`{names[0]}` needs `validation`, the batches to validate on.")
+    if given["monitor"] and not schedule.patience:
+        raise ValueError(
+            "`monitor` says what `patience` watches, and without `patience` a run returns its last parameters. "
+            "For the best ones with no early stop, pass a `patience` as large as the number of epochs."
+        )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Layer, Params, PyTree, State, Timeline
 from funcrnn.data.batch import Batch
-from funcrnn.data.inputs import on_every_step
+from funcrnn.data.inputs import advising_on_time_axes, on_every_step
 from funcrnn.retiming import on_steps, retimed, steps_of
 from funcrnn.sequence.timeline import Unrolling
 from funcrnn.sequence.unroll import unroll
@@ -56,6 +56,7 @@ def run_model(layer: Layer, params: Params, batch: Batch, state: State = None, k
     options: Any = {"mask": mask, "resets": batch.resets, "key": key, "batched": True}
     layer = layer if state is None or batch.resets is None else _CarryingForwards(layer)
     xs, timeless = on_every_step(batch.data)
-    (ys, valid), state = unroll(_WithValidSteps(layer, timeless), params, xs, state, **options)
+    with advising_on_time_axes(batch.data):
+        (ys, valid), state = unroll(_WithValidSteps(layer, timeless), params, xs, state, **options)
     rows = jnp.asarray(batch.row_mask)
     return (ys, jax.tree.map(lambda steps: steps & over_features(rows, steps), valid)), state

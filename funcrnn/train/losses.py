@@ -17,6 +17,7 @@ from funcrnn.cell import Layer
 from funcrnn.display import describe
 from funcrnn.layers.losses import MSE, SoftmaxCE
 from funcrnn.layers.products import along_rows
+from funcrnn.train.argument_order import in_its_order
 from funcrnn.values import over_features
 
 Loss = str | Callable[..., Any]
@@ -166,7 +167,8 @@ def _by_function(loss: Loss, ys: Array, targets: Array, valid: Array) -> Compari
 def _called(loss: Loss, ys: Array, targets: Array) -> Any:
     function = _BY_ENTRY[loss] if isinstance(loss, str) else loss
     takes_mean = optax_name(loss) and "reduce_fn" in inspect.signature(function).parameters
-    return function(ys, targets, **({"reduce_fn": None} if takes_mean else {}))  # type: ignore
+    options = {"reduce_fn": None} if takes_mean else {}
+    return function(*in_its_order(function, ys, targets), **options)
 
 
 def _check_terms(losses: Any, ys: Array, targets: Array, valid: Array) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from funcrnn.display import describe
+from funcrnn.train.argument_order import in_its_order
 from funcrnn.train.objective import COUNT, EXAMPLES, RESERVED, Metrics
 from funcrnn.values import over_features
 
@@ -45,7 +46,7 @@ def in_step(functions: MetricFunctions, prediction: Array, targets: Array, valid
         if not _is_by_example(function, prediction, targets):
             results[EXAMPLES] = prediction, targets, present.all(tuple(range(1, present.ndim)))
             continue
-        values = function(prediction, targets)
+        values = function(*in_its_order(function, prediction, targets))
         by_entry = values.shape == targets.shape[: values.ndim]
         if not by_entry and values.shape != prediction.shape:
             raise _wrong_shape(name, values, prediction, targets)
@@ -71,16 +72,29 @@ def on_host(functions: MetricFunctions, batches: Iterable[Metrics]) -> dict[str,
     results = {}
     for name, function in functions:
         if name not in batches[0]:
-            values = np.asarray(function(prediction, targets)) if len(targets) else np.asarray(math.nan)
+            values = _called_on_host(name, function, prediction, targets) if len(targets) else np.asarray(math.nan)
             if values.ndim and values.shape not in (targets.shape[: values.ndim], prediction.shape):
                 raise _wrong_shape(name, values, prediction, targets)
             results[name] = float(values.mean())
     return results
 
 
-def _is_by_example(function: Callable[..., Any], prediction: Array, targets: Array) -> bool:
+def _called_on_host(name: str, function: Callable[..., Any], prediction: np.ndarray, targets: np.ndarray) -> np.ndarray:
     try:
-        return jax.eval_shape(lambda *arrays: function(*arrays), prediction, targets).ndim > 0
+        return np.asarray(function(*in_its_order(function, prediction, targets)))
+    except ValueError as error:
+        error.add_note(
+            f"The metric {name!r} was given the model's outputs, {describe(prediction)}, and the targets, "
+            f"{describe(targets)}. If it needs classes, make them from the logits: "
+            "`lambda logits, classes: score(classes, logits.argmax(-1))`, or `logits > 0` for 'sigmoid_ce'."
+        )
+        raise
+
+
+def _is_by_example(function: Callable[..., Any], prediction: Array, targets: Array) -> bool:
+    arguments = in_its_order(function, prediction, targets)
+    try:
+        return jax.eval_shape(lambda *arrays: function(*arrays), *arguments).ndim > 0
     except Exception:  # it needs NumPy arrays; any other fault shows when it gets them
         return False
 

@@ -155,6 +155,20 @@ def test_metrics_are_those_of_the_whole_data(on_mesh):
     assert found == pytest.approx(expected | {"loss": NATS[3:].mean(), "accuracy": expected["hits"]}, 1e-5)
 
 
+def test_a_function_of_y_true_gets_the_targets_first():
+    scikit = pytest.importorskip("sklearn.metrics")
+    targets = XS[:, 0]
+
+    def relative(y_true, y_pred):
+        return (y_true - y_pred) ** 2 / (1 + y_true**2)
+
+    found = scores(relative, targets, metrics={"r2": scikit.r2_score, "relative": relative})
+    mean = relative(targets, LOGITS).mean()
+    assert found == pytest.approx({"loss": mean, "relative": mean, "r2": scikit.r2_score(targets, LOGITS)}, 1e-5)
+    with pytest.raises(ValueError, match=r"metric 'f1'.*argmax"):
+        scores("softmax_ce", CLASSES, metrics={"f1": scikit.f1_score})
+
+
 def test_early_stopping_on_a_metric():
     # The bias goes as 1 − 0.9ⁿ, and is nearest to 0.5 at step 7. The loss falls for ever.
     model, data = fr.stack(fr.last(), fr.bias()), (np.zeros((3, 2, 1), np.float32), np.ones(3))
@@ -169,7 +183,8 @@ def test_early_stopping_on_a_metric():
     ("options", "message"),
     [
         ({"monitor": "near"}, "higher 'near' better"),
-        ({"monitor": "val_loss"}, r"entries are \['accuracy', 'loss'\]"),
+        ({"monitor": "val_loss", "patience": 1, "epochs": 2}, r"entries are \['accuracy', 'loss'\]"),
+        ({"monitor": "accuracy"}, "without `patience` a run returns its last parameters"),
         ({"metrics": ["accuracy"]}, "maps names to functions"),
         ({"metrics": {"odd": lambda y, t: y[:, :1] == t}}, "'odd' must give one number"),
         ({"class_weight": "balanced"}, "compute_class_weight"),

@@ -254,6 +254,21 @@ def test_inputs_with_no_time_join_each_step_or_the_last(ragged):
     assert_close(fr.predict(model, params, {name: part[4] for name, part in inputs.items()}), expected[4])
 
 
+@pytest.mark.parametrize("columns", [(), (1, XS.shape[1])], ids=["one number", "as many as steps"])
+def test_an_input_with_no_time_of_an_awkward_shape(columns):
+    model = fr.graph(
+        {"end": fr.last(), "head": fr.affine(1)}, ["x -> end", "end, age -> head"], inputs=["x", "age"], outputs="head"
+    )
+    age = RNG.normal(size=(21, *columns)).astype(np.float32)
+    targets = XS[:, 0, 0]
+    params, _ = fr.fit("mse", model, optax.sgd(0.0), ({"x": XS, "age": age}, targets), progress=False)
+    expected, _ = fr.unroll(fr.affine(1), params["head"], (XS[:, -1], age.reshape(21, -1)))
+    assert_close(fr.predict(model, params, {"x": XS, "age": age}), expected)
+    if columns:
+        with pytest.raises(ValueError, match=r"\['age'\] was taken for a sequence.*x\[:, None\]"):
+            fr.fit("mse", model, optax.sgd(0.0), ({"x": XS, "age": age[:, 0]}, targets), progress=False)
+
+
 def test_predict_carries_each_column_across_its_gaps():
     frame = pd.DataFrame(XS[0], pd.date_range("2020-01-01", periods=6))
     frame.iloc[0, 0] = frame.iloc[2, 1] = frame.iloc[4:, 0] = np.nan
