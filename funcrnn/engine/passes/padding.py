@@ -11,6 +11,7 @@ For the lengths 3, 1, 4, 2 in one group, the order is 2, 0, 3, 1, and the four s
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -32,13 +33,22 @@ def padded_rows(
     rows = next(
         (direction for direction in directions if direction.apart and not axes.isdisjoint(direction.axes)), None
     )
-    # An output that has no rows is written by every task, so none may leave it out.
-    outputs = [
-        nest for part in ir.walk(program.body) if isinstance(part, ir.Padded) for nest in _outputs(part, program)
-    ]
-    if rows and all(not rows.axes.isdisjoint(ir.axes_in(nest.stores[0].target)) for nest in outputs):
+    skipped = (part for part in ir.walk(program.body) if isinstance(part, ir.Padded))
+    if rows and all(_leaves_only_rows(part, program, rows) for part in skipped):
         return program, rows
     return dataclasses.replace(program, body=ir.without_padded(program.body), padding=None), None
+
+
+def _leaves_only_rows(padded: ir.Padded, program: ir.TensorProgram, rows: Direction) -> bool:
+    """An output, a state or a total that lacks these rows is made whole by every task, so none may leave it out."""
+    if any(rows.axes.isdisjoint(ir.axes_in(nest.stores[0].target)) for nest in _outputs(padded, program)):
+        return False
+    inside, everywhere = (
+        collections.Counter(buffer for part in ir.walk(body) for buffer in ir.buffers_of(part))
+        for body in (padded.body, program.body)
+    )
+    lasting = (buffer for buffer in ir.written_by(padded.body) if inside[buffer] < everywhere[buffer])
+    return all(buffer in rows.dimensions or buffer in rows.summed for buffer in lasting)
 
 
 def _outputs(padded: ir.Padded, program: ir.TensorProgram) -> list[ir.Nest]:

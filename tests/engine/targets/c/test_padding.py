@@ -109,3 +109,19 @@ def test_rows_that_meet_are_not_skipped():
 
     arguments = step, normal(0, 4, 4), normal(1, 3, STEPS, 4), normal(2, 3, 4)
     assert not any("needed" in program for program in programs(*arguments, **masks("lengths", 3)))
+
+
+def test_a_state_that_is_not_cut_with_the_rows_misses_no_step(on_cores):
+    def step(u, x, state):
+        h, side = jnp.tanh(state[0] @ u + x), state[1]
+        return h, (h, jax.lax.while_loop(lambda side: side.sum() > 1, lambda side: side / 2, side + 1.3) + 0.01)
+
+    def run(**options):
+        def one(xs, state, length):
+            return fr.unroll(step, normal(0, 32, 32) / 10, xs, state, lengths=length, **options)
+
+        state = normal(1, 40, 32), normal(2, 40, 3)
+        return jax.jit(jax.vmap(one))(normal(3, 40, STEPS, 32), state, masks("lengths", 40)["lengths"])
+
+    on_cores(2)
+    assert_close(run(backend="fused"), run(**ORACLE))
