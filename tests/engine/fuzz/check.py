@@ -133,7 +133,7 @@ def _worse_than_lax_scan(case, data, actual, expected):
     def widened(leaf):
         return np.asarray(leaf, np.promote_types(leaf.dtype, "float64")) if leaf.dtype.kind in "fc" else leaf
 
-    with jax.enable_x64():
+    with _x64_in_every_thread(True):
         twin, wide = dataclasses.replace(case, real="float64"), jax.tree.map(widened, data)
         exact = _compiled(twin, runs.on_lax_scan, wide, QUICK)(wide)
     names = [part + jax.tree_util.keystr(path) for part in exact for path, _ in jax.tree.leaves_with_path(exact[part])]

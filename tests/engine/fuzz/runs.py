@@ -176,7 +176,7 @@ def _noise_like(leaf, rng):
 def _with_tangents(options, function, data):
     moving, rebuilt = partition({name: data[name] for name in options.gradients}, lambda leaf: leaf.dtype.kind in "fc")
     rng = np.random.default_rng(0)
-    directions = [_noise_like(leaf, rng) for leaf in moving]
+    directions = [jnp.asarray(_noise_like(leaf, rng)) for leaf in moving]  # JAX's shard_map fails on NumPy's
     values, tangents = jax.jvp(lambda moving: function(data | rebuilt(moving)), (moving,), (directions,))
     return {"values": values, "tangents": _inexact(tangents)}
 
