@@ -114,7 +114,7 @@ def test_rows_that_meet_are_not_skipped():
 def test_a_state_that_is_not_cut_with_the_rows_misses_no_step(on_cores):
     def step(u, x, state):
         h, side = jnp.tanh(state[0] @ u + x), state[1]
-        return h, (h, jax.lax.while_loop(lambda side: side.sum() > 1, lambda side: side / 2, side + 1.3) + 0.01)
+        return h, (h, jax.lax.while_loop(lambda side: side.sum() > 1, lambda side: side - 1, side + 0.3))
 
     def run(**options):
         def one(xs, state, length):
