@@ -3,7 +3,8 @@
     python benchmarks/footprint.py
 
 Each figure comes from a fresh process that has run the same model at a tiny size, so that libraries are loaded and
-threads started. Memory is the growth of the resident set over three calls, from after the first compilation.
+threads started. The cache of compiled code starts empty. Memory is the growth of the resident set over three calls,
+from after the first compilation.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ import concurrent.futures
 import ctypes
 import functools
 import multiprocessing
+import os
 import pathlib
 import re
+import tempfile
 import time
 
 from cells import funcrnn_call
@@ -47,7 +50,10 @@ def measure(name: str, cell: str) -> list[tuple[float, float]]:
 
 def main() -> None:
     rows, spawn = [], multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as os.environ["FUNCRNN_CACHE_DIR"],
+        concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
+    ):
         for cell in ("lstm", "gru"):
             figures = pool.map(functools.partial(measure, cell=cell), CONTENDERS)
             for shape, ours, torch, linen in zip(SHAPES, *figures, strict=True):
