@@ -201,9 +201,12 @@ class Vectors:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int], uniform: bool = False) -> Value:
         self.types.definitions.setdefault("SHUFFLE", _SHUFFLE)
         mask = self.types.vector(integer_like(self.types.held_as(a.dtype)))
-        return self.code.value(
-            f"SHUFFLE({mask}, {{0}}, {{1}}, {', '.join(map(str, picks))})", a.dtype, a, b, uniform=uniform
-        )
+        operands, cast = "{0}, {1}", ""
+        if a.dtype == np.float64 and self.types.lanes == 8:
+            # As integers, since GCC 12 takes some moves of 8 doubles, such as 0 1 7 7 4 5 6 7, for a `vpermilpd`.
+            operands, cast = f"({mask}){{0}}, ({mask}){{1}}", f"({self.types.vector(a.dtype)})"
+        shuffled = f"{cast}SHUFFLE({mask}, {operands}, {', '.join(map(str, picks))})"
+        return self.code.value(shuffled, a.dtype, a, b, uniform=uniform)
 
     def each_lane(self, template: str, *arguments: Value) -> Value:
         """A scalar C expression, such as a call into the maths library."""

@@ -7,6 +7,7 @@ import pytest
 
 import funcrnn as fr
 from funcrnn.engine.targets.c.interleaved import Interleaved
+from tests.support import assert_close, normal
 
 
 def step(state, x):
@@ -32,3 +33,16 @@ def test_an_ensemble_is_moved_so(method, monkeypatch):
     monkeypatch.setattr(Interleaved, method, lambda *arguments: calls.append(1) or original(*arguments))
     jax.jit(lambda *arguments: fr.scan(step, *arguments)).lower(jnp.zeros((64, 3)), jnp.zeros((50, 64, 3)))
     assert calls
+
+
+def test_rows_of_doubles_that_repeat_one_number():
+    """One of their shuffles is 0 1 7 7 4 5 6 7, which GCC 12 compiles wrongly for doubles."""
+
+    def step(h, x):
+        half = jnp.tile(h[:, None], 3)
+        row = jnp.stack([half, half], 1)
+        return (row.reshape(-1, 6) @ x)[:, 0], row
+
+    with jax.enable_x64():
+        first, xs = normal(0, 33).astype("float64"), normal(1, 3, 6, 1).astype("float64")
+        assert_close(fr.scan(step, first, xs, backend="fused"), jax.lax.scan(step, first, xs))
