@@ -27,7 +27,7 @@ def stages_of(function: Callable[..., Any], *arguments: Any) -> list[dict[str, s
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> def total(xs):
-    ...     return fr.scan(lambda c, x: (c + x, None), 0.0, xs, backend="fused")[0]
+    ...     return fr.scan(lambda c, x: (c + x, None), jnp.zeros(()), xs, backend="fused")[0]
     >>> print(stages_of(total, jnp.ones(5))[0]["graph"])
     step(v0: float32[], v1: float32[])
       v2: float32[] = add(v0, v1)

@@ -44,10 +44,15 @@ def test_the_fused_loop_equals_plain_autodiff(cell):
     assert_close(*jax.jit(lambda: (results(backend="fused"), results(backend="scan", backward="autodiff")))())
 
 
-def test_explain_blames_the_convolution_for_a_conv_lstm_on_scan():
+def test_a_conv_lstm_runs_as_native_code_with_the_scans_gradients():
     cell = fr.conv_lstm(2, (3, 3))
-    report = fr.explain(cell, *example(cell))
-    assert report.forward != "fused" and "conv" in report.reasons[0].partition(":")[2]
+    params, xs = example(cell)
+
+    def gradients(backend):
+        return jax.jit(jax.grad(lambda params: (fr.unroll(cell, params, xs, backend=backend)[0] ** 2).sum()))(params)
+
+    assert fr.explain(cell, params, xs).backward == "fused"
+    assert_close(gradients("auto"), gradients("scan"))
 
 
 @each(CELLS)

@@ -518,12 +518,12 @@ def test_explain_names_the_line_whose_gradient_is_in_the_way():
     assert line_of(step, 2) in report.reasons[0]
 
 
-def test_explain_names_the_line_with_a_side_effect():
+def test_a_step_that_prints_is_native_code():
     def step(h, x):
         jax.debug.print("{}", h)
         return h + x, None
 
-    assert f"side effects {line_of(step, 1)}" in fr.explain_scan(step, H, XS).reasons[0]
+    assert fr.explain_scan(step, H, XS).forward == "fused"
 
 
 def test_explain_reports_generated_code():
