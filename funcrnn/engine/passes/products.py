@@ -109,11 +109,14 @@ def _suits_kernels(one: ir.Axis, other: ir.Axis, blocks: Iterable[ir.Axis]) -> b
 
 
 def outer_sums(program: ir.TensorProgram) -> dict[ir.Nest, OuterSum]:
+    """None of the `weight_products` is among them: such a call makes only the term, so its total must stay."""
     users: dict[ir.Buffer, list[ir.Instruction]] = collections.defaultdict(list)
     for part in ir.walk(program.body):
         for buffer in dict.fromkeys(ir.buffers_of(part)):
             users[buffer].append(part)
-    return {nest: found for nest in ir.nests_of(program.body) if (found := _outer_sum(nest, users, program))}
+    with_weights = weight_products(program)
+    nests = (nest for nest in ir.nests_of(program.body) if nest not in with_weights)
+    return {nest: found for nest in nests if (found := _outer_sum(nest, users, program))}
 
 
 def _outer_sum(

@@ -151,6 +151,24 @@ def test_the_gradient_of_heads_that_do_not_begin_with_the_rows_of_a_task(rows, o
     assert_close(gradient(functools.partial(fr.scan, backend="fused")), gradient(jax.lax.scan), 1e-4)
 
 
+@pytest.mark.parametrize("rows_are_summed", [False, True])
+def test_a_gradient_whose_term_is_a_product_with_weights(rows_are_summed, on_cores):
+    """Written as a sum of products, the term of the shift's gradient looks like both kinds of kernel."""
+
+    def step(shift, h, x):
+        x = (shift + x)[None] * w[:, :, None] if rows_are_summed else (shift + x)[:, :, None] * w
+        h = jnp.tanh(h @ u + x.sum(1))
+        return h, h
+
+    def gradient(scan):
+        return jax.jit(jax.grad(lambda own: weighted_sum(scan(functools.partial(step, own), first, xs))))(shift)
+
+    on_cores(2)
+    shape, w = ((64, 128), normal(0, 32, 64) / 8) if rows_are_summed else ((32, 64), normal(0, 64, 128) / 8)
+    u, shift, first, xs = normal(1, 128, 128) / 12, normal(2, *shape), normal(3, 32, 128), normal(4, 20, *shape)
+    assert_close(gradient(functools.partial(fr.scan, backend="fused")), gradient(jax.lax.scan), 1e-4)
+
+
 @pytest.mark.parametrize("size", [40, 160])
 def test_a_quantised_model_gives_the_same_whole_in_chunks_and_a_frame_at_a_time(size):
     cell, xs = fr.gru(size), normal(0, 3, 12, 130).at[..., 0].set(100)
