@@ -99,3 +99,16 @@ print(deserialize_and_load(*program, execution_devices=jax.devices()[:1])(*argum
     sent = pickle.dumps((serialize(compiled), arguments))
     printed = subprocess.run([sys.executable, "-c", script], input=sent, stdout=subprocess.PIPE, check=True).stdout
     assert printed.decode().strip() == str(compiled(*arguments).tolist())
+
+
+def test_lapack_is_found_before_jax_has_started_a_backend():
+    script = """
+import funcrnn as fr, jax.numpy as jnp, numpy as np
+from funcrnn.engine.stages import stages_of
+def step(params, x, h):
+    h = jnp.linalg.eigh(h + x)[1]
+    return h, h
+arguments = np.ones((1, 5, 24, 24), np.float32), np.ones((1, 24, 24), np.float32)
+print(stages_of(lambda xs, h: fr.unroll(step, {}, xs, h, backend="fused"), *arguments)[0]["program"])
+"""
+    assert b"call " in subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout

@@ -46,6 +46,7 @@ def settings_of(
 @functools.cache
 def _number_of(handler: str) -> int:
     """Tells the native library where the handler is. The number is the same in any process, so code can be cached."""
+    jax.devices()  # JAX registers its handlers only when it starts its backends.
     stages = xla_client.custom_call_targets("cpu").get(handler)
     if not isinstance(stages, dict):
         raise Unfit(f"this version of JAX does not offer its routine {handler}")
