@@ -46,7 +46,7 @@ def test_the_fused_loop_equals_plain_autodiff(cell):
 
 def test_a_conv_lstm_runs_as_native_code_with_the_scans_gradients():
     cell = fr.conv_lstm(2, (3, 3))
-    params, xs = example(cell)
+    params, xs, _ = example(cell)
 
     def gradients(backend):
         return jax.jit(jax.grad(lambda params: (fr.unroll(cell, params, xs, backend=backend)[0] ** 2).sum()))(params)

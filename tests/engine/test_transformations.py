@@ -328,4 +328,5 @@ def test_the_program_does_not_grow_with_the_length(params, options):
             jax.jit(function).lower(params, jax.ShapeDtypeStruct((4, steps, 2), "float32")).as_text().splitlines()
         )
 
-    assert lines(100) == lines(100 + 28 * 1000)
+    # A short loop leaves large totals unsettled, and is never parallel in time, so both of these are long.
+    assert lines(100 + 28 * 1000) == lines(100 + 28 * 10_000)

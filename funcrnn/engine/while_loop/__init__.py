@@ -43,8 +43,8 @@ def bounded_while(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: 
         node = node_of(primitive, operands, params)
         no_steps = vary(jnp.zeros((), np.int32), _uneven_axes(node))
         if why_no_loop(node):
-            functions = (jex.jaxpr_as_fun(params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
-            return _Counting(node, *functions, max_steps).as_scans(*operands, no_steps)[:-1]
+            goes_on, step = (jex.jaxpr_as_fun(params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
+            return _Counting(node, goes_on, step, max_steps).as_scans(*operands, no_steps)[:-1]
         loop = remembered(node, ("bounded", max_steps), functools.partial(_loop_of, node, no_steps, max_steps))
         return loop_p.bind(*vary(operands, _uneven_axes(node)), no_steps, loop=loop)[:-1]
 

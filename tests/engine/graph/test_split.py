@@ -85,7 +85,7 @@ def test_factorisations_outside_the_loop_are_not_batched_on_a_cpu(backend):
     arguments = step, normal(1, 40), normal(2, 53, 40, 40)
     compiled = jax.jit(lambda xs: fr.scan(*arguments[:2], xs, backend=backend)).lower(arguments[2]).compile()
     calls = [line for line in compiled.as_text().splitlines() if 'custom_call_target="lapack' in line]
-    assert calls or jax.default_backend() != "cpu"
+    assert calls or backend == "auto" or jax.default_backend() != "cpu"  # Native code calls LAPACK by itself.
     assert not [call for call in calls if "f32[53," in call]
     assert_close(compiled(arguments[2]), jax.lax.scan(*arguments))
 

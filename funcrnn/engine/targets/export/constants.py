@@ -102,7 +102,7 @@ def _scaled_afterwards(body: Sequence[ir.Instruction]) -> tuple[ir.Instruction, 
     done: list[ir.Instruction] = []
     for part in body:
         if not isinstance(part, ir.Nest):
-            assert not isinstance(part, ir.Call), "a stream calls no routine"
+            assert isinstance(part, ir.Block), "a stream calls no routine, and swaps nothing"
             done.append(dataclasses.replace(part, body=_scaled_afterwards(part.body)))
         elif (found := _scale_of(store := part.stores[0])) is None:
             done.append(part)
