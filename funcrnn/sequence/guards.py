@@ -63,7 +63,12 @@ class _Guard:
             for i, var in enumerate(node.inputs):
                 if var in shared:
                     values[i] = jax.lax.select(self.valid, values[i], jax.lax.stop_gradient(values[i]))
-            if not has_rule or node in seen_by_others or node in axes.mixing:
+            if not has_rule or node in axes.mixing:
+                return node.apply(*values)
+            if node in seen_by_others:
+                adds_a_term = node.name == "custom_vjp_call" and not _is_linear(node, values)
+                if adds_a_term:
+                    return _with_masked_rule(node, axes, mask, values, may_be_seen=True)
                 return node.apply(*values)
             if node in axes.bodies:
                 return self._inside(node, values)
@@ -150,11 +155,27 @@ _with_gradient_only_if.defvjp(
 )
 
 
-def _with_masked_rule(node: GraphNode, axes: RowAxes, mask: jax.Array, values: list[Any]) -> Sequence[Any]:
-    """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as native code does."""
+def _rows_with_cotangents(node: GraphNode, axes: RowAxes, cotangents: Sequence[Any]) -> Any:
+    """For each row, whether any of its cotangents is not zero."""
+    found: Any = False
+    for var, cotangent in zip(node.outputs, cotangents, strict=True):
+        if var.is_inexact:
+            found |= jnp.any(cotangent != 0, [axis for axis in range(cotangent.ndim) if axis != axes.of.get(var)])
+    return found
+
+
+def _with_masked_rule(
+    node: GraphNode, axes: RowAxes, mask: jax.Array, values: list[Any], may_be_seen: bool = False
+) -> Sequence[Any]:
+    """A `custom_vjp` whose backward pass leaves padded rows out of each sum, as native code does.
+
+    If its results `may_be_seen` by other rows, a padded row is left out only where none of those sends it a gradient.
+    """
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[None, list[Any]]:
         mask, values = saved
+        if may_be_seen:
+            mask |= _rows_with_cotangents(node, axes, cotangents)
         rule = _rule_of(node, values, cotangents)
         outer = zip(rule.arguments, (*node.inputs, *(var for var in node.outputs if var.is_inexact)), strict=True)
         inner = RowAxes(rule.graph, {own: axes.of[var] for own, var in outer if var in axes.of}, mask.shape[0])

@@ -60,6 +60,20 @@ def with_penalties_in_loops(w, x, h):
     return h, h
 
 
+def with_penalties_around_a_factorisation(w, x, h):
+    h = jnp.tanh(penalised(h) @ w + x - 3)
+    factor = jnp.linalg.cholesky(h[:, :, None] * h[:, None] + jnp.eye(2))
+    h = jnp.tanh(penalised(jnp.fft.rfft(factor[:, 1]).real))
+    return h, h
+
+
+def with_a_penalty_before_a_solve(w, x, h):
+    """funcrnn cannot tell that the solve keeps the rows apart."""
+    h = jnp.tanh(penalised(h) @ w + x - 3)
+    h = jnp.linalg.solve(h[:, :, None] * h[:, None] + jnp.eye(2), x[..., None])[..., 0]
+    return h, h
+
+
 def total(step, w, xs, h, **options):
     return (fr.unroll(step, w, xs, h, **options)[0] ** 2).sum()
 
@@ -94,6 +108,12 @@ def test_padded_steps_add_nothing(step, reverse):
 
 @pytest.mark.parametrize("step", [with_penalties_in_a_branch, with_penalties_in_loops])
 def test_a_rule_inside_a_branch_or_a_loop_sees_no_padding(step):
+    actual = differentiated(lambda *a: total(step, *a, lengths=LENGTHS))
+    assert_close(actual, differentiated(row_by_row(step)))
+
+
+@pytest.mark.parametrize("step", [with_penalties_around_a_factorisation, with_a_penalty_before_a_solve])
+def test_a_rule_beside_linear_algebra_sees_no_padding(step):
     actual = differentiated(lambda *a: total(step, *a, lengths=LENGTHS))
     assert_close(actual, differentiated(row_by_row(step)))
 

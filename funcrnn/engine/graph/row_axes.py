@@ -10,7 +10,7 @@ import numpy as np
 from funcrnn.engine.graph.jaxprs import graph_of, opened, scan_counts, with_rules_in_sight
 from funcrnn.engine.graph.loop import split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var, dot_axes
-from funcrnn.engine.graph.operations import ALL_CALLS, ELEMENTWISE
+from funcrnn.engine.graph.operations import ALL_CALLS, ELEMENTWISE, FACTORISATIONS
 
 # These keep every axis in its place. Those that cut or join the rows give themselves away by the size of the result.
 _IN_PLACE = ELEMENTWISE.union(
@@ -122,6 +122,10 @@ def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
             return None if axis in _named_axes(node) else axis
         case name if name in _REMOVE_AXES:
             return _index(_without(len(before), _named_axes(node)), axis)
+        case name if name in FACTORISATIONS:  # All but the last two axes of the first operand are a batch.
+            return axis if axis < len(node.inputs[0].shape) - 2 else None
+        case "fft":
+            return axis if axis < len(before) - len(params["fft_lengths"]) else None
         case "pad":
             return None if any(params["padding_config"][axis]) else axis
         case "stack":
