@@ -63,6 +63,7 @@ ENGINE_FROM_THE_BOTTOM = [
     "passes",
     "targets",
     "stream",
+    "on_cpu",
     "stages",
     "worth",
     "choose",

@@ -21,14 +21,11 @@ from funcrnn.engine.graph.jaxprs import ClosesOverTracer, has_custom_vjp
 from funcrnn.engine.graph.loop import FlatFunction, Loop
 from funcrnn.engine.graph.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.graph.nodes import StepGraph
-from funcrnn.engine.lower.loop import Backend, TensorLowering
-from funcrnn.engine.lower.padding import RowMask, row_mask
 from funcrnn.engine.lower.placement import first_obstacle, large_states
 from funcrnn.engine.lower.reasons import at_line
-from funcrnn.engine.lower.rules.callbacks import in_order
+from funcrnn.engine.on_cpu import CpuLoop
 from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets import c, time
+from funcrnn.engine.targets import c
 from funcrnn.engine.targets.xla.chunks import in_chunks
 from funcrnn.engine.targets.xla.hoisted import HoistedScan
 from funcrnn.engine.targets.xla.scan import on_scan
@@ -197,33 +194,8 @@ def _first_reason(case: Case) -> str | None:
 
 
 def _on_cpu(loop: Loop) -> Choice:
-    inside, levels = with_maps_inside(loop)
-    lowering, backend = _built(inside, row_mask(loop, levels))
-    run = in_chunks(lowering.loop, lowering.steps_at_once, functools.partial(lowering.run, backend))
-    in_time = isinstance(backend, time.ParallelLoop)
-    return Choice("fused", None, around_mapped(loop, levels, in_order(loop, run)), compiled=True, in_time=in_time)
-
-
-def _built(loop: Loop, mask: RowMask | None) -> tuple[TensorLowering, Backend]:
-    """Running in parallel in time gains more than skipping padding does, so it is tried first."""
-    if time.may_be_tried(loop.steps, sum(var.aval.size for var in loop.carry)):
-        lowering, compiled = _planned(loop, None)
-        if parallel := time.in_parallel(lowering.program, compiled, lowering.steps_at_once, loop.reverse):
-            return lowering, parallel
-        if mask:
-            lowering, compiled = _planned(loop, mask)
-    else:
-        lowering, compiled = _planned(loop, mask)
-    compiled.build()
-    return lowering, compiled
-
-
-def _planned(loop: Loop, mask: RowMask | None) -> tuple[TensorLowering, c.CompiledLoop]:
-    lowering = TensorLowering(loop, cores(), mask)
-    compiled = c.CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once)
-    if loop.backend == "auto" and not loop.replayed and (slower := compiled.slower_than_scan()):
-        raise Unfit(slower)
-    return lowering, compiled
+    planned = CpuLoop(loop)
+    return Choice("fused", None, planned.build(), compiled=True, in_time=planned.in_time is not None)
 
 
 def _on_cuda(loop: Loop) -> Choice:
@@ -247,7 +219,7 @@ def why_plain_scan(loop: Loop) -> str | None:
         return reason
     if worth.may_need_threads(loop):
         try:
-            _planned(with_maps_inside(loop)[0], None)
+            CpuLoop(loop)
         except Unfit as unfit:
             return str(unfit)
     return None
@@ -259,10 +231,11 @@ def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) 
     if _takes_tensor_program(case):
         opened = case.opened
         large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
-        return Derivative(loop, wrt, None, large)
+        return Derivative(loop, wrt, compiled=True, large=large)
     if case.platform in ("cuda", "gpu") and loop.carries and loop.backend not in ("scan", "hoisted"):
-        return Derivative(loop, wrt, _cuda().find_rows)  # The row kernel needs the rows of each residual first.
-    return Derivative(loop, wrt, lambda forward: ([None] * len(forward.ys), False))
+        # The row kernel needs the rows of each residual first.
+        return Derivative(loop, wrt, compiled=False, find_rows=_cuda().find_rows)
+    return Derivative(loop, wrt, compiled=False)
 
 
 def _takes_tensor_program(case: Case) -> bool:

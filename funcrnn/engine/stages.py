@@ -9,21 +9,17 @@ import jax
 
 from funcrnn.engine.graph.jaxprs import graph_of, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
-from funcrnn.engine.graph.mapped import with_maps_inside
 from funcrnn.engine.graph.nodes import StepGraph, Var
-from funcrnn.engine.lower.loop import TensorLowering
-from funcrnn.engine.lower.padding import row_mask
+from funcrnn.engine.on_cpu import CpuLoop
 from funcrnn.engine.passes.pipeline import Plan
 from funcrnn.engine.program.text import text_of
-from funcrnn.engine.runtime.cores import cores
-from funcrnn.engine.targets.c import CompiledLoop
 
 
 def stages_of(function: Callable[..., Any], *arguments: Any) -> list[dict[str, str]]:
     """The stages of each loop of ours in `function(*arguments)`.
 
-    Those are its "graph", its "program", the program after each pass of `passes/pipeline.py`, and its "source". Nothing
-    is compiled or run.
+    Those are its "graph", its "program", the program after each pass of `passes/pipeline.py`, and its "source". A loop
+    that is tried in parallel in time also has the program of its "chunks". Nothing is compiled or run.
 
     >>> import funcrnn as fr, jax.numpy as jnp
     >>> def total(xs):
@@ -38,16 +34,18 @@ def stages_of(function: Callable[..., Any], *arguments: Any) -> list[dict[str, s
 
 
 def _stages(loop: Loop) -> dict[str, str]:
-    inside, levels = with_maps_inside(loop)
-    lowering = TensorLowering(inside, cores(), row_mask(loop, levels))
-    texts = {"graph": text_of_graph(lowering.loop.body), "program": text_of(lowering.program)}
+    passes: dict[str, str] = {}
 
     def watch(name: str, plan: Plan) -> None:
-        texts[name] = text_of(plan.tiling.program, plan.tiling.setup)
+        passes[name] = text_of(plan.tiling.program, plan.tiling.setup)
 
-    compiled = CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once, watch)
-    compiled.generate()
-    return texts | {"source": compiled.source.text}
+    planned = CpuLoop(loop, watch)
+    planned.compiled.generate()
+    texts = {"graph": text_of_graph(planned.lowering.loop.body), "program": text_of(planned.lowering.program)}
+    texts |= {**passes, "source": planned.compiled.source.text}
+    if planned.in_time:
+        texts["chunks"] = text_of(planned.in_time.stages.chunks)
+    return texts
 
 
 def text_of_graph(graph: StepGraph) -> str:

@@ -34,16 +34,27 @@ class NoGradient(Exception):
 class Derivative:
     """The derivative of `loop` with respect to the operands marked in `wrt`, which include every carry that they reach.
 
-    Residuals are stored with their rows first, like any other input of a loop, where `find_rows` finds them. It is
-    None for a loop that will be compiled, which lays them out by itself. Such a loop can also keep only snapshots of
-    the `large` parts of its carry, and replay the steps between them.
+    It is right on every path. The options only say how the residuals had best be kept.
+
+    Args:
+        compiled: whether the loops will be generated code, which repeats cheap work and lays residuals out by itself.
+        large: the places in the carry of which only snapshots may be kept. The steps between them are replayed.
+        find_rows: for storing residuals with their rows first, like any other input of a loop.
 
     Attributes:
         forward: the loop, with the residuals after its own ys.
         moving: which of the loop's results have derivatives.
     """
 
-    def __init__(self, loop: Loop, wrt: Sequence[bool], find_rows: RowFinder | None, large: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        wrt: Sequence[bool],
+        *,
+        compiled: bool,
+        large: Sequence[int] = (),
+        find_rows: RowFinder | None = None,
+    ) -> None:
         flow = flow_of(loop, wrt)
         self.loop, self.wrt, self.moving = loop, flow.operands, flow.results
         ys = loop.body.outputs[loop.carries :]
@@ -57,7 +68,7 @@ class Derivative:
         self._once = [var for node in first if node.effects for var in node.outputs]
         self._joint = dataclasses.replace(joint, nodes=(*map(_without_effect, first), *second))
 
-        self._compiled = find_rows is None
+        self._compiled = compiled
         self._residuals, self._replayed = self._choose_what_to_keep({carry[i]: results[i] for i in large})
         kept = [*results, *self._residuals, *self._replayed]
         forward_effects = dataclasses.replace(joint, nodes=(*first, *map(_without_effect, second)))
@@ -72,7 +83,7 @@ class Derivative:
             residuals=len(self._residuals) + len(self._replayed),
             snapshots=len(self._replayed),
         )
-        row_axes, rows_are_apart = find_rows(forward) if find_rows else ([None] * len(forward.ys), True)
+        row_axes, rows_are_apart = find_rows(forward) if find_rows else ([None] * len(forward.ys), compiled)
         self._row_axes = row_axes[len(ys) : len(ys) + len(self._residuals)]
 
         def rows_first(*operands: Any) -> list[Any]:
@@ -84,7 +95,7 @@ class Derivative:
             forward,
             body=trace(rows_first, [var.aval for var in self._primals]) if any(self._row_axes) else stored,
             # Where rows meet, as in batch statistics, the backward pass needs the residuals of masked rows too.
-            active=loop.active if rows_are_apart or self._compiled else None,
+            active=loop.active if rows_are_apart else None,
         )
 
     def __repr__(self) -> str:

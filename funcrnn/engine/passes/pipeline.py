@@ -63,6 +63,10 @@ class Plan:
         self.tiling = self.tiling.with_body(body)
 
 
+Watcher = Callable[[str, Plan], None]
+"""Is shown the name of each pass, and the plan after it."""
+
+
 def passes() -> dict[str, Callable[[Plan], None]]:
     """Up to "padding", they cut the program into tasks. The rest arrange the loops and the memory of one task."""
     return {
@@ -82,9 +86,7 @@ def passes() -> dict[str, Callable[[Plan], None]]:
     }
 
 
-def run_passes(
-    plan: Plan, first: str = "reuse", last: str = "functions", watch: Callable[[str, Plan], None] | None = None
-) -> Plan:
+def run_passes(plan: Plan, first: str = "reuse", last: str = "functions", watch: Watcher | None = None) -> Plan:
     """Runs those from `first` to `last`, and shows `watch` the plan after each."""
     names = list(table := passes())
     for name in names[names.index(first) : names.index(last) + 1]:

@@ -50,7 +50,7 @@ class Reversal:
 
     def __init__(self, steps: Loop, wrt: Sequence[bool], bounded: While) -> None:
         self._steps, self._wrt, self._bounded = steps, wrt, bounded
-        derivative = Derivative(dataclasses.replace(steps, steps=1), wrt, None)
+        derivative = Derivative(dataclasses.replace(steps, steps=1), wrt, compiled=True)
         self._backward = derivative.backward()
         # A checkpoint holds only what the residuals depend on, and so no log that the steps merely write.
         is_residual = [i >= steps.carries for i in range(len(derivative.forward.body.outputs))]

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from funcrnn.engine.passes import cost
-from funcrnn.engine.passes.pipeline import Plan, run_passes
+from funcrnn.engine.passes.pipeline import Plan, Watcher, run_passes
 from funcrnn.engine.passes.plan import Machine, Tiling
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.runtime import compiler, installed, kernels, loader
@@ -58,7 +58,7 @@ class CompiledLoop:
         program: ir.TensorProgram,
         private: Collection[ir.Buffer] = (),
         steps: int = 64,
-        watch: Callable[[str, Plan], None] | None = None,
+        watch: Watcher | None = None,
     ) -> None:
         self._compiler, self._machine, self._watch = compiler.find(), this_machine(), watch
         whole = Plan(Tiling(program, (), {}, {}), self._machine, private, steps)

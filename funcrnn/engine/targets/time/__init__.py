@@ -8,21 +8,7 @@ This package makes the code that it calls. `stages` sets counters and running to
 a chunk in each lane. `plan` decides whether to try, from the estimates of `worth`. `call` builds and calls it all.
 """
 
-from __future__ import annotations
-
-from funcrnn.engine.program import tensors as ir
-from funcrnn.engine.program.unfit import Unfit
-from funcrnn.engine.targets.c import CompiledLoop
 from funcrnn.engine.targets.time.call import ParallelLoop, steps_in_parallel
-from funcrnn.engine.targets.time.plan import forced, may_be_tried, plan_for
+from funcrnn.engine.targets.time.plan import TimePlan, forced, may_be_tried, plan_for
 
-__all__ = ["ParallelLoop", "forced", "in_parallel", "may_be_tried", "steps_in_parallel"]
-
-
-def in_parallel(program: ir.TensorProgram, plain: CompiledLoop, steps: int, reverse: bool) -> ParallelLoop | None:
-    """The loop in parallel in time, built together with `plain`, which runs `program`; or None if it would not gain."""
-    try:
-        plan = plan_for(program, plain.tiling, steps, reverse)
-    except Unfit:
-        return None
-    return ParallelLoop(plan, plain)
+__all__ = ["ParallelLoop", "TimePlan", "forced", "may_be_tried", "plan_for", "steps_in_parallel"]

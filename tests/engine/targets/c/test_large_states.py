@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import funcrnn as fr
-from funcrnn.engine import choose
+from funcrnn.engine import on_cpu
 from funcrnn.engine.passes import fuse
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.targets import c
@@ -33,7 +33,7 @@ def lowered():
 
 @pytest.mark.parametrize("threads", [pytest.param(2, id="by rows"), pytest.param(6, id="by heads")])
 def test_values_and_gradients(threads, monkeypatch):
-    for module in (c, choose):
+    for module in (c, on_cpu):
         monkeypatch.setattr(module, "cores", lambda: threads)
     arguments = step, PARAMS, XS, FIRST
     options = {"lengths": jnp.array([STEPS, 17, 4])}
@@ -44,7 +44,7 @@ def test_values_and_gradients(threads, monkeypatch):
 def test_the_forward_step_passes_over_the_state_once(monkeypatch):
     found, fused = [], fuse.fused
     monkeypatch.setattr(fuse, "fused", lambda *arguments: found.append(fused(*arguments)) or found[-1])
-    for module in (c, choose):
+    for module in (c, on_cpu):
         monkeypatch.setattr(module, "cores", lambda: 1)
     lowered()
     forward = next(body for body in found if any(getattr(part, "per", 1) > 1 for part in body))
