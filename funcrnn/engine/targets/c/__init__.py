@@ -111,7 +111,7 @@ class CompiledLoop:
         call = jax.ffi.ffi_call(installed.GENERATED, types, vmap_method="sequential", has_side_effect=has_effect)
         results = call(*arguments, loop=self.words(steps), steps=np.int64(steps))
         return [
-            _added(array.transpose(np.argsort(layouts[buffer].order)), buffer, tiling.shares.get(buffer, ()))
+            _finished(array, buffer, layouts[buffer].order, tiling.shares.get(buffer, ()))
             for array, buffer in zip(results, program.results, strict=True)
         ]
 
@@ -133,13 +133,18 @@ def _has_work_for_threads(body: Sequence[ir.Instruction]) -> bool:
     return shared > 4 * _LONGEST_LONE_STEP  # These cycles are those of scalar code.
 
 
-def _added(shares: jax.Array, buffer: ir.Buffer, axes: Sequence[int]) -> jax.Array:
+def _finished(array: jax.Array, buffer: ir.Buffer, order: Sequence[int], shares: Sequence[int]) -> jax.Array:
+    """A result whose dimensions lie in `order`, with its shares added up and the rest put back in their own order.
+
+    The transpose comes last, since it often cancels one that follows, as in the gradient of a matrix.
+    """
+    kept = [dimension for dimension in order if dimension not in shares]
     with jax.enable_x64(True):
         if buffer.name == ir.SETTLED:
-            shares = shares.astype(np.float64)
-        for axis in reversed(axes):
-            if shares.shape[axis] <= _FEW_SHARES:
-                shares = functools.reduce(operator.add, jnp.unstack(shares, axis=axis))
+            array = array.astype(np.float64)
+        for axis in sorted(map(order.index, shares), reverse=True):
+            if array.shape[axis] <= _FEW_SHARES:
+                array = functools.reduce(operator.add, jnp.unstack(array, axis=axis))
             else:
-                shares = shares.sum(axis, shares.dtype)
-    return shares
+                array = array.sum(axis, array.dtype)
+        return array.transpose(np.argsort(kept))
