@@ -70,10 +70,10 @@ from funcrnn.sequence.ctc import ctc_decode
 from funcrnn.sequence.explain import Explanation, explain
 from funcrnn.sequence.frames.compile_step import compile_step
 from funcrnn.sequence.generate import generate
+from funcrnn.sequence.masking.wrappers import with_states
 from funcrnn.sequence.scan import explain_scan, scan
 from funcrnn.sequence.unroll import unroll
 from funcrnn.sequence.while_loop import while_loop
-from funcrnn.sequence.wrappers import with_states
 from funcrnn.storage.checkpoint import Checkpoint, load, save
 from funcrnn.storage.model_file import load_model, save_model
 from funcrnn.train.evaluate import evaluate

@@ -15,8 +15,8 @@ from funcrnn.display import printable
 from funcrnn.plot.axes import given_or_new
 from funcrnn.sequence.arguments import CallSettings, check_arguments, counted_steps
 from funcrnn.sequence.inside import gate_values, stepping_cell, total_gradients
+from funcrnn.sequence.masking.wrappers import with_states
 from funcrnn.sequence.unroll import unroll
-from funcrnn.sequence.wrappers import with_states
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,9 +12,9 @@ from funcrnn.cell import Cell, Params, PyTree, State, call_step
 from funcrnn.engine.graph.nodes import Var
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from funcrnn.sequence.bptt import bptt
+from funcrnn.sequence.masking.wrappers import with_states
 from funcrnn.sequence.traced import TracedFunction
 from funcrnn.sequence.unroll import unroll
-from funcrnn.sequence.wrappers import with_states
 
 
 def total_gradients(

@@ -11,12 +11,12 @@ from funcrnn.cell import Cell, Params, PyTree, State
 from funcrnn.engine.graph.masking import first_active, first_valid_row
 from funcrnn.engine.run import Inputs, LoopCall, Step
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
-from funcrnn.sequence import padding, wrappers
 from funcrnn.sequence.course import Course
 from funcrnn.sequence.deferred import DeferredCheck, marked
+from funcrnn.sequence.masking import padding, wrappers
+from funcrnn.sequence.masking.wrappers import StepConstants, StepInputs
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.traced import TracedFunction
-from funcrnn.sequence.wrappers import StepConstants, StepInputs
 from funcrnn.values import by_row
 
 

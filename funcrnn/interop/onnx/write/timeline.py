@@ -19,7 +19,7 @@ from funcrnn.interop.onnx.write.stock import StockCell, node_weights, stock_cell
 from funcrnn.layers.base import Stateless
 from funcrnn.layers.conv import Conv
 from funcrnn.quantized import dequantized
-from funcrnn.sequence.padding import Mixing
+from funcrnn.sequence.masking.padding import Mixing
 from funcrnn.sequence.states import first_state
 from funcrnn.sequence.timeline import Unrolling
 from funcrnn.sequence.traced import TracedFunction

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Cell, FunctionCell, Layer, Params, PyTree, State, call_step
-from funcrnn.sequence import padding
-from funcrnn.sequence.guards import guarded
+from funcrnn.sequence.masking import padding
+from funcrnn.sequence.masking.guards import guarded
 from funcrnn.values import by_row
 
 
