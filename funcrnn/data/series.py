@@ -176,13 +176,29 @@ def _rows(item: Any, name: str) -> np.ndarray:
 def _columns(item: Any, array: np.ndarray) -> list[SourceColumn]:
     if not is_pandas(item):
         return [SourceColumn(None, [k]) for k in range(array.shape[1] if array.ndim > 1 else 0)]
+    return source_columns(item)
+
+
+def source_columns(table: Any) -> list[SourceColumn]:
     columns, place = [], 0
-    for name, dtype in column_types(item):
+    for name, dtype in column_types(table):
         categories = tuple(dtype.categories) if is_categorical(dtype) else None
         width = 1 if categories is None else len(categories)
         columns.append(SourceColumn(name, list(range(place, place + width)), categories, is_flag=dtype.kind == "b"))
         place += width
     return columns
+
+
+def feature_names(columns: list[SourceColumn]) -> list[str] | None:
+    """A name for each place, as "load" or "kind=city". None if the columns have no names, or are only numbered."""
+    if all(column.name in (None, position) for position, column in enumerate(columns)):
+        return None
+    names = []
+    for column in columns:
+        # A column of whole numbers turns into floats as soon as it has a gap.
+        categories = [f"={str(category).removesuffix('.0')}" for category in column.categories or ()]
+        names += [f"{column.name}{category}" for category in categories or [""]]
+    return names
 
 
 def _check_same_columns(item: Any, array: np.ndarray, name: str, first: list[SourceColumn]) -> None:

@@ -14,8 +14,9 @@ from funcrnn.data.arrays import filled_up
 from funcrnn.data.batch import Batch, OrderedBatches, check_count, in_groups
 from funcrnn.data.dates import dates_of, instants
 from funcrnn.data.gaps import complete_steps
-from funcrnn.data.series import Series, as_list, read_beside, read_series
+from funcrnn.data.series import Series, as_list, feature_names, read_beside, read_series
 from funcrnn.data.shuffle import ShuffledGroups
+from funcrnn.data.window_settings import WindowSettings
 
 _CHUNK = 1 << 16
 _CONSTANT = 8  # a deviation of up to so many roundings of the mean is no change
@@ -47,6 +48,11 @@ def window_batches(
 
     Dates in the index must rise evenly, with none repeated or missing. Calendar months are even. So are trading days
     and hours, with holidays of up to seven days. A categorical column becomes a column of 0 and 1 for each category.
+
+    The parameters that `fit` returns, and any file that they are saved in, remember the columns, `targets`, `horizon`,
+    `gap`, `future` and `scale`. `predict` and `evaluate` then refuse data that the model would misread. A copy of the
+    parameters, as from `jax.tree.map`, `jax.device_get` or pickle, is not checked. Nor is an exported model, which
+    takes a batch's inputs and gives its targets: with `scale`, both are in the scaled units.
 
     Args:
         series: An array (N, D) or (N,), a pandas frame or series, or a list of those, oldest row first. A NumPy array
@@ -131,6 +137,22 @@ class Windows(OrderedBatches):
             names = [*(["series"] if self._by is None else as_list(self._by)), *names]
             levels = [*map(keys.get_level_values, range(keys.nlevels)), *levels]
         return pd.MultiIndex.from_arrays(levels, names=names)
+
+    @property
+    def settings(self) -> WindowSettings:
+        """What a model that is trained on these windows relies on."""
+        cutter, inputs = self._cutter, self._cutter.inputs
+        every_place = [place for column in inputs.columns for place in column.places]
+        are_inputs, other_names = cutter.outputs is inputs, feature_names(cutter.outputs.columns) or []
+        return WindowSettings(
+            features=feature_names(inputs.columns),
+            scaled=inputs.quantities() if cutter.scale else [],
+            future=cutter.future_places,
+            horizon=int(cutter.horizon) or None,  # 0 asks for no targets, and so suits any model
+            gap=int(cutter.gap) if cutter.horizon else None,
+            targets=(cutter.target_places or every_place) if are_inputs else None,
+            other_targets=other_names if not are_inputs and len(other_names) > 1 else None,
+        )
 
     def unscaled(self, forecasts: Any) -> Any:
         """A model's outputs for all the windows, in order, in the units of the series."""

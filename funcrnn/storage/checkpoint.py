@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -17,8 +18,10 @@ import safetensors.numpy
 from funcrnn import devices
 from funcrnn.atomic import write_atomically
 from funcrnn.cell import Params, PyTree, State
+from funcrnn.data.window_settings import WindowSettings
 from funcrnn.display import Table, shortened
 from funcrnn.storage import migration, tree_codec
+from funcrnn.storage.trained_on import note_windows, windows_of
 
 FORMAT = 3
 FilePath = str | os.PathLike[str]
@@ -122,6 +125,8 @@ def write(path: FilePath, checkpoint: Checkpoint, history: PyTree = None, model:
     trees = {name: tree_codec.encode(devices.local(tree), name, arrays) for name, tree in parts.items()}
     header = {"format": FORMAT, "crc32": _checksum(arrays), "trees": trees, **plain}
     header |= {} if model is None else {"model": model}
+    if windows := windows_of(checkpoint.params):
+        header["windows"] = dataclasses.asdict(windows)
     header["header_crc32"] = _header_checksum(header, arrays)
     if jax.process_index() == 0:
         write_atomically(path, safetensors.numpy.save(arrays, {"funcrnn": json.dumps(header)}))
@@ -141,6 +146,10 @@ def read(path: FilePath) -> tuple[Checkpoint, Any, Any]:
         parts = {name: tree_codec.decode(outline, name, arrays) for name, outline in header["trees"].items()}
         parts |= {"params": parts["params"], "position": header["position"], "metadata": header["metadata"]}
         model = migration.upgraded(header.get("model"), header["format"])
+        if "windows" in header:
+            windows = {field.name: header["windows"][field.name] for field in dataclasses.fields(WindowSettings)}
+            for name in ("params", "best_params"):
+                note_windows(parts.get(name), WindowSettings(**windows))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from None
     return Checkpoint(*(parts.get(name) for name in Checkpoint._fields)), parts.get("history"), model

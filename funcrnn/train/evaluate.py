@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from funcrnn.built_in import is_built_in
 from funcrnn.cell import Params, State
 from funcrnn.data.epochs import check_batches
+from funcrnn.storage.trained_on import windows_of
 from funcrnn.train.reuse import reusing_jit
 from funcrnn.train.step import validation_step
 from funcrnn.train.task import prepared
@@ -46,6 +47,7 @@ def evaluate(
     """
     task, data = prepared(loss, params, batches, batch_size=batch_size, metrics=metrics, state=state)
     check_batches("batches", data.batches)
+    task.check_like(windows_of(task.params), batches, "these")
     step = (
         _kept_step(task.loss, mesh, jax.jit)
         if is_built_in(task.loss)

@@ -17,6 +17,7 @@ from funcrnn.cell import Params, PyTree, State, check_key, takes_key
 from funcrnn.data.batch import Batches, reshuffled
 from funcrnn.data.epochs import check_batches, total_steps, walk
 from funcrnn.storage.checkpoint import Checkpoint, FilePath, plain_values
+from funcrnn.storage.trained_on import windows_of
 from funcrnn.train.history import History
 from funcrnn.train.loop import Schedule, TrainingLoop, why_not_finite
 from funcrnn.train.monitor import LOWEST_LOSS, Monitor, checked_monitor
@@ -146,6 +147,8 @@ def fit(
     task, data = prepared(loss, params, batches, init_key=init_key, seed=0, **options)
     batches = reshuffled(data.batches, shuffle) if isinstance(data.batches, Batches) else data.batches
     _check_batches(batches, schedule.epochs)
+    windows = task.window_settings(batches)
+    task.check_like(windows, validation, "those of `validation`")
     held_out = None if validation is None else _held_out(task, validation, state, mesh)
 
     if model is not None and not takes_key(task.loss):
@@ -169,7 +172,11 @@ def fit(
         if path is not None:
             fine_tunes = first_params is not None
             history, file = opened(path, history, mesh, resume=resume, fine_tunes=fine_tunes, keep_best=bool(patience))
-        run = TrainingRun(history, step=step, at_once=at_once, metrics=task.metrics, noise_check=noise_check)
+            if file.holds_run:
+                task.check_like(windows_of(history.checkpoint.params), batches, f"those that are to resume {path}")
+        run = TrainingRun(
+            history, step=step, at_once=at_once, metrics=task.metrics, noise_check=noise_check, windows=windows
+        )
         signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
         try:
             with progress_bar(progress, run.step, total_steps(batches, steps, schedule.epochs)) as bar, signals:

@@ -22,6 +22,7 @@ from funcrnn.data.shuffle import ShuffledGroups
 from funcrnn.data.windows import Windows
 from funcrnn.layers.function import as_layer
 from funcrnn.sequence.arguments import check_arguments, counted_steps
+from funcrnn.storage.trained_on import windows_of
 from funcrnn.train.forward import run_model
 from funcrnn.train.own_functions import compiled_for
 from funcrnn.values import round_up
@@ -42,6 +43,8 @@ def predict(
 
     A NaN input that would make an output NaN gets the last value that its column had, as in `window_batches`. Steps
     before a column's first value are left out. An example with no other step gives NaN.
+
+    If the model was trained on `window_batches`, data with other columns or settings is an error.
 
     Args:
         layer: The model.
@@ -67,7 +70,9 @@ def predict(
             )
         xs, mask = xs.data, xs.mask if xs.mask.ndim == 2 else None
     check_not_grouped(xs)
-    if isinstance(xs, Batches | Iterator) or is_ragged(xs):
+    xs = list(xs) if isinstance(xs, Iterator) else xs
+    _check_like_training(params, xs)
+    if isinstance(xs, Batches) or is_ragged(xs):
         if lengths is not None or mask is not None:
             raise ValueError("`lengths` and `mask` are for a padded array. Lists and batches have their own.")
         if isinstance(xs, Batches):
@@ -81,6 +86,15 @@ def predict(
         lengths, mask = (None if flags is None else np.asarray(flags)[None] for flags in (lengths, mask))
         return jax.tree.map(lambda y: y[0], _for_arrays(layer, params, one, lengths, mask, 1))
     return _for_arrays(layer, params, sequences(xs), lengths, mask, batch_size)
+
+
+def _check_like_training(params: Params, xs: Any) -> None:
+    if (trained_on := windows_of(params)) is None:
+        return
+    if isinstance(xs, Windows):
+        trained_on.check_windows(xs.settings.of_forecasts(), "these")
+    else:
+        trained_on.check_inputs(xs)
 
 
 def _as_input(x: Any) -> np.ndarray:
@@ -189,7 +203,6 @@ def _ignores_padding(part: Any) -> bool:
 
 
 def _for_ragged(layer: Layer, params: Params, examples: Any, batch_size: int) -> Any:
-    examples = list(examples) if isinstance(examples, Iterator) else examples
     if isinstance(examples, list) and examples and isinstance(examples[0], Batch):
         raise TypeError("`predict` takes the examples themselves, or `fr.window_batches`; received a list of batches.")
     data = read_examples(ragged_inputs(examples), steps_of_example)

@@ -12,6 +12,8 @@ import numpy as np
 
 from funcrnn import devices
 from funcrnn.cell import PyTree, check_key
+from funcrnn.data.window_settings import WindowSettings
+from funcrnn.storage.trained_on import note_windows
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.metrics import MetricFunctions, on_host
 from funcrnn.train.monitor import check_watched
@@ -42,11 +44,12 @@ class TrainingRun:
         at_once: int,
         metrics: MetricFunctions,
         noise_check: NoiseCheck | None,
+        windows: WindowSettings | None,
     ) -> None:
         self.history, self.now = history, history.checkpoint
         self.first_step, self.has_learnt = history.step, False
         self.failed: Metrics | None = None
-        self._metrics = metrics
+        self._metrics, self._windows = metrics, windows
         self._steps, self._at_once = over_batches(step, at_once), at_once
         self._noise_check = noise_check
         self._keys = None if self.now.key is None else StepKey.source(check_key(self.now.key))
@@ -98,6 +101,9 @@ class TrainingRun:
             self.has_learnt |= bool(metrics["weight"])
             taken.append(metrics)
         self.history.checkpoint = devices.local(self.now)
+        if self.has_learnt:  # until then they may be the caller's own arrays
+            note_windows(self.history.checkpoint.params, self._windows)
+            note_windows(self.history.checkpoint.best_params, self._windows)
         self._add_host_metrics(taken)
 
     def _read(self) -> list[tuple[Position, Metrics]]:

@@ -17,6 +17,8 @@ from funcrnn.compose.freezing import trainable
 from funcrnn.data.batch import Batch
 from funcrnn.data.inputs import on_every_step
 from funcrnn.data.pairs import as_pair, as_pairs, pair_batches, with_first
+from funcrnn.data.window_settings import WindowSettings
+from funcrnn.data.windows import Windows
 from funcrnn.train.logits import readout
 from funcrnn.train.losses import checked_loss, optax_name, squashing_in
 from funcrnn.train.metrics import MetricFunctions, checked_metrics
@@ -64,6 +66,21 @@ class Task:
                 "`class_weight` is for a model and a loss of its outputs. Your own loss weighs its own terms."
             )
         return dataclasses.replace(self.loss, class_weight=checked_class_weight(class_weight, self.loss.loss))
+
+    def window_settings(self, source: Any) -> WindowSettings | None:
+        """What this loss relies on, if the batches are windows."""
+        if not isinstance(source, Windows):
+            return None
+        return source.settings if isinstance(self.loss, ModelLoss) else source.settings.of_inputs()
+
+    def check_like(self, trained_on: WindowSettings | None, source: Any, name: str) -> None:
+        """Refuses data that a model would misread, given the windows that it was `trained_on`."""
+        if trained_on is None:
+            return
+        if given := self.window_settings(source):
+            trained_on.check_windows(given, name)
+        elif isinstance(self.loss, ModelLoss) and type(source) is tuple and source:
+            trained_on.check_inputs(source[0])
 
     def held_out(self, source: Any) -> Data:
         if self.model is None:
