@@ -178,8 +178,8 @@ def as_equinox(layer: Layer, xs: PyTree, *, key: jax.Array | None = None, params
     The module takes a batch, or one sequence under `jax.vmap`. `module.layer` and `module.params` are what
     `fr.save_model` and the exporters take.
 
-    A frozen parameter gets a gradient of zero. Equinox has no mark for it, so to keep weight decay off it too, mask the
-    decay with `fr.trainable(module.layer, module.params)`.
+    A frozen parameter gets no gradient and no weight decay, since the module holds its bits in an array of integers.
+    So give the optimiser `eqx.filter(module, eqx.is_inexact_array)`, as for any module with integer arrays.
 
     Args:
         xs: An example of the input, as for `unroll`.
