@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State, check_key, takes_key
 from funcrnn.data.batch import Batches, reshuffled
-from funcrnn.data.epochs import check_batches, total_steps, walk
+from funcrnn.data.epochs import Walk, check_batches, total_steps
 from funcrnn.storage.checkpoint import Checkpoint, FilePath, plain_values
 from funcrnn.storage.trained_on import windows_of
 from funcrnn.train.history import History
@@ -109,6 +109,7 @@ def fit(
             that is in it is first copied to `NAME.old-1.safetensors`, or the next free number. If the last save fails,
             the `OSError` has the run as its `history`.
         resume: Go on from `path` if it exists, exactly as if the run had not been broken. The model must be the same.
+            The size of the batches may change only between epochs.
         metadata: Plain JSON values to save. By default, a run that resumes or fine-tunes keeps those of its file.
         mesh: Split each batch by rows over all its devices. Every process passes the same, whole batches.
         progress: Whether to show a progress bar, on standard error or as a notebook's widget.
@@ -167,11 +168,12 @@ def fit(
         metadata=metadata,
     )
     history, file = History(start, model=model, monitor=monitor), None
+    walk = Walk(batches, schedule.epochs)
 
     with claimed(path, mesh):
         if path is not None:
-            fine_tunes = first_params is not None
-            history, file = opened(path, history, mesh, resume=resume, fine_tunes=fine_tunes, keep_best=bool(patience))
+            wishes = {"resume": resume, "fine_tunes": first_params is not None, "keep_best": bool(patience)}
+            history, file = opened(path, history, walk, mesh, **wishes)
             if file.holds_run:
                 task.check_like(windows_of(history.checkpoint.params), batches, f"those that are to resume {path}")
         run = TrainingRun(
@@ -190,7 +192,7 @@ def fit(
                     bar=bar,
                     signals=signals,
                 )
-                loop.train(walk(batches, run.now.position, schedule.epochs))
+                loop.train(walk.starting_at(run.now.position))
         except KeyboardInterrupt:
             signals.pass_on()
             raise

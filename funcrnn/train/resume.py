@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from funcrnn import devices
 from funcrnn.cell import Layer, Params
+from funcrnn.data.epochs import Walk
 from funcrnn.storage import architecture, checkpoint, tree_codec
 from funcrnn.storage.checkpoint import Checkpoint, FilePath
 from funcrnn.storage.model_file import describe_model
@@ -21,22 +22,22 @@ from funcrnn.train.run_file import RunFile
 
 
 def opened(
-    path: FilePath, fresh: History, mesh: Mesh | None, *, resume: bool, fine_tunes: bool, keep_best: bool
+    path: FilePath, fresh: History, walk: Walk, mesh: Mesh | None, *, resume: bool, fine_tunes: bool, keep_best: bool
 ) -> tuple[History, RunFile]:
     """Where the run starts, and its file. A run that `fine_tunes` was given its parameters."""
     history, stored_model = fresh, None if fresh.model is None else architecture.encode(fresh.model)
     holds_run = resume and os.path.exists(path)
     if holds_run:
-        history, stored_model = _resumed(path, fresh, stored_model, keep_best=keep_best)
+        history, stored_model = _resumed(path, fresh, walk, stored_model, keep_best=keep_best)
     elif fine_tunes and fresh.checkpoint.metadata is None:
         metadata = _inherited_metadata(path, fresh.checkpoint.params)
         history = dataclasses.replace(fresh, checkpoint=fresh.checkpoint._replace(metadata=metadata))
     if resume and len(set(steps := devices.of_every_process(history.step, mesh))) > 1:
         raise ValueError(f"Every process must resume from the same {path}; they found it at steps {steps}.")
-    return history, RunFile(path, mesh, holds_run=holds_run, architecture=stored_model)
+    return history, RunFile(path, mesh, holds_run=holds_run, architecture=stored_model, walk=walk)
 
 
-def _resumed(path: FilePath, fresh: History, stored_model: Any, *, keep_best: bool) -> tuple[History, Any]:
+def _resumed(path: FilePath, fresh: History, walk: Walk, stored_model: Any, *, keep_best: bool) -> tuple[History, Any]:
     """The run in the file, compared with `fresh`, and the architecture to save with it."""
     saved, tables, saved_model = checkpoint.read(path)
     if tables is None:
@@ -46,6 +47,8 @@ def _resumed(path: FilePath, fresh: History, stored_model: Any, *, keep_best: bo
     saved = _fitted(path, saved, fresh.checkpoint)
     if keep_best:
         _check_best_kept(path, saved, tables, fresh.monitor)
+    if "epoch" in tables:
+        walk.recall(saved.position, tables["epoch"])
     history = dataclasses.replace(
         fresh,
         checkpoint=saved if keep_best else saved._replace(best_params=None),

@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 
 from funcrnn import devices
 from funcrnn.atomic import check_writable, write_atomically
+from funcrnn.data.epochs import Walk
 from funcrnn.storage import checkpoint
 from funcrnn.storage.checkpoint import FilePath
 from funcrnn.train.history import History
@@ -50,10 +51,10 @@ class RunFile:
         old_file: Where the other model was put.
     """
 
-    def __init__(self, path: FilePath, mesh: Mesh | None, *, holds_run: bool, architecture: Any) -> None:
+    def __init__(self, path: FilePath, mesh: Mesh | None, *, holds_run: bool, architecture: Any, walk: Walk) -> None:
         self.path, self.holds_run = path, holds_run
         self.old_file: pathlib.Path | None = None
-        self._mesh, self._architecture = mesh, architecture
+        self._mesh, self._architecture, self._walk = mesh, architecture, walk
 
     def save(self, history: History) -> None:
         """No process returns before the file is there."""
@@ -85,6 +86,8 @@ class RunFile:
         if history.monitor != LOWEST_LOSS:
             name, direction = history.monitor
             tables["monitor"] = {name: [1 if direction == "max" else -1]}
+        if record := self._walk.record(history.checkpoint.position):
+            tables["epoch"] = record
         arrays = jax.tree.map(lambda column: np.array(column, np.float64), tables, is_leaf=lambda x: type(x) is list)
         checkpoint.write(path, history.checkpoint, arrays, self._architecture)
 

@@ -212,3 +212,40 @@ def test_the_best_parameters_are_resumed_only_by_the_monitor_that_chose_them(pat
     with pytest.raises(ValueError, match=r"chosen by `monitor=.*max"):
         fit(**options, epochs=2)
     assert "best_step=4" in repr(fit(**options, epochs=2, monitor=("loss", "max"))[1])
+
+
+ROWS = np.arange(12.0, dtype=np.float32)
+LOADERS = {
+    "list": lambda size: list(ROWS.reshape(-1, size)),
+    "generator": lambda size: lambda epoch: iter(ROWS.reshape(-1, size)),
+    "buckets": lambda size: fr.bucket_batches(ROWS[:, None], size),
+    "stream": lambda size: fr.stream_batches(ROWS, 1, size),
+}
+
+
+def rows_trained_on(path, batches, **limit):
+    def loss(w, batch):
+        return {"loss": w**2, "rows": getattr(batch, "data", batch).size}
+
+    return fit(loss, batches=batches, params=1.0, path=path, resume=True, **limit)[1].training["rows"]
+
+
+@pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
+@pytest.mark.parametrize("size", [2, 6])
+def test_the_batch_size_may_change_between_epochs_and_not_within_one(path, loader, size):
+    rows_trained_on(path, loader(4), steps=2)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"within epoch 1, in batches of .*4 .*With batches of .*{size} .*`epochs=1`"):
+        rows_trained_on(path, loader(size), epochs=2)
+    assert path.read_bytes() == before
+    rows_trained_on(path, loader(4), epochs=1)
+    assert rows_trained_on(path, loader(size), epochs=1) == [4] * 3
+    assert rows_trained_on(path, loader(size), epochs=2) == [4] * 3 + [size] * (12 // size)
+
+
+def test_a_run_that_ends_by_steps_knows_that_its_epoch_is_over_and_uneven_batches_resume(path):
+    rows_trained_on(path, LOADERS["list"](4), steps=3)
+    assert rows_trained_on(path, LOADERS["list"](3), epochs=2) == [4] * 3 + [3] * 4
+    uneven, other = [ROWS[:2], ROWS[:3], ROWS[:3], ROWS[:2]], path.with_name("other")
+    rows_trained_on(other, uneven, steps=2)
+    assert rows_trained_on(other, uneven[1:] + uneven[:1], epochs=1) == [2, 3, 2, 2]
