@@ -7,6 +7,7 @@ result. Arrays that are computed from them are other parameters, and have no not
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -30,10 +31,11 @@ def note_windows(params: Params, windows: WindowSettings | None) -> None:
     if windows is None:
         return
     leaves = jax.tree.leaves(params, is_leaf=is_quantized)
-    note, forget = _Note(windows, len(leaves)), _notes.pop
+    note = _Note(windows, len(leaves))
     for leaf in leaves:
         if isinstance(leaf, jax.Array | np.ndarray):
-            _notes[id(leaf)] = note, weakref.ref(leaf, lambda _, place=id(leaf): forget(place, None))
+            forget = functools.partial(_notes.pop, id(leaf))  # called when the array is freed, before its id is reused
+            _notes[id(leaf)] = note, weakref.ref(leaf, forget)
 
 
 def windows_of(params: Params) -> WindowSettings | None:

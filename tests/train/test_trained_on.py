@@ -1,6 +1,7 @@
 """A model that was trained on windows refuses data that it would misread, in this process and from a file."""
 
 import gc
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import funcrnn as fr
 from funcrnn.storage import trained_on
 
 RNG = np.random.default_rng(0)
-TABLE = pd.DataFrame(
+TABLE: Any = pd.DataFrame(
     {
         "sold": RNG.normal(100, 20, 40),
         "price": RNG.normal(5, 1, 40),
@@ -34,7 +35,7 @@ def plain(table=PAIR, **changes):
     return fr.window_batches(table, 8, 6, **{"horizon": 2, "targets": 0} | changes)
 
 
-def fit(batches, start=MODEL, loss="mse", **options):
+def fit(batches, start: Any = MODEL, loss: Any = "mse", **options):
     return fr.fit(loss, start, optax.adam(0.01), batches, progress=False, **options)[0]
 
 
@@ -82,7 +83,7 @@ def test_the_note_changes_neither_the_tree_nor_a_result(params):
 def test_a_model_of_scaled_windows_takes_nothing_else():
     params, raw = fit(plain(scale=True)), plain(seed=None)[0].data
     for xs in (PAIR.tail(6), PAIR.to_numpy()[-6:], raw[0], [PAIR[:6], PAIR[:9]]):
-        with pytest.raises(ValueError, match="scale=True.*no windows"):
+        with pytest.raises(ValueError, match=r"scale=True.*no windows"):
             fr.predict(MODEL, params, xs)
     with pytest.raises(ValueError, match="no windows"):
         fr.evaluate("mse", (MODEL, params), raw)
@@ -120,10 +121,10 @@ def test_validation_and_resuming_need_the_same_windows_and_fine_tuning_does_not(
     with pytest.raises(ValueError, match="those of `validation` have `scale=False`"):
         fit(plain(scale=True), validation=plain())
     first = fit(plain(), path=tmp_path / "run")
-    with pytest.raises(ValueError, match="to resume.*`gap=3`"):
+    with pytest.raises(ValueError, match=r"to resume.*`gap=3`"):
         fit(plain(gap=3), path=tmp_path / "run", resume=True, epochs=2)
     tuned = fit(plain(gap=3), (fr.freeze(MODEL, "b"), first))
-    assert [trained_on.windows_of(each).gap for each in (first, tuned)] == [0, 3]
+    assert [trained_on.windows_of(each) for each in (first, tuned)] == [plain().settings, plain(gap=3).settings]
 
 
 def test_a_loss_of_ones_own_may_take_any_horizon():
