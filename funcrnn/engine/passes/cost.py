@@ -20,6 +20,7 @@ LATENCY = 4  # The cycles until the result of a multiplication can be used.
 MEMORY_LATENCY = 800  # The cycles until a line arrives from main memory, on a busy server.
 FIRST_CACHE = 32 << 10  # The smallest in use.
 SECOND_CACHE = 768 << 10  # Three quarters of the usual 1 MB: the rest goes to what passes through.
+THIRD_CACHE_BYTES_PER_CYCLE = 24  # To one core. Fitted to LSTMs of 512 units on 2 to 24 rows, on a Zen 5.
 # The length of each function in `targets/c/maths.py`, roughly. Division is one instruction, but a slow one.
 _INSTRUCTIONS = {**dict.fromkeys(ir.FUNCTIONS, 20), "exp": 12, "pow": 80, "lgamma": 200, "div": 6, "sqrt": 6, "max": 3}
 
@@ -30,7 +31,9 @@ CYCLES_PER_SHARE = 8  # For a number that goes out to memory, to be added to tho
 MOST_SHARE_BYTES = 256 << 20  # For the shares that all tasks have of the weights' gradients.
 ROWS_TO_PAY_FOR_SHARE = 2048  # Adding a share costs what multiplying 40 rows into it does, which is then 2%.
 PRODUCT_WORTH_SHARING = 160 << 10  # `kWorthSharing` in the runtime.
-LEAST_CYCLES_SAVED = 4000  # Handing part of a step to a waiting thread, and hearing back, takes about 2,000.
+CYCLES_TO_HAND_OVER = 2000  # Part of a step to a waiting thread, and to hear back.
+LEAST_CYCLES_SAVED = 2 * CYCLES_TO_HAND_OVER
+CYCLES_PER_LINE_OF_FACTOR = 30  # That another core reads. Fitted to the backward pass of LSTMs on 4 to 16 rows.
 CYCLES_PER_LINE_MOVED = 60  # To another core, and taken back. Set so that a 2-D FFT stays on one thread.
 USES_TO_HIDE_MOVING = 32  # Of each element. The next lines then arrive meanwhile, as in a product but not in an FFT.
 LEAST_SHARE_SAVED = 0.25  # Of the step. With less, the one thread that does the rest must fetch the others' data.
@@ -45,12 +48,6 @@ MOST_BLOCKS = 64  # Each is a call of its own, and so a line of C.
 ROWS_TO_READ_MATRIX = 4  # Reading a matrix from the second cache takes as long as multiplying so many rows by it.
 MOST_ROWS_AT_ONCE = 48  # Eight tiles. With more, what a step makes of 256 units no longer fits beside the weights.
 MOST_BYTES_PACKED_FOR_FEW_ROWS = 64 << 20  # Twice a large third cache.
-
-
-def rows_to_hide_reading(vector_bytes: int) -> int:
-    """The third cache gives about 8 bytes a cycle. So many rows take as long to multiply as the matrix to arrive."""
-    return max(8, vector_bytes // 4)
-
 
 # The length of the code, in instructions. The C compiler's time grows faster than a function's length.
 

@@ -11,7 +11,7 @@ namespace funcrnn {
 namespace {
 
 constexpr Size kStripPanels = 4;    // The widest tile of several rows.
-constexpr Size kRowsOfOneTile = 6;  // The tallest.
+constexpr Size kRowsOfOneTile = 6;  // As a rule.
 // With several tiles of rows, a panel should stay in the first cache from one tile to the next: 256 rows are 16 KB.
 constexpr Size kDepthForSeveralTiles = 256;
 // The left factor should stay in the second cache while the panels pass by. This is a quarter of the smallest in use.

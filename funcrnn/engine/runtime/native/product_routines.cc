@@ -70,7 +70,8 @@ Product prepared(Task& task, const Weights& weights) {
 }
 
 // The members of the team share the columns.
-void multiply_by_columns(Task& task, const Product& product, View left, View target, Size rows, bool backwards) {
+void multiply_by_columns(Task& task, const Product& product, const View& left, const View& target, Size rows,
+                         bool backwards) {
   const Matrix& matrix = product.matrix();
   const Size work = (rows + kRowsToReadMatrix) * product.kernels().panel_rows(matrix.depth) * matrix.width;
   const Size pieces = work < kWorthSharing ? 1 : task.members, bytes = product.workspace_bytes();

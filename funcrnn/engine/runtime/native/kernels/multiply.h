@@ -9,12 +9,17 @@ namespace {
 // A tile leaves a few of the 16 or 32 registers for its operands. It is 6 x 4 vectors on AVX-512 and NEON, and 6 x 2 on
 // AVX2. F is a format, as formats.h describes.
 template <class F>
-constexpr int kTallest = smaller(6, F::kAccumulators / kPanelVectors);
+constexpr int kUsualHeight = smaller(6, F::kAccumulators / kPanelVectors);
+
+// Seven or eight rows are one tile if they fit. As two, they would each wait for the matrix: up to 19% slower.
+template <class F>
+constexpr int kTallest = F::kAccumulators >= 24 * kPanelVectors ? 8 : kUsualHeight<F>;
 
 // A short tile spans more panels, since it takes eight independent sums to keep the multipliers busy.
 template <class F>
 constexpr int panels_of_tile(int height) {
-  return height == 1 ? 8 / kPanelVectors : smaller(4, smaller(F::kAccumulators / height, 8) / kPanelVectors);
+  const int vectors = smaller(F::kAccumulators / height, 8);
+  return smaller(height <= 2 ? 8 : 4, vectors / kPanelVectors);
 }
 
 // A Multiplication with the address of every row worked out, for all of its tiles to share.
@@ -54,6 +59,8 @@ FUNCRNN_INLINE void add_outer_product(typename F::Vector (&sums)[kHeight][kVecto
   FUNCRNN_UNROLL
   for (int p = 0; p < kPassing; ++p) {
     auto passing = kWide ? from_right(p) : from_left(p);
+    // Or GCC loads it again for each of two or three rows, and the loads become the limit.
+    if constexpr (kWide && kHeld > 1) keep_in_register(passing);
     FUNCRNN_UNROLL
     for (int h = 0; h < kHeld; ++h) {
       auto& sum = sums[kWide ? h : p][kWide ? p : h];
@@ -195,7 +202,8 @@ void multiply(const Multiplication& product) {
     at.target[i] = reinterpret_cast<T*>(product.target.row(row));
     at.addend[i] = product.addend.base ? reinterpret_cast<T*>(product.addend.row(row)) : nullptr;
   }
-  const int tiles = (rows + kTallest<F> - 1) / kTallest<F>, height = rows / tiles, taller = rows % tiles;
+  const int tiles = rows <= kTallest<F> ? 1 : (rows + kUsualHeight<F> - 1) / kUsualHeight<F>;
+  const int height = rows / tiles, taller = rows % tiles;
   const int strip = panels_of_tile<F>(height + (taller > 0));
   const int panels = (product.width + kPanelWidth<T> - 1) / kPanelWidth<T>, strips = (panels + strip - 1) / strip;
   const Term& first = product.term;

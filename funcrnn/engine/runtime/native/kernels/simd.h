@@ -112,14 +112,20 @@ FUNCRNN_INLINE void store_first(T* target, Register<T> x, Size count) {
 #endif
 }
 
-// Stops the compiler from fusing the product that made x with a sum, as it might in one path and not in another.
+// Hides from the compiler how x was made.
 template <class V>
-FUNCRNN_INLINE void keep_rounded([[maybe_unused]] V& x) {
+FUNCRNN_INLINE void keep_in_register([[maybe_unused]] V& x) {
 #if defined(FUNCRNN_X86)
   asm("" : "+v"(x));
 #elif defined(FUNCRNN_NEON)
   asm("" : "+w"(x));
 #endif
+}
+
+// Stops the compiler from fusing the product that made x with a sum, as it might in one path and not in another.
+template <class V>
+FUNCRNN_INLINE void keep_rounded(V& x) {
+  keep_in_register(x);
 }
 
 #ifdef FUNCRNN_X86
