@@ -36,7 +36,10 @@ def _dot(b: Builder, node: GraphNode, *operands: Tensor) -> Tensor:
     shape, sides = [*result.shape, *over], []
     for a, own, start in zip(operands, (left, right), (shared, shared + len(left.free)), strict=True):
         axes = [*range(shared), *range(start, start + len(own.free)), *range(len(result.shape), len(shape))]
-        sides.append(b.spread(transposed(converted(a, dtype), sum(own, ())), shape, axes))
+        a = converted(a, dtype)
+        if math.prod(shape) > a.size:  # It is read several times. In its own order, a kernel can take it as it is.
+            a = b.stored(a)
+        sides.append(transposed(a, sum(own, ())).spread(shape, axes))
 
     def term(at: Indices, other: Indices) -> ir.Expression:
         return apply("mul", *(side.at([*at, *other]) for side in sides))
