@@ -21,7 +21,7 @@ from funcrnn.engine.graph.jaxprs import ClosesOverTracer, has_custom_vjp
 from funcrnn.engine.graph.loop import FlatFunction, Loop
 from funcrnn.engine.graph.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.graph.nodes import StepGraph
-from funcrnn.engine.lower.placement import first_obstacle, large_states
+from funcrnn.engine.lower.placement import first_obstacle
 from funcrnn.engine.lower.reasons import at_line
 from funcrnn.engine.on_cpu import CpuLoop
 from funcrnn.engine.program.unfit import Unfit
@@ -230,7 +230,7 @@ def differentiate(loop: Loop, wrt: Sequence[bool], platform: str | None = None) 
     case = Case(loop, platform or jax.default_backend())
     if _takes_tensor_program(case):
         opened = case.opened
-        large = [opened.carry.index(var) for var in large_states(opened)] if worth.replays(loop) else []
+        large = [opened.carry.index(var) for var in worth.replayed_states(opened)]
         return Derivative(loop, wrt, compiled=True, large=large)
     if case.platform in ("cuda", "gpu") and loop.carries and loop.backend not in ("scan", "hoisted"):
         # The row kernel needs the rows of each residual first.

@@ -9,7 +9,7 @@ from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop
 from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.graph.quantized import quantized_block
 from funcrnn.engine.lower.narrow import narrow_sources
-from funcrnn.engine.lower.placement import weight_products
+from funcrnn.engine.lower.placement import large_states, weight_products
 from funcrnn.engine.program.products import MANY_WEIGHTS
 
 # A scan with fewer steps, and fewer numbers made in all, is over in some tens of microseconds on either path. It would
@@ -18,6 +18,8 @@ _FEWEST_STEPS, _LEAST_WORK = 48, 200_000
 _MANY_NARROW_WEIGHTS = 200_000  # Widening so many takes XLA longer than a native call takes.
 _LARGE_ARRAY = 12_000  # A step on smaller arrays is too short for XLA to share among threads.
 _LARGE_TRANSFORM = 512 << 10  # Bytes. On 256 x 256 points we are 1.5 times as fast if real, and 0.3 to 0.55 if complex.
+# States that are multiplied by weights are dear to make again. With 6 MB of them, replaying was a fifth slower.
+_FEW_STATE_BYTES = 16 << 20
 MOST_OPERATIONS = 20_000
 """A longer step runs on `lax.scan`. On a Zen 5, building 2,500 operations took 1.4 s, and 10,000 5.8 s."""
 
@@ -63,9 +65,14 @@ def may_need_threads(loop: Loop) -> bool:
     return any(var.aval.size >= _LARGE_ARRAY for var in (*loop.varying, *(v for n in products for v in n.inputs)))
 
 
-def replays(loop: Loop) -> bool:
-    """Whether the backward pass should make large states again from snapshots."""
-    return loop.steps > SNAPSHOT_INTERVAL or loop.backend == "compiled"
+def replayed_states(loop: Loop) -> list[Var]:
+    """Those of an opened loop that the backward pass should make again from snapshots."""
+    states = large_states(loop)
+    if loop.backend == "compiled":
+        return states
+    are_few = loop.steps * sum(var.nbytes for var in states) < _FEW_STATE_BYTES
+    are_dear = any(var in states for node in weight_products(loop, loop.body.nodes) for var in node.inputs)
+    return [] if loop.steps <= SNAPSHOT_INTERVAL or (are_few and are_dear) else states
 
 
 def _matrices(loop: Loop) -> list[Var]:
