@@ -96,13 +96,13 @@ $(LIBRARIES)/.installed: $(BUILD_FILES) $(NATIVE)
 
 # Python is not built with the sanitizers, so their libraries are loaded ahead of it. Needs Linux, GCC, Clang, CMake.
 # Clang's generated code calls GCC's libraries, which have the same interface as its own. Optimising instrumented code
-# can take it many minutes.
+# can take it many minutes. The compilers themselves run without those libraries, which would slow them down.
 sanitize: $(VENV)/.group-test
 	cmake -S . -B build/sanitize -DFUNCRNN_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN)/python)
 	cmake --build build/sanitize --target funcrnn_cpu --parallel 4
 	$(SANITIZED) -m pytest -q -s --fail-on-skip tests/engine/targets/c/test_products.py
 	set -e; for compiler in 'gcc -O1' 'clang -O0'; do \
-		export CC="$$compiler -fsanitize=address,undefined -fno-sanitize-recover=all"; \
+		export CC="env LD_PRELOAD= $$compiler -fsanitize=address,undefined -fno-sanitize-recover=all"; \
 		$(SANITIZED) -m pytest -q -s --fail-on-skip $(GENERATED_TESTS) -k 'not (avx2 or sse2 or clang)'; \
 		$(SANITIZED) -m tests.engine.fuzz --backend compiled --count 100; \
 	done
