@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from funcrnn.built_in import members
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, member_key
 from funcrnn.retiming import (
     Steps,
@@ -66,7 +67,7 @@ class Unrolling(Course):
             timeline = dataclasses.replace(
                 timeline, key=member_key(self.key, name), probes=probes, names=(*self.names, name)
             )
-        if flip and any(leaf is own for leaf in jax.tree.leaves(state) for own in self.carried):
+        if timeline.reverse and self._is_carried(state) and not _only_hands_on_state(layer):
             state = None
         xs = self.handed.with_finals(xs)
         if layer.takes_marks:
@@ -79,6 +80,9 @@ class Unrolling(Course):
         if not timeline.has_time and isinstance(layer, Cell) and jax.tree.leaves(state):
             raise ValueError(f"{layer!r} needs a sequence, and a layer before it has removed time. Put it earlier.")
         return ys if marks else self.handed.without_finals(ys), state
+
+    def _is_carried(self, state: State) -> bool:
+        return any(leaf is own for own in self.carried for leaf in jax.tree.leaves(state))
 
     def _run_with_finals(self, layer: Layer, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
         """Runs a layer that takes plain arrays, and works out the finals of its outputs from those of `xs`."""
@@ -130,6 +134,12 @@ class Unrolling(Course):
 
         along_time = (xs, self.mask, self.resets, self.probes.every)
         return run_in_chunks(run_chunk, along_time, state, self.steps, length, self.time_axis, self.reverse)
+
+
+def _only_hands_on_state(layer: Layer) -> bool:
+    """Whether it is a composite of ours whose members each run in a direction of their own."""
+    is_ours = type(layer).over_time.__module__.startswith("funcrnn.")
+    return is_ours and not isinstance(layer, Cell) and bool(members(layer))
 
 
 def _length(xs: PyTree, time_axis: int) -> int:

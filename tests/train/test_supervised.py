@@ -1,5 +1,7 @@
 """`fit` with a model, `predict` and `evaluate`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,6 +119,31 @@ def test_what_runs_backwards_starts_afresh_in_each_window():
     both = fr.unroll(cell, params["both"]["forward"], series)[0] + backwards(params["both"]["backward"], series)
     found = fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 3))["loss"]
     assert found == pytest.approx(((backwards(params["back"], both) - series) ** 2).mean(), 1e-5)
+
+
+@dataclasses.dataclass(frozen=True)
+class MyReverse(fr.Layer):
+    layer: fr.Layer
+
+    def initial_state(self, params, x):
+        return self.layer.initial_state(params, x)
+
+    def over_time(self, timeline, params, xs, state):
+        return timeline.member(None, self.layer, params, xs, state, flip=True)
+
+
+@pytest.mark.parametrize("reverse", [fr.reverse, MyReverse])
+def test_the_direction_in_which_a_cell_finally_runs_decides_whether_it_is_carried(reverse):
+    cell, series = fr.elman(2), XS.reshape(-1, 2)[:12]
+    own = random_params(cell, XS)
+
+    def loss(model, params=own):
+        return fr.evaluate("mse", (model, params), fr.stream_batches((series, series), 1, 3))["loss"]
+
+    assert loss(reverse(cell)) == pytest.approx(loss(fr.reverse(cell)), 1e-5)
+    assert loss(reverse(fr.reverse(cell))) == pytest.approx(loss(cell), 1e-5)
+    both, params = fr.bidirectional(cell, merge="sum"), {"forward": own, "backward": own}
+    assert loss(reverse(both), params) == pytest.approx(loss(both, params), 1e-5)
 
 
 @pytest.mark.parametrize("given", [False, True])
