@@ -91,6 +91,16 @@ class OrderedBatches(Batches):
         return ((self._build(entry), len(entry)) for entry in self._plan(None))
 
 
+def without_empty_rows(batch: Any) -> Any:
+    """A `Batch` without the rows at its end that only fill it up. If there are none, it is the same object."""
+    if not isinstance(batch, Batch) or not isinstance(batch.mask, np.ndarray):
+        return batch
+    rows, real = len(batch.mask), np.flatnonzero(batch.row_mask)
+    if not real.size or real[-1] == rows - 1:
+        return batch
+    return jax.tree.map(lambda leaf: leaf[: real[-1] + 1] if np.shape(leaf)[:1] == (rows,) else leaf, batch)
+
+
 def reshuffled(batches: Batches, second_seed: int) -> Batches:
     """The same batches, with an order that follows from this number too. 0 leaves it as it is."""
     batches = copy.copy(batches)

@@ -30,6 +30,7 @@ from funcrnn.train.run_file import claimed
 from funcrnn.train.several_steps import steps_in_a_call
 from funcrnn.train.step import descent_step, validation_step
 from funcrnn.train.stopping import StopSignals
+from funcrnn.train.supervised import ModelLoss
 from funcrnn.train.task import Task, model_and_params, prepared
 from funcrnn.train.validation import Validation
 from funcrnn.values import is_key
@@ -90,9 +91,9 @@ def fit(
         steps, epochs: The run ends at whichever comes first, counted from its very start. With neither, one epoch.
         state: The first recurrent state. With it, `loss(params, batch, state)` returns `(loss, state)`, and the state
             is carried from batch to batch, with no gradient. Validation starts from this one each time.
-        key: With it, the loss gets `key=jax.random.fold_in(key, n)` at step n, counted from 0. In validation it gets
-            None. With a model, it seeds the first parameters, the shuffle and dropout, and is `jax.random.key(0)` by
-            default.
+        key: By default, `jax.random.key(0)`. A loss with a parameter `key` gets `jax.random.fold_in(key, n)` at step
+            n, counted from 0, and None in validation. With a model, it seeds the first parameters, the shuffle and
+            dropout.
         clip: The largest global norm of the gradient.
         validation: Batches to evaluate every `validate_every` steps (by default, every epoch) and at the end.
         patience: Stop after this many validations in a row with no new best, and return the best parameters.
@@ -139,9 +140,9 @@ def fit(
     plain_values(metadata=metadata)  # what cannot be saved is refused now, and not after the work
 
     model, first_params = model_and_params(params)
-    init_key, shuffle = None, 0
+    init_key, shuffle, was_given_key = None, 0, key is not None
+    key = jax.random.key(0) if key is None else check_key(key)
     if model is not None:
-        key = jax.random.key(0) if key is None else check_key(key)
         shuffle = _as_number(key)
         init_key, key = jax.random.split(key)
     options: Any = {"batch_size": batch_size, "metrics": metrics, "state": state}
@@ -152,10 +153,10 @@ def fit(
     task.check_like(windows, validation, "those of `validation`")
     held_out = None if validation is None else _held_out(task, validation, state, mesh)
 
-    if model is not None and not takes_key(task.loss):
+    if not takes_key(task.loss) and (model is not None or not was_given_key):
         key = None
-    noise_check = NoiseCheck(task.loss) if key is None else None
-    jit = functools.partial(reusing_jit, on_trace=noise_check and noise_check.read_trace)
+    checks_noise = key is None or not (was_given_key or isinstance(task.loss, ModelLoss))
+    jit = functools.partial(reusing_jit, on_trace=NoiseCheck().read_trace if checks_noise else None)
     training_loss = task.training_loss(class_weight)
     step = descent_step(training_loss, optimizer, clip=clip, mesh=mesh, trainable=task.trainable(), jit=jit)
     at_once = steps_in_a_call(batches, data.first) if mesh is None else 1
@@ -176,9 +177,7 @@ def fit(
             history, file = opened(path, history, walk, mesh, **wishes)
             if file.holds_run:
                 task.check_like(windows_of(history.checkpoint.params), batches, f"those that are to resume {path}")
-        run = TrainingRun(
-            history, step=step, at_once=at_once, metrics=task.metrics, noise_check=noise_check, windows=windows
-        )
+        run = TrainingRun(history, step=step, at_once=at_once, metrics=task.metrics, windows=windows)
         signals = StopSignals(saves=path is not None, shared=devices.is_shared(mesh))
         try:
             with progress_bar(progress, run.step, total_steps(batches, steps, schedule.epochs)) as bar, signals:

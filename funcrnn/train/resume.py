@@ -88,9 +88,12 @@ def _check_same_model(path: FilePath, model: Layer, stored_model: Any, saved_mod
 
 def _fitted(path: FilePath, saved: Checkpoint, fresh: Checkpoint) -> Checkpoint:
     """`saved`, in the containers of `fresh`, and with its metadata if it has any."""
-    for name in ("key", "state"):
-        if (getattr(saved, name) is None) != (getattr(fresh, name) is None):
-            raise ValueError(f"To resume {path}, pass `{name}` if and only if the run that wrote it did.")
+    if (saved.state is None) != (fresh.state is None):
+        raise ValueError(f"To resume {path}, pass `state` if and only if the run that wrote it did.")
+    if saved.key is None:
+        saved = saved._replace(key=fresh.key)
+    elif fresh.key is None:
+        raise ValueError(f"The run in {path} drew random numbers, so to resume it the loss must take a `key`.")
     likes = {"params": fresh.params, "opt_state": fresh.opt_state, "state": fresh.state}
     if saved.best_params is not None:
         likes["best_params"] = fresh.params

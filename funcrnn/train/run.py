@@ -17,7 +17,6 @@ from funcrnn.storage.trained_on import note_windows
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.metrics import MetricFunctions, on_host
 from funcrnn.train.monitor import check_watched
-from funcrnn.train.noise import NoiseCheck
 from funcrnn.train.objective import Metrics, fault_in, recorded
 from funcrnn.train.several_steps import over_batches
 from funcrnn.train.step import StepKey
@@ -43,7 +42,6 @@ class TrainingRun:
         step: Callable[..., Any],
         at_once: int,
         metrics: MetricFunctions,
-        noise_check: NoiseCheck | None,
         windows: WindowSettings | None,
     ) -> None:
         self.history, self.now = history, history.checkpoint
@@ -51,7 +49,6 @@ class TrainingRun:
         self.failed: Metrics | None = None
         self._metrics, self._windows = metrics, windows
         self._steps, self._at_once = over_batches(step, at_once), at_once
-        self._noise_check = noise_check
         self._keys = None if self.now.key is None else StepKey.source(check_key(self.now.key))
         self._enabled: Any = np.True_
         self._unsent: list[tuple[Position, PyTree]] = []  # each batch, with the position after it
@@ -67,11 +64,6 @@ class TrainingRun:
         return None if self.failed is None else fault_in(self.failed)
 
     def advance(self, batch: PyTree, epoch: int, index: int) -> None:
-        now = self.now
-        if self._noise_check is not None and self.step == self.first_step:
-            self._noise_check.try_with_key(
-                now.params, devices.copied(batch), *([] if now.state is None else [now.state])
-            )
         self._unsent.append(({"step": self.step + 1, "epoch": epoch, "batch": index + 1}, batch))
         if len(self._unsent) == self._at_once:
             self._send()

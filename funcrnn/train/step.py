@@ -17,11 +17,15 @@ from jax.sharding import Mesh, PartitionSpec
 
 from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State
-from funcrnn.data.batch import Batch
+from funcrnn.data.batch import without_empty_rows
 from funcrnn.train.objective import Metrics, Objective
 from funcrnn.values import is_key
 
 Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
+_NEEDS_WEIGHT = (
+    "A batch has empty rows that only fill it up, and the loss gives no weight and cannot run without them. Take means "
+    'with `where=batch.row_mask`, and return a dict with that mask\'s sum as "weight".'
+)
 
 
 @jax.tree_util.register_dataclass
@@ -119,13 +123,17 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
 
-    empty_rows = _EmptyRowWarning()
+    is_plain_mean = False  # known once the loss has been traced
+
+    def note_no_weight() -> None:
+        nonlocal is_plain_mean
+        is_plain_mean = True
 
     def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         key = key.key() if isinstance(key, StepKey) else key
 
         def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-            return body(Objective(loss, batch, state, key, axes, empty_rows.note_no_weight), *shared)
+            return body(Objective(loss, batch, state, key, axes, note_no_weight), *shared)
 
         if mesh is None:
             return on_device(shared, batch, state, key)
@@ -136,41 +144,27 @@ def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], 
 
     compiled = functools.cache(lambda axes: jit(functools.partial(run, axes)))
 
-    def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        batch = devices.copied(batch)
+    def on_devices(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         if mesh is None:
-            results = compiled(())(shared, batch, state, key)
-        else:
-            axes = devices.dividing_axes((batch, state), mesh)
-            results = compiled(axes)(devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
-        empty_rows.check(batch)
-        return results
+            return compiled(())(shared, batch, state, key)
+        axes = devices.dividing_axes((batch, state), mesh)
+        return compiled(axes)(devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
+
+    def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+        """A loss with no weight is a mean over all rows, so it must not see those that only fill up the batch."""
+        batch = devices.copied(batch)
+        if not is_plain_mean:
+            results = on_devices(shared, batch, state, key)
+            if not is_plain_mean or without_empty_rows(batch) is batch:
+                return results
+        if (examples := without_empty_rows(batch)) is not batch:
+            try:
+                return on_devices(shared, examples, state, key)
+            except (TypeError, ValueError):  # the loss, or its state, is made for one number of rows
+                warnings.warn(_NEEDS_WEIGHT, RuntimeWarning, stacklevel=1)
+        return on_devices(shared, batch, state, key)
 
     return call
-
-
-class _EmptyRowWarning:
-    """Warns once of a loss that is a plain mean over rows, some of which only fill up a batch and have labels of 0."""
-
-    def __init__(self) -> None:
-        self._no_weight = self._warned = False
-
-    def note_no_weight(self) -> None:
-        self._no_weight = True
-
-    def check(self, batch: PyTree) -> None:
-        if self._warned or not self._no_weight or not isinstance(batch, Batch):
-            return
-        real = batch.mask if batch.lengths is None else batch.lengths
-        if isinstance(real, np.ndarray) and real.ndim == 1 and not real.all():
-            self._warned = True
-            warnings.warn(
-                "A batch has empty rows that only fill it up, and the loss gives no weight. Take means with "
-                "`where=batch.row_mask` (or `batch.mask`, for a loss at each step), and return a dict with that mask's "
-                'sum as "weight".',
-                RuntimeWarning,
-                stacklevel=1,
-            )
 
 
 def _clipped(grads: PyTree, limit: float) -> PyTree:

@@ -225,20 +225,28 @@ def test_errors(options, message):
         fit(**options)
 
 
-def test_a_loss_that_counts_the_rows_which_fill_a_batch_is_warned_of():
+def plain_mean(w, batch):
+    return jnp.mean((w - batch.data[1]) ** 2)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "batches",
+    [
+        fr.bucket_batches([(np.ones(2), 1.0)] * 6, 4),
+        fr.bucket_batches([(np.ones(2), 1.0)] * 3, 4),
+        fr.window_batches(np.ones(8), 4, 2),
+    ],
+)
+def test_a_loss_with_no_weight_does_not_see_the_rows_that_fill_a_batch(batches):
+    w, history = fit(plain_mean, params=1.0, batches=batches, validation=batches)
+    assert w == 1 and not any(history.training["loss"] + history.validation["loss"])
+
+
+def test_a_loss_that_needs_the_rows_which_fill_a_batch_is_asked_for_a_weight():
     batches = fr.bucket_batches([(np.ones(2), 1.0)] * 6, 4)
-
-    def counting_filler(w, batch):
-        return jnp.mean((w - batch.data[1]) ** 2)
-
-    def right(w, batch):
-        return {"loss": jnp.mean((w - batch.data[1]) ** 2, where=batch.row_mask), "weight": batch.row_mask.sum()}
-
-    with pytest.warns(RuntimeWarning, match="empty rows.*row_mask") as caught:
-        fit(counting_filler, params=1.0, batches=batches, epochs=2)
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        assert fit(right, params=1.0, batches=batches, validation=batches)[1].validation["loss"] == [0]
+    with pytest.warns(RuntimeWarning, match="empty rows.*row_mask"):
+        fit(lambda w, batch: plain_mean(w * np.ones(4), batch), params=1.0, batches=batches)
 
 
 def test_the_file_gives_back_what_fit_returned_after_early_stopping(tmp_path):
@@ -251,8 +259,6 @@ def test_the_file_gives_back_what_fit_returned_after_early_stopping(tmp_path):
 def test_what_would_go_wrong_in_silence_is_warned_of():
     with pytest.warns(RuntimeWarning, match="validation loss was not finite"):
         fit(validation=[START * np.nan])
-    with pytest.warns(RuntimeWarning, match="dropout is off"):
-        fit(lambda w, x, key: distance(w, x))
 
 
 def test_swapped_or_unbatched_arguments_are_named(tmp_path):

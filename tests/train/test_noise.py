@@ -1,4 +1,4 @@
-"""Noise that is off for want of a key is warned of, and nothing else is."""
+"""A loss that takes a key gets one. Noise that the key does not reach is warned of, and nothing else is."""
 
 import functools
 import warnings
@@ -29,8 +29,8 @@ def warnings_of(loss, model=DROPPED, **options):
     "model", [DROPPED, fr.zoneout(fr.elman(2), (0.1,)), fr.stack(fr.reverse(fr.drop_connect(fr.elman(2), 0.1)))]
 )
 def test_a_noisy_model_whether_or_not_the_loss_takes_a_key(model):
-    (said,) = warnings_of(functools.partial(mean_output, model), model)
-    assert "`fit` was given none" in said and "key=jax.random.key(0)" in said
+    assert not warnings_of(functools.partial(mean_output, model), model)
+    assert warnings_of(lambda params, xs, key: mean_output(model, params, xs), model)
     (said,) = warnings_of(lambda params, xs: mean_output(model, params, xs), model)
     assert "no key reaches it" in said and "0.1" in said
 
@@ -46,11 +46,17 @@ def test_a_model_that_is_a_global_behind_a_jit_or_an_attribute():
     assert warnings_of(jax.jit(lambda params, xs: mean_output(DROPPED, params, xs))) and warnings_of(Task().loss)
 
 
-def test_noise_in_a_step_of_ones_own():
-    def shaken(params, x, h, key=None):
-        return (x if key is None else x + jax.random.normal(key, x.shape)), h
+def test_the_default_key_is_that_of_seed_0_and_a_run_without_one_resumes_with_it(tmp_path):
+    def draws(loss, steps, **options):
+        return fr.fit(loss, 0.0, optax.identity(), [XS] * 3, steps=steps, progress=False, **options)[1].training["loss"]
 
-    assert warnings_of(lambda params, xs, key=None: fr.unroll(shaken, None, xs, xs[:, 0], key=key)[0].mean())
+    def noisy(_, xs, key=None):
+        return jax.random.uniform(key)
+
+    expected = [jax.random.uniform(jax.random.fold_in(jax.random.key(0), step)) for step in range(3)]
+    assert draws(noisy, 3) == expected
+    draws(lambda _, xs: 0.0, 1, path=tmp_path / "run")
+    assert draws(noisy, 3, path=tmp_path / "run", resume=True) == [0, *expected[1:]]
 
 
 def test_no_noise_or_a_key_gives_no_warning():
