@@ -21,6 +21,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -28,6 +29,7 @@ from peers import onnx_session
 from timing import Call, machine, normal, print_table, race, random_params
 
 import funcrnn as fr
+from funcrnn.interop.onnx.write.timeline import OnnxTimeline
 
 STEPS, FRAMES = 10_000, 50
 OLDER = """
@@ -76,12 +78,18 @@ def older_unroll(path: str, name: str, size: int) -> Call:
     return call
 
 
+def bare_session(model: Any, params: Any, **options: Any) -> Any:
+    """onnxruntime at its best: without the operators with which an exported model keeps a NaN."""
+    with mock.patch.object(OnnxTimeline, "_with_nan_kept", lambda _, xs, first, ys, last, backwards: (ys, last)):
+        return onnx_session(fr.interop.to_onnx(model, params, **options).SerializeToString())
+
+
 def whole_signals(sizes: list[int], flags: str, older: str | None) -> None:
     rows, xs = [], normal(1, STEPS, 1)
     for name, size in itertools.product(("lstm", "gru"), sizes):
         model = fr.stack(getattr(fr, name)(size), fr.affine(1))
         params = random_params(model.init, xs)
-        session = onnx_session(fr.interop.to_onnx(model, params, state=False).SerializeToString())
+        session = bare_session(model, params, state=False)
         calls: dict[str, Call] = {
             **exported(model, params, xs, flags),
             "peer": lambda session=session: session.run(["y"], {"x": xs})[0],
@@ -109,7 +117,7 @@ def streaming(step: Callable[[Any, Any], Any], x: Any, state: Any, frames: int =
 def frame_calls(name: str, size: int) -> dict[str, Call]:
     model, x = fr.stack(getattr(fr, name)(size), getattr(fr, name)(size)), normal(1, 40)
     params = jax.device_put(random_params(model.init, x))
-    session = onnx_session(fr.interop.to_onnx(model, params).SerializeToString())
+    session = bare_session(model, params)
     names = [value.name for value in session.get_inputs()]
 
     def peer(x: np.ndarray, state: list[np.ndarray]) -> Any:

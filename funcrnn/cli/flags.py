@@ -106,6 +106,6 @@ def parser() -> argparse.ArgumentParser:
     add("--name", help="C: starts the names of the files and functions (default: MODEL's name)")
     add("--lengths", action="store_true", help="ONNX: take each row's length as an input")
     add("--no-state", action="store_true", help="ONNX: take no state, and start each call afresh")
-    as_scan = "ONNX: write every cell as a Scan, which OpenVINO needs for peepholes, coupling or lengths"
+    as_scan = "ONNX: write every cell as a Scan, for a runtime without recurrent nodes"
     add("--scan", action="store_true", help=as_scan)
     return top

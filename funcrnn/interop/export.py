@@ -86,8 +86,7 @@ def to_onnx(
         state: With False, the model takes no state, and starts each call from the initial one. For a bare function,
             its first state, as for `unroll`.
         xs: An example of the input, as for `unroll`. It is needed only where the parameters leave its shape open.
-        scan: Writes every cell as a `Scan`. OpenVINO needs that for peepholes, coupled gates and `lengths`: version
-            2026.5 misreads the standard nodes that have them. onnxruntime runs the standard nodes rightly, and faster.
+        scan: Writes every cell as a `Scan`, for a runtime without recurrent nodes. onnxruntime runs that more slowly.
 
     >>> import funcrnn as fr, jax, jax.numpy as jnp
     >>> model = fr.stack(fr.lstm(8), fr.affine(2))

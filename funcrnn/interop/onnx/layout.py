@@ -18,7 +18,9 @@ KINDS = {"RNN": "elman", "GRU": "gru", "LSTM": "lstm"}
 _GATES = {"elman": "h", "gru": "zrn", "lstm": "iofg"}
 _ATTRIBUTES = {"activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size"}
 _OWN_ATTRIBUTES = {"elman": set(), "gru": {"linear_before_reset"}, "lstm": {"input_forget"}}
-_FEATURES = {"no bias", "diagonal peepholes", 'reset="before"', "coupled gates", "clipped gates"}
+# Of the cells that are written as a node. It could have peepholes and coupled gates too, but OpenVINO ignores those.
+_FEATURES = {"no bias", 'reset="before"', "clipped gates"}
+NO_CLIP = float(np.finfo(np.float32).max)
 _SHAPE_ATTRIBUTES = {"layout", "output_sequence"}  # of the node's inputs and outputs: the weights are the same
 
 # Our name for each of ONNX's, and the defaults of its alpha and beta. None has no default.
@@ -51,7 +53,7 @@ def from_node(kind: str, attributes: Mapping[str, Any], weights: Mapping[str, np
     if clip is not None and not clip > 0:
         raise Refusal(f"clip must be positive, got {clip}")
     settings = {
-        "clip": clip,
+        "clip": None if clip == NO_CLIP else clip,
         "coupled": bool(attributes.get("input_forget")),
         "reset": "before" if kind == "gru" and not attributes.get("linear_before_reset") else "after",
     }
@@ -146,8 +148,6 @@ def to_node(cells: Sequence[Recurrence], *, backwards: bool) -> RecurrentNode:
         attributes |= _activation_attributes([activation for cell in cells for activation in cell.activations])
     if first.clip is not None:
         attributes["clip"] = float(first.clip)
-    if first.coupled:
-        attributes["input_forget"] = 1
     if first.kind == "gru":
         attributes["linear_before_reset"] = int(first.reset == "after")
     each = [_weights(cell) for cell in cells]
@@ -164,8 +164,6 @@ def _weights(cell: Recurrence) -> dict[str, np.ndarray]:
     weights = {"W": regate(cell.w).T, "R": regate(cell.u).T}
     if cell.b is not None:
         weights["B"] = regate(form.two_biases(cell)).ravel()
-    if cell.peephole is not None:
-        weights["P"] = form.regate(cell.peephole, "ifo", "iof")
     return weights
 
 

@@ -111,7 +111,8 @@ def test_random_attribute_mixes_match_onnxruntime(load, drawn):
     expected = in_onnxruntime(model, X=xs, lengths=lengths, **dict(zip(parts, initial, strict=True)))
     (entry,) = load(model).values()
     assert_close(as_the_node(entry, xs, list(initial), lengths), list(expected.values()), 1e-4)
-    assert_same(*load(fr.interop.to_onnx(*entry)).values(), entry)
+    if "peephole" not in repr(entry[0]) and "coupled" not in repr(entry[0]):  # those are written as a Scan
+        assert_same(*load(fr.interop.to_onnx(*entry)).values(), entry)
 
 
 @pytest.mark.parametrize("name", ["LeakyRelu", "Elu", "HardSigmoid"])

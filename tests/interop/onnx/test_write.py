@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from onnxruntime import InferenceSession
 
 import funcrnn as fr
 from funcrnn.interop.network.go_backwards import GoBackwards
@@ -232,7 +233,7 @@ def test_a_size_that_the_step_needs_is_fixed_with_a_warning():
 
 @pytest.mark.parametrize("scan", [False, True])
 def test_quantised_matrices_stay_in_eight_bits(scan, tmp_path):
-    both = fr.bidirectional(fr.lstm(48, coupled=True))
+    both = fr.bidirectional(fr.lstm(48))
     layer, xs = fr.stack(fr.embedding(50, 48), fr.gru(48), both, fr.mgu(48), fr.affine(64)), np.int32([[3, 49, 0]])
     params = fr.quantize(jax.tree.map(lambda leaf: leaf / 4, random_params(layer, xs)))
     model = fr.interop.to_onnx(layer, params, tmp_path / "model.onnx", state=False, scan=scan)
@@ -240,6 +241,32 @@ def test_quantised_matrices_stay_in_eight_bits(scan, tmp_path):
     assert_onnx_agrees(model, layer, dequantized(params), xs)
     assert loops(model) == loops(in_floats)
     assert model.ByteSize() < 0.35 * in_floats.ByteSize()
+
+
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
+@pytest.mark.parametrize("layer", [fr.bidirectional(fr.lstm(2)), fr.reverse(fr.gru(2)), fr.elman(2, activation="relu")])
+def test_a_node_keeps_a_nan_from_its_input_or_its_state(layer, lengths):
+    params, xs = random_params(layer, XS), XS.copy()
+    xs[0, 3, 1], xs[1, 7, 0] = np.nan, np.nan
+    session = InferenceSession(fr.interop.to_onnx(layer, params, lengths=lengths is not None).SerializeToString())
+    names = [each.name for each in session.get_inputs() if each.name.startswith("state")]
+    state, given = layer.initial_state(params, XS[:, 0]), {} if lengths is None else {"lengths": lengths}
+    for chunk in (xs, XS):
+        found = session.run(
+            None, {"x": chunk, **given, **dict(zip(names, map(np.asarray, jax.tree.leaves(state)), strict=True))}
+        )
+        ys, state = run(layer, params, chunk, state, **given)
+        for array, expected in zip(found, jax.tree.leaves((ys, state)), strict=True):
+            np.testing.assert_allclose(array, expected, atol=1e-5)
+
+
+def test_no_node_is_one_that_openvino_misreads(tmp_path):
+    layer = fr.stack(fr.lstm(3, peephole="diagonal"), fr.lstm(3, coupled=True), fr.gru(2))
+    model = fr.interop.to_onnx(layer, random_params(layer, XS), lengths=True)
+    assert loops(model) == ["Scan", "Scan", "GRU"]
+    assert "clip" in [each.name for node in model.graph.node for each in node.attribute]
+    fr.interop.to_onnx(fr.gru(2), random_params(fr.gru(2), XS), tmp_path / "gru.onnx", lengths=True)
+    assert [cell for cell, _ in fr.interop.load(tmp_path / "gru.onnx").values()] == [fr.gru(2)]
 
 
 def test_every_cell_is_a_scan_on_request():

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import index_in_dim
 
 from funcrnn.built_in import members
@@ -100,20 +101,39 @@ class OnnxTimeline(Unrolling):
         lengths = "" if self.mask is None else self.mask.sum(0, jnp.int32)
         inputs = [xs, weights["W"], weights["R"], weights.get("B", ""), lengths, *firsts]
         shapes = [(self.steps, len(cells), self.rows, size), *(first.shape for first in firsts)]
+        # OpenVINO ignores the lengths of a node that has no `clip`.
+        attributes = node.attributes if self.mask is None else {"clip": layout.NO_CLIP} | node.attributes
         ys, *lasts = operator(
             node.operator,
-            inputs + ([weights["P"]] if "P" in weights else []),
+            inputs,
             [(shape, firsts[0].dtype) for shape in shapes],
             name=".".join(self.names) or cells[0].network.kind,
-            **node.attributes,
+            **attributes,
         )
         results = []
         for direction, state in enumerate(states):
             last = jax.tree.structure(state).unflatten(index_in_dim(part, direction, 0, False) for part in lasts)
+            own = index_in_dim(ys, direction, 1, False)
+            own, last = self._with_nan_kept(xs, state, own, last, backwards=self.reverse or direction == 1)
             # onnxruntime zeroes the state of a row with no steps.
             last = last if self.mask is None else by_row(self.mask.any(0), last, state)
-            results.append((index_in_dim(ys, direction, 1, False), last))
+            results.append((own, last))
         return results
+
+    def _with_nan_kept(self, xs: jax.Array, first: State, ys: jax.Array, last: State, *, backwards: bool) -> Results:
+        """onnxruntime's nodes turn a NaN into a number. So it is added back, to all that follows it in its row."""
+        at_steps, at_start = masked(self, _nan_or_zero(xs)), _nan_or_zero(jax.tree.leaves(first)[0])
+        so_far = at_start + jax.lax.cumsum(at_steps, 0, reverse=backwards)
+        at_end = at_start + at_steps.sum(0)
+        return ys + masked(self, so_far), jax.tree.map(lambda part: part + at_end, last)
+
+
+def _nan_or_zero(x: jax.Array) -> jax.Array:
+    """(..., 1): NaN where the last axis has one. An infinite input only saturates a gate, and gives 0."""
+    shape = (*x.shape[:-1], 1)
+    (size,) = operator("ReduceL1", [x], [(shape, x.dtype)], axes=[-1])
+    (has_nan,) = operator("IsNaN", [size], [(shape, np.dtype(bool))])
+    return jnp.where(has_nan, size, np.zeros((), x.dtype))
 
 
 def _like_a_step(xs: PyTree) -> PyTree:
