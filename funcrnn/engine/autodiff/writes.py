@@ -32,8 +32,7 @@ def with_cheap_writes(graph: StepGraph, *operands: Any) -> list[Any]:
     def apply(node: GraphNode, *values: Any) -> Sequence[Any]:
         if not any(map(is_large, node.outputs)):
             return node.apply(*values)
-        drops = node.name in _SCATTERS and node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        if drops or node.name == "dynamic_update_slice":
+        if _can_be_dropped(node) or node.name == "dynamic_update_slice":
             writes[node] = values
             return _write(node, values, None)
         if node.name != "select_n" or node.inputs[0].dtype != jnp.bool_ or not is_uniform(graph, node.inputs[0]):
@@ -50,6 +49,13 @@ def with_cheap_writes(graph: StepGraph, *operands: Any) -> list[Any]:
         return [array]
 
     return graph(*operands, apply=apply)
+
+
+def _can_be_dropped(node: GraphNode) -> bool:
+    """Whether it is a scatter that an index out of range turns off. That of `a.at[:].add(x)` has no index at all."""
+    if node.name not in _SCATTERS:
+        return False
+    return node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and node.inputs[1].shape[-1] > 0
 
 
 def _write(node: GraphNode, values: Sequence[Any], only_if: Any) -> Sequence[Any]:

@@ -80,6 +80,16 @@ def test_a_step_and_its_gradient_touch_only_their_places(name, monkeypatch):
     assert sum(math.prod(var.shape) for var in forward.ys) < 30 * WIDTH
 
 
+@pytest.mark.parametrize("write", ["set", "add", "subtract"])
+def test_a_write_to_the_whole_array_is_kept_only_where_it_is_chosen(write):
+    def under_where(line, i, x):
+        return jnp.where(x[0] > 0, getattr(line.at[:], write)(x).at[i].add(x), line)
+
+    scans = functools.partial(fr.scan, backend="fused"), lax.scan
+    losses = (functools.partial(writing, under_where, scan) for scan in scans)
+    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(TABLE, XS) for loss in losses))
+
+
 def test_members_of_a_vmap_share_the_gradient_of_their_table():
     def loss(table, **options):
         def cell(table, i, h):
