@@ -22,6 +22,7 @@ from funcrnn.engine.lower.pieces import (
     is_bordered,
     is_cheaper_made_again,
     is_few_numbers,
+    made_again,
     piece_by_piece,
     stored_apart,
     stored_in_pieces,
@@ -70,7 +71,7 @@ class GraphLowering(GraphBuilder):
         """A stencil reads shifted slices of a padded grid, which therefore need never be put together."""
         if is_bordered(tensor) and var not in graph.outputs and _are_shifts(graph.readers[var]):
             return stored_in_pieces(self, tensor)
-        return tensor if is_cheaper_made_again(tensor) else stored_apart(self, tensor)
+        return made_again(tensor) if is_cheaper_made_again(tensor) else stored_apart(self, tensor)
 
     def _add_constants(self, live: LiveValues, variables: Sequence[Var]) -> None:
         for var in (var for var in variables if var not in live):

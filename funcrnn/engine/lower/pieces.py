@@ -59,6 +59,11 @@ def is_cheaper_made_again(tensor: Tensor) -> bool:
     return sum(not isinstance(argument, ir.Number) for argument in element.arguments) == 1
 
 
+def made_again(tensor: Tensor) -> Tensor:
+    """The tensor, for several readers. Each gets it rounded, so none fuses it with an addition and sees other bits."""
+    return mapped(lambda element: ir.Apply("convert", (element,), tensor.dtype), tensor.dtype, tensor)
+
+
 def stored_in_pieces(b: Builder, tensor: Tensor) -> Tensor:
     """As `Builder.stored`, piece by piece. A piece that is a number, or is stored already, is then not copied."""
     if tensor.joined_on is None:

@@ -82,3 +82,11 @@ def test_bfloat16_is_compared_as_it_is_stored():
         lambda _, x, h: (h + x == h, h + x), None, jnp.full((2, 3, 4), 0.5, h.dtype), h, backend="fused"
     )
     assert ys.all() and (last == h).all()
+
+
+def test_every_reader_of_a_large_product_sees_it_rounded_alike():
+    def step(h, x):
+        scaled = 0.3 * h
+        return jnp.sin(h + x), (scaled - scaled.max()).max()
+
+    assert not fr.scan(step, normal(0, 600), normal(1, 9, 600), backend="fused")[1].any()
