@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import funcrnn as fr
+from funcrnn.engine.stages import stages_of
 from tests.engine.targets.c.steps import assert_none_wrong, in_generated_code, in_xla, wrong_ones
 from tests.support import assert_close, normal
 
@@ -83,6 +84,21 @@ def test_failures_and_extreme_scales():
     a = normal(0, 3, 3)
     scaled = jnp.stack([a, 1e30 * a, 1e-30 * a, jnp.triu(a), a.at[:, 0].set(0)])
     assert_agrees(factorisations, scaled, normal(1, 70, 70))
+
+
+@pytest.mark.parametrize("name", ["svd", "eigh", "eig"])
+def test_a_factorisation_that_may_never_end_stays_in_the_while_loop_that_guards_it(name):
+    def guarded(first, xs):
+        def step(a, x):
+            def body(total):
+                return total + abs(getattr(jnp.linalg, name)(a)[0]).sum()
+
+            return x + lax.while_loop(lambda total: jnp.isfinite(a).all() & (total < 9), body, 0.0), None
+
+        return fr.scan(step, first, xs, backend="fused")
+
+    program = stages_of(guarded, normal(0, 3, 3), normal(1, 4, 3, 3))[0]["program"]
+    assert program.index("while") < program.index("handler")
 
 
 def test_float64(float64):

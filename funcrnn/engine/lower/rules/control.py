@@ -17,6 +17,9 @@ from funcrnn.engine.lower.tensor import Tensor, Value, apply, flat, grouped_like
 from funcrnn.engine.lower.types import parts_of
 from funcrnn.engine.program import tensors as ir
 
+# LAPACK repeats these until they converge, which on an infinite number they may never do.
+_ITERATIVE = frozenset({"svd", "eig", "eigh", "schur"})
+
 
 def bodies_of(node: GraphNode) -> list[StepGraph]:
     """The graphs that a rule here lowers."""
@@ -72,13 +75,17 @@ def _with_carry(b: Builder, operands: Sequence[Value], before: int, carries: int
     return split(grouped_like(operands, b.taken(tensors, range(start, start + len(flat(carry))))), before, carries)
 
 
-def _hoisted(b: GraphBuilder, body: StepGraph, constants: Sequence[Value]) -> tuple[StepGraph, list[Value]]:
+def _hoisted(
+    b: GraphBuilder, body: StepGraph, constants: Sequence[Value], surely_runs: bool
+) -> tuple[StepGraph, list[Value]]:
     """Does, before a loop, the work that is the same at each turn. Gives the rest of the body, and its constants.
 
-    Loops and callbacks stay, since the body may never run. So does work on literals alone, which the generator folds.
+    The body may never run, so whatever might fail or never end stays. So does work on literals alone, which the
+    generator folds.
     """
+    risky = {*RULES, *CALLBACKS, *(() if surely_runs else _ITERATIVE)}
     given, changing = split(body.inputs, len(constants))
-    staying = (node for node in body.nodes if node.effects or node.name in RULES or node.name in CALLBACKS)
+    staying = (node for node in body.nodes if node.effects or node.name in risky)
     varying = body.downstream([*changing, *(var for node in staying for var in node.outputs)])
     fixed = body.downstream(given) - varying
     rest = StepGraph((), tuple(body.upstream(body.outputs, fixed, effects=True)), body.outputs)
@@ -90,7 +97,7 @@ def _hoisted(b: GraphBuilder, body: StepGraph, constants: Sequence[Value]) -> tu
 def _scan(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (body,), length = bodies_of(node), node.params["length"]
     constants, carry, xs = split(operands, *scan_counts(node))
-    body, constants = _hoisted(b, body, constants)
+    body, constants = _hoisted(b, body, constants, surely_runs=length > 0)
     constants, carry, xs = _with_carry(b, [*constants, *carry, *xs], len(constants), len(carry))
     ys, counter = [_temporary(b, var) for var in node.outputs[len(carry) :]], ir.Axis(length)
 
@@ -109,7 +116,7 @@ def _scan(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
 def _while(b: GraphBuilder, node: GraphNode, *operands: Value) -> list[Value]:
     (condition, body), flag = bodies_of(node), ir.Buffer((), ir.BOOL)
     for_condition, for_body, carry = split(operands, node.params["cond_nconsts"], node.params["body_nconsts"])
-    body, for_body = _hoisted(b, body, for_body)
+    body, for_body = _hoisted(b, body, for_body, surely_runs=False)
     operands = (*for_condition, *for_body, *carry)
     constants, carry, _ = _with_carry(b, operands, len(operands) - len(carry), len(carry))
     for_condition, for_body = split(constants, len(for_condition))
