@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from funcrnn.engine.graph.all_steps import AllSteps
 from funcrnn.engine.graph.avals import typed_like, zeros
@@ -24,6 +25,7 @@ from funcrnn.engine.lower.totals import RunningTotal, joined_total
 from funcrnn.engine.lower.types import parts_of, put_together, taken_apart
 from funcrnn.engine.program import tensors as ir
 from funcrnn.engine.program.unfit import Unfit
+from funcrnn.values import ceil_div
 
 Backend = Callable[[Sequence[jax.Array], int, Sequence[int]], Sequence[jax.Array]]
 """From a program's operands, the steps, and the size that each result leaves open, to the results."""
@@ -100,6 +102,11 @@ class TensorLowering:
         group += buffers
         return list(map(whole, buffers))
 
+    def _total(self, term: Var, dtype: np.dtype) -> RunningTotal:
+        # A kernel adds up many steps' terms before it touches the total, so that needs no settling.
+        additions = 1 if term in self._placement.on_kernels else self.loop.steps
+        return RunningTotal(self._b, term.shape, dtype, additions, may_cancel=term in self._placement.sums.meeting)
+
     def _assemble(self) -> None:
         b, loop, cut, totalled = self._b, self.loop, self.split, self._placement.totalled
         fixed = [self._array(self._operands, var, "fixed") for var in cut.fixed]
@@ -110,10 +117,7 @@ class TensorLowering:
         streams = [self._array(self._operands, var, "xs", self._axes[var]) for var in cut.streamed]
         outputs = [self._array(self._results, var, "ys", self._axes[var]) for var in cut.stacked]
         snapshots = [self._array(self._results, var, "snapshots", 0) for var in self._snapshots]
-        # A kernel adds up many steps' terms before it touches the total, so that needs no settling.
-        additions = {var: 1 if var in self._placement.on_kernels else loop.steps for var in totalled}
-        totals = [RunningTotal(b, v.shape, dtype, additions[v]) for v in totalled for dtype in parts_of(v.dtype)]
-        self._totals = totals
+        self._totals = totals = [self._total(var, dtype) for var in totalled for dtype in parts_of(var.dtype)]
         following, following_replayed = split(loop.next_carry, len(state))
 
         def now(values: Sequence[Value], variables: Sequence[Var], time: ir.Index) -> list[Value]:
@@ -214,7 +218,7 @@ class TensorLowering:
         if flags and self.program.padding:
             needed = flags.needed if self.program.padding.repeats else flags.active
             parts += [needed, flags.by_chunk(needed)] if self._replayed else [needed]
-        chunks = -(-loop.steps // SNAPSHOT_INTERVAL)
+        chunks = ceil_div(loop.steps, SNAPSHOT_INTERVAL)
         lengths = [chunks if buffer.name == "snapshots" else loop.steps for buffer in self.program.results]
         results = iter(backend(parts, loop.steps, lengths))
 

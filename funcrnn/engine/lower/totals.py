@@ -13,8 +13,8 @@ from funcrnn.engine.lower.builder import Builder
 from funcrnn.engine.lower.rules.elementwise import accumulate
 from funcrnn.engine.lower.tensor import Tensor, apply, filled, mapped
 
-# Settling passes over three arrays once in 16 steps, which is felt only for a matrix of weights. Such a total is left
-# plain in a loop of up to 256 steps, where it loses about two digits if all of its terms cancel.
+# Settling passes over three arrays once in 16 steps, which is felt only for a matrix of weights. In a loop of up to 256
+# steps such a total is left plain, unless it may cancel against another: it is then as exact as that of `lax.scan`.
 _LARGE_TOTAL, _FEW_STEPS = 1024, 256
 
 
@@ -29,11 +29,11 @@ class RunningTotal:
         parts: `[high, low]`; or `[recent]` for a total that is never settled.
     """
 
-    def __init__(self, builder: Builder, shape: Sequence[int], dtype: np.dtype, steps: int) -> None:
+    def __init__(self, builder: Builder, shape: Sequence[int], dtype: np.dtype, steps: int, may_cancel: bool) -> None:
         self._builder = builder
         self._zero = filled(shape, 0, dtype)
         self._recent = builder.copy(self._zero)
-        self.settles = self._zero.size <= _LARGE_TOTAL or steps > _FEW_STEPS
+        self.settles = may_cancel or self._zero.size <= _LARGE_TOTAL or steps > _FEW_STEPS
         self.parts = [builder.copy(self._zero), builder.copy(self._zero)] if self.settles else [self._recent]
 
     def add(self, term: Tensor) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
+from tests.support import assert_close
 
 
 @pytest.mark.parametrize("backend", ["fused", "hoisted"])
@@ -41,6 +42,11 @@ def two_sides(gain, level, pair):
 def shared_mean(mean, levels, readings):
     levels = 0.5 * levels + (readings - mean)
     return levels, levels**2
+
+
+def shared_gain(gain, levels, readings):
+    levels = 0.5 * levels + gain * readings
+    return levels, levels
 
 
 def matrix_used_twice(w, h, pair):
@@ -92,6 +98,24 @@ def test_terms_that_cancel_at_each_step_leave_the_digits_that_lax_scan_leaves(na
     scans = functools.partial(fr.scan, backend=backend), jax.lax.scan
     ours, theirs = (np.abs(gradient(scan, "float32") - exact).max() for scan in scans)
     assert ours <= 10 * theirs + 1e-5 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("name", ["two sides", "rows"])
+def test_a_large_total_keeps_its_digits_in_a_short_loop(name):
+    """Each step's terms cancel to a thousandth. A plain total of 256 of them is off by 4e-3."""
+    noise = 0.03 * np.random.default_rng(0).normal(size=(256, 2, 1100))
+    if name == "two sides":
+        step, first, xs = two_sides, np.zeros(1100), 30 + noise
+    else:
+        step, first, xs = shared_gain, np.zeros((2, 1100)), np.array([[30], [-30]]) + noise
+
+    def gradient(scan):
+        def loss(gain):
+            return scan(functools.partial(step, gain), np.float32(first), np.float32(xs))[1].sum()
+
+        return jax.jit(jax.grad(loss))(jnp.ones(1100))
+
+    assert_close(gradient(functools.partial(fr.scan, backend="fused")), gradient(jax.lax.scan), 5e-4)
 
 
 def test_an_infinite_gradient_stays_infinite():
