@@ -10,6 +10,7 @@ from funcrnn.engine.passes.plan import Tiling, fixed_operands, last_dimension
 from funcrnn.engine.passes.products import points_of
 from funcrnn.engine.passes.schedule import NestSchedule
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import round_up
 
 _SMALL = 8 << 10  # A matrix of so many bytes stays in the first cache in any order.
 _HUGE = 4 << 20  # One of more comes from memory. If a step reads it only once, no order is quicker than its own.
@@ -21,7 +22,7 @@ class BufferLayout(NamedTuple):
     order: the dimensions, from the outermost.
     width: the innermost is padded to a multiple of this.
     panels: the innermost is instead cut into strips of `width`, each of which holds all other dimensions.
-        lead: the elements that are left free before the first.
+    lead: the elements that are left free before the first.
     """
 
     order: tuple[int, ...]
@@ -31,7 +32,7 @@ class BufferLayout(NamedTuple):
 
     def elements(self, buffer: ir.Buffer) -> int:
         *outer, inner = [buffer.shape[i] for i in self.order] or [1]
-        return self.lead + math.prod(outer) * -(-inner // self.width) * self.width
+        return self.lead + math.prod(outer) * round_up(inner, self.width)
 
     def address(self, buffer: ir.Buffer, indices: Sequence[ir.Index]) -> ir.Index:
         """Where a size is the number of steps, a term becomes a pair `(STEPS, term)`: their product."""
@@ -47,7 +48,7 @@ class BufferLayout(NamedTuple):
                 strip = ir.Index(whole, tuple((term, factor // self.width) for term, factor in index.terms))
                 size, index = self.width, ir.Index(rest)
             elif i == self.order[-1] and size is not None:
-                size = -(-size // self.width) * self.width
+                size = round_up(size, self.width)
             if size is None:
                 terms = tuple(((ir.STEPS, term), factor) for term, factor in total.terms)
                 total = ir.Index(0, terms).plus(ir.Index.of(ir.STEPS).times(total.offset)).plus(index)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from funcrnn.engine.passes import cost
 from funcrnn.engine.passes.products import axes_of
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import ceil_div
 
 _CHAINS = cost.PER_CYCLE * cost.LATENCY  # So many independent sums keep the multipliers busy.
 _FEWEST_TERMS = 3  # For each copy of a total. With fewer, adding the copies up costs more than they save.
@@ -43,7 +44,7 @@ class NestSchedule(NamedTuple):
 
 
 def turns_of(nest: ir.Nest, vector: ir.Axis | None, lanes: int) -> dict[ir.Axis, int]:
-    return {axis: -(-(axis.extent or 1) // (lanes if axis is vector else 1)) for axis in nest.axes}
+    return {axis: ceil_div(axis.extent or 1, lanes if axis is vector else 1) for axis in nest.axes}
 
 
 def length_in_full(nest: ir.Nest, vector: ir.Axis | None, lanes: int) -> int:

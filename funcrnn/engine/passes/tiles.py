@@ -17,6 +17,7 @@ from funcrnn.engine.passes import cost
 from funcrnn.engine.passes.plan import Cut, Tiling, fixed_operands, last_dimension
 from funcrnn.engine.passes.rows import Direction, directions_of
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import ceil_div, round_up
 
 _MOST_DIRECTIONS = 4  # Batch, head and the two sides of a matrix. Each more is another search.
 _SHORT_STEP = 120  # A step with fewer nests has too few for the processor to overlap their latencies.
@@ -172,7 +173,7 @@ class _TileCosts:
         if not direction.apart:
             return [extent]
         unit = self.lanes if direction is self.favoured else 1
-        wanted = {unit << shift for shift in range(6)} | {-(-extent // (self.threads * unit)) * unit}
+        wanted = {unit << shift for shift in range(6)} | {round_up(ceil_div(extent, self.threads), unit)}
         sizes = {min(size, extent) for size in (*wanted, extent)}
         if direction.summed and not self._shares_by_row(direction):  # a repeated row would count twice
             sizes = {next(s for s in range(size, extent + 1) if extent % s == 0) for size in sizes}
@@ -183,13 +184,13 @@ class _TileCosts:
         return direction is self.favoured and self.lanes_are_rows
 
     def tasks(self, sizes: Sequence[int]) -> int:
-        return math.prod(-(-d.extent // size) for d, size in zip(self.directions, sizes, strict=True))
+        return math.prod(ceil_div(d.extent, size) for d, size in zip(self.directions, sizes, strict=True))
 
     def time(self, sizes: tuple[int, ...]) -> float:
         """Work counts a little even on a spare thread, or tasks would repeat nearly all of it for a trifling gain."""
         tasks = self.tasks(sizes)
         load = tasks * self._share_of_steps(sizes) / self.threads
-        longest = max(load, 1) if self._padded else -(-tasks // self.threads)
+        longest = max(load, 1) if self._padded else ceil_div(tasks, self.threads)
         return (longest + load / 2) * self.task_cycles(sizes)
 
     def _share_of_steps(self, sizes: tuple[int, ...]) -> float:
@@ -244,7 +245,10 @@ def cut_into_tasks(
         rows: the direction whose cut is `Tiling.rows`.
         overlaps: as in `Cut`.
     """
-    cuts = {d: Cut(d.extent, size, ir.Axis(-(-d.extent // size)), ir.Axis(), overlaps) for d, size in sizes.items()}
+    cuts: dict[Direction, Cut] = {}
+    for direction, size in sizes.items():
+        number = ir.Axis(ceil_div(direction.extent, size))
+        cuts[direction] = Cut(direction.extent, size, number, ir.Axis(), overlaps)
     cutter = _TileCutter(program, cuts, by_row, contiguous or {})
     body = ir.map_nests(program.body, cutter.nest)
     task = dataclasses.replace(program, results=tuple(cutter.home(old).buffer for old in program.results), body=body)

@@ -23,7 +23,7 @@ from tests.engine.fuzz.workers import in_workers
 WITH_A_RULE = analysis.OPERATIONS | coverage.OPERATIONS
 IN_THIS_JAX = {thing.name for thing in gc.get_objects() if type(thing) is jex.Primitive}  # before `gc.freeze`
 NEED_A_MESH = {"pvary", "reshard"}
-INTERNAL = {"empty2"}  # JAX 0.10.0 makes it only while it lowers a scan.
+INTERNAL = {"empty2"} if jax.__version_info__ < (0, 10, 2) else set()  # Made there only while a scan is lowered.
 SAMPLE = {"unroll": [*range(24), 1130], "scan": range(1, 25)}
 
 

@@ -39,7 +39,9 @@ def rounded_as(program: ir.TensorProgram, schedules: Mapping[ir.Nest, NestSchedu
             names = {new: old for new, old in _paired_axes(theirs, store) if old in summed}
         else:
             return nest
-        if len(names) != len(summed) or any(new.extent != old.extent for new, old in names.items()):
+        # A wrong pairing that is one to one only changes the order of the terms.
+        is_one_to_one = len(names) == len(set(names.values())) == len(summed)
+        if not is_one_to_one or any(new.extent != old.extent for new, old in names.items()):
             return nest  # the plain loop has cut the sum among its tasks
         value = _Sum(store, names, schedule, lanes).value()
         return ir.Nest(tuple(axis for axis in nest.axes if axis in kept), (ir.Store(store.target, value),))
