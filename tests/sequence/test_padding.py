@@ -70,8 +70,47 @@ def with_penalties_around_a_factorisation(w, x, h):
 def with_a_penalty_before_a_solve(w, x, h):
     """funcrnn cannot tell that the solve keeps the rows apart."""
     h = jnp.tanh(penalised(h) @ w + x - 3)
-    h = jnp.linalg.solve(h[:, :, None] * h[:, None] + jnp.eye(2), x[..., None])[..., 0]
+    h = solved(h, x)
     return h, h
+
+
+def solved(h, x):
+    return jnp.linalg.solve(h[:, :, None] * h[:, None] + jnp.eye(2), x[..., None])[..., 0]
+
+
+def with_penalties_after_a_solve(w, x, h):
+    h = jnp.tanh(hebbian_product(penalised(solved(h, x) @ w), w))
+    return h, h
+
+
+def with_a_penalty_on_a_square_between_solves(w, x, h):
+    """With three rows, only what follows tells which axis of the square holds them."""
+    square = jnp.concatenate([solved(h, x), solved(x, h)[:, :1]], 1).T
+    h = solved(penalised(square * w[0, 0]).T[:, 1:], x)
+    return h + penalised(square * w[1, 1]).T[:, :2], h
+
+
+def with_a_penalty_after_a_reshape(w, x, h):
+    h = jnp.tanh(penalised(((x + h) @ w).ravel().reshape(h.shape)) / 4)
+    return h, h
+
+
+def with_a_solve_and_penalties_in_a_loop(w, x, h):
+    def body(_, h):
+        return jax.lax.cond(w[0, 0] > 0, lambda: penalised(solved(penalised(h @ w), x)), lambda: h)
+
+    return (jax.lax.fori_loop(0, 2, body, h),) * 2
+
+
+def with_a_penalty_in_a_while_loop(w, x, h):
+    def body(state):
+        return state[0] + 1, jnp.tanh(penalised(state[1] @ w) + x - 3)
+
+    return (fr.while_loop(lambda state: state[0] < 2, body, (0, h), max_steps=3)[1],) * 2
+
+
+def with_a_penalty_on_each_row(w, x, h):
+    return (jax.lax.map(lambda row: jnp.tanh(penalised(row @ w)), h + x - 3),) * 2
 
 
 def total(step, w, xs, h, **options):
@@ -112,9 +151,42 @@ def test_a_rule_inside_a_branch_or_a_loop_sees_no_padding(step):
     assert_close(actual, differentiated(row_by_row(step)))
 
 
-@pytest.mark.parametrize("step", [with_penalties_around_a_factorisation, with_a_penalty_before_a_solve])
-def test_a_rule_beside_linear_algebra_sees_no_padding(step):
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "step",
+    [
+        with_penalties_around_a_factorisation,
+        with_a_penalty_before_a_solve,
+        with_penalties_after_a_solve,
+        with_a_penalty_on_a_square_between_solves,
+        with_a_penalty_after_a_reshape,
+        with_a_solve_and_penalties_in_a_loop,
+        with_a_penalty_in_a_while_loop,
+        with_a_penalty_on_each_row,
+    ],
+)
+def test_a_rule_beside_an_operation_that_hides_the_rows_sees_no_padding(step):
     actual = differentiated(lambda *a: total(step, *a, lengths=LENGTHS))
+    assert_close(actual, differentiated(row_by_row(step)))
+
+
+NOT_LINEAR = {
+    "a constant": lambda a, d: jnp.ones_like(d),
+    "a write": lambda a, d: d.at[:, 0].set(a[:, 0]),
+    "a branch": lambda a, d: jax.lax.cond(W[0, 0] > 0, lambda: d + a, lambda: d),
+    "a function with a rule": lambda a, d: jax.nn.softplus(d),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_term_of_its_own_is_found_wherever_a_rule_adds_it(name):
+    bent = jax.custom_vjp(lambda a: a)
+    bent.defvjp(lambda a: (a, a), lambda a, d: (NOT_LINEAR[name](a, d),))
+
+    def step(w, x, h):
+        return (jnp.tanh(bent(h @ w) + x - 3),) * 2
+
+    actual = differentiated(lambda *a: total(step, *a, lengths=LENGTHS, backend="scan"))
     assert_close(actual, differentiated(row_by_row(step)))
 
 
