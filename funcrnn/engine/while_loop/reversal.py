@@ -10,6 +10,7 @@ taken, and memory hardly depends on the bound.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,8 +20,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from funcrnn.engine.autodiff.derivative import Derivative
+from funcrnn.engine.autodiff.flow import symbolic_jvp
 from funcrnn.engine.graph import patches
 from funcrnn.engine.graph.avals import accumulator_dtype, zeros
 from funcrnn.engine.graph.loop import Loop, pick, split
@@ -45,6 +48,26 @@ class _Stack(NamedTuple):
     states: list[Any]
 
 
+class _Count(NamedTuple):
+    """The steps that were taken. Under `vmap`, a member that has stopped runs on with the others, and may make NaN.
+
+    Its results are dropped, but a derivative of this pass would still multiply that NaN by zero. So for a derivative
+    the steps are `guarded`. They are not otherwise, since that gives each member a copy of the weights.
+    """
+
+    steps: Any
+    guarded: bool
+
+    def operands_of(self, number: Any, values: Sequence[Any]) -> Sequence[Any]:
+        """The values, for the step of this number."""
+
+        def guard(value: Any) -> Any:
+            is_real = jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+            return jnp.where(number < self.steps, value, lax.stop_gradient(value)) if is_real else value
+
+        return list(map(guard, values)) if self.guarded else values
+
+
 class Reversal:
     """For the operands of `steps` that `wrt` marks. Its own loops are `bounded`, so that it has a gradient too."""
 
@@ -64,9 +87,21 @@ class Reversal:
 
     def __call__(self, operands: Sequence[Any], count: Any, dcarry: list[Any]) -> list[Any]:
         """The gradients of the marked constants, and then those of the marked parts of the first carry."""
-        constants = operands[: self._steps.constants]
+        gradients = jax.custom_jvp(functools.partial(self._gradients, False))
+        gradients.defjvp(self._derivative, symbolic_zeros=True)
+        return gradients(count, *operands, *dcarry)
+
+    def _derivative(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
+        results, moved = symbolic_jvp(functools.partial(self._gradients, True), primals, given)
+        pairs = zip(results, moved, strict=True)
+        return results, [SymbolicZero(jax.typeof(a).to_tangent_aval()) if d is None else d for a, d in pairs]
+
+    def _gradients(self, guarded: bool, steps: Any, *arguments: Any) -> list[Any]:
+        operands, dcarry = split(arguments, len(self._wrt))
+        count, constants = _Count(steps, guarded), operands[: self._steps.constants]
         read, first, _ = self._forward.split_operands(pick(operands, self._operands))
-        taken = largest(count)
+        taken = largest(steps)
         none = vary(jnp.zeros((), np.int32), varying_axes(taken))
 
         def reverse_block(state: Any) -> Any:
@@ -85,38 +120,43 @@ class Reversal:
         *_, totals, dcarry = self._bounded(lambda state: state[0] > 0, reverse_block, start, self._blocks)
         return [*(total.astype(var.dtype) for total, var in zip(totals, variables, strict=True)), *dcarry]
 
-    def _run(self, start: Any, stop: Any, carry: list[Any], constants: list[Any], count: Any, storing: bool) -> Any:
+    def _run(self, start: Any, stop: Any, carry: list[Any], constants: list[Any], count: _Count, storing: bool) -> Any:
         """The carry after these steps, and their residuals. Under `vmap` a member stops at its own `count`."""
 
         def step(state: Any) -> Any:
             number, carry, stored = state
-            following, residuals, _ = self._forward.split_results(self._forward.body(*constants, *carry))
-            carry = [jnp.where(number < count, new, old) for new, old in zip(following, carry, strict=True)]
-            return (
-                number + 1,
-                carry,
-                [_put(room, value, number - start) for room, value in zip(stored, residuals, strict=False)],
-            )
+            results = self._forward.body(*count.operands_of(number, [*constants, *carry]))
+            following, residuals, _ = self._forward.split_results(results)
+            carry = [jnp.where(number < count.steps, new, old) for new, old in zip(following, carry, strict=True)]
+            stored = [_put(room, value, number - start) for room, value in zip(stored, residuals, strict=False)]
+            return number + 1, carry, stored
 
         rooms = [lax.broadcast(zeros(var.aval), (self._block,)) for var in self._forward.ys if storing]
         bound = self._block if storing else self._steps.steps
         return self._bounded(lambda state: state[0] < stop, step, (start, carry, rooms), bound)[1:]
 
     def _run_backward(
-        self, start: Any, stop: Any, residuals: list[Any], constants: Sequence[Any], count: Any, *gradients: list[Any]
+        self,
+        start: Any,
+        stop: Any,
+        residuals: list[Any],
+        constants: Sequence[Any],
+        count: _Count,
+        *gradients: list[Any],
     ) -> Any:
         def step(state: Any) -> Any:
             end, totals, dcarry = state
             stored = [_get(room, end - 1 - start) for room in residuals]
-            earlier, terms = split(patches.evaluate(self._backward.body, *constants, *dcarry, *stored), len(dcarry))
-            counts = end <= count
+            operands = count.operands_of(end - 1, [*constants, *dcarry, *stored])
+            earlier, terms = split(patches.evaluate(self._backward.body, *operands), len(dcarry))
+            counts = end <= count.steps
             totals = [patches.plus(total, patches.only_if(counts, t)) for total, t in zip(totals, terms, strict=True)]
             dcarry = [jnp.where(counts, patches.whole(new), old) for new, old in zip(earlier, dcarry, strict=True)]
             return end - 1, totals, dcarry
 
         return self._bounded(lambda state: state[0] > start, step, (stop, *gradients), self._block)[1:]
 
-    def _up_to(self, end: Any, stack: _Stack, constants: list[Any], count: Any) -> _Stack:
+    def _up_to(self, end: Any, stack: _Stack, constants: list[Any], count: _Count) -> _Stack:
         """Adds checkpoints until the latest is the state before block `end - 1`."""
 
         def push(stack: _Stack) -> _Stack:
