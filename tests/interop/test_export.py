@@ -118,6 +118,8 @@ class MyGRU(fr.gru):
         (fr.bidirectional(fr.gru(4), merge="sum"), "torch", "merge='sum'"),
         (fr.bidirectional(fr.gru(4), merge=jnp.maximum), "keras torch", "maximum"),
         (fr.bidirectional(fr.gru(4), fr.lstm(4)), "torch", "same settings"),
+        (fr.stack(fr.bidirectional(fr.gru(4)), fr.last()), "torch", "`last` after `bidirectional`"),
+        (fr.stack(fr.gru(4), fr.last(through_layers=False)), "keras torch", "through_layers"),
         (fr.stack(fr.gru(4), fr.layer_norm()), "keras torch", "layer_norm"),
         (fr.learned_state(fr.gru(4)), "keras torch", "learned_state"),
         (MyGRU(4), "keras torch", "MyGRU"),
@@ -133,6 +135,18 @@ def test_what_a_target_cannot_express_is_named(layer, targets, named):
         with pytest.raises(ValueError, match="cannot express") as caught:
             export(layer, params)
         assert caught.match(named)
+
+
+def test_a_model_that_takes_the_last_step_goes_back_to_pytorch_and_keras():
+    model = fr.stack(rnn=fr.gru(4), last=fr.last(), head=fr.affine(2))
+    params = random_params(model, XS)
+    theirs = torch.nn.ModuleDict({"rnn": torch.nn.GRU(3, 4, batch_first=True), "head": torch.nn.Linear(4, 2)})
+    theirs.load_state_dict(fr.interop.to_torch(model, params))
+    found = theirs["head"](theirs["rnn"](torch.tensor(XS))[0][:, -1])
+    assert_close(found.detach().numpy(), run(model, params)[0])
+    assert_same(
+        fr.interop.to_keras(model, params), fr.interop.to_keras(fr.stack(rnn=fr.gru(4), head=fr.affine(2)), params)
+    )
 
 
 def test_another_layers_parameters_are_refused():

@@ -30,6 +30,7 @@ from funcrnn.layers.checks import check_params
 from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.embedding import Embedding
 from funcrnn.layers.function import Function
+from funcrnn.layers.pool import Last
 
 CELLS: dict[str, Any] = {"elman": Elman, "gru": GRU, "lstm": LSTM}
 NOISE_WRAPPERS = Zoneout, DropConnect, RecurrentDropout  # which do nothing without a key
@@ -116,11 +117,13 @@ def to_network(layer: Any, params: Params, target: str) -> Network:
         return to_network(layer.layer, params, target)
     if type(layer) is Dropout:
         return Feedforward("dropout", {})
+    if type(layer) is Last and layer.through_layers:
+        return Feedforward("last", {})
     if isinstance(layer, Mapping):
         raise Refusal("the layer comes first and its parameters second; got a dict as the layer")
     raise Refusal(
-        f"{target} cannot express {layer!r}; elman, gru, lstm, embedding, affine, activations and dropout can be "
-        "exported, in stacks and in either or both directions"
+        f"{target} cannot express {layer!r}; elman, gru, lstm, embedding, affine, activations, dropout and last "
+        "can be exported, in stacks and in either or both directions"
     )
 
 

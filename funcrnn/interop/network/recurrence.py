@@ -108,7 +108,7 @@ class Chain:
 
 @dataclasses.dataclass(frozen=True)
 class Feedforward:
-    """An embedding, an affine layer, an activation or a dropout, on its way out."""
+    """An embedding, an affine layer, an activation, a dropout or a `last`, on its way out."""
 
     kind: str
     arrays: dict[str, np.ndarray]

@@ -22,7 +22,12 @@ def state_dict(network: Network) -> dict[str, np.ndarray]:
         names = {"w": "weight", "b": "bias"}
         return {names[key]: array.T if network.kind == "affine" else array for key, array in network.arrays.items()}
     members = network.members.values() if isinstance(network, Chain) else [network]
-    layers = [member for member in members if not isinstance(member, Feedforward) or member.kind != "dropout"]
+    if "last" in (leaf.kind for leaf in form.leaves(network)) and _runs_both_ways(network):
+        raise Refusal(
+            "PyTorch cannot express `last` after `bidirectional`: `output[:, -1]` is another value. Export the model "
+            "without `last`, and in PyTorch take `torch.cat([h_n[-2], h_n[-1]], -1)` in its place"
+        )
+    layers = [member for member in members if getattr(member, "kind", None) not in ("dropout", "last")]
     if isinstance(network, Chain) and not _fit_one_module(layers):
         return {f"{name}.{key}": array for name, own in network.map(state_dict).items() for key, array in own.items()}
     return {
@@ -31,6 +36,12 @@ def state_dict(network: Network) -> dict[str, np.ndarray]:
         for suffix, cell in zip(("", "_reverse"), _directions(layer), strict=False)
         for key, array in _weights(cell).items()
     }
+
+
+def _runs_both_ways(network: Network) -> bool:
+    if isinstance(network, Chain):
+        return any(map(_runs_both_ways, network.members.values()))
+    return isinstance(network, BothDirections)
 
 
 def _fit_one_module(layers: list[Any]) -> bool:
