@@ -295,7 +295,10 @@ def _window_counts(arrays: list[np.ndarray], span: int, stride: int) -> np.ndarr
     counts = np.maximum((lengths - span) // stride + 1, 0)
     rule = f"A window and its horizon take {span} rows"
     if not counts.any():
-        raise ValueError(f"{rule}, and the longest series has {lengths.max()}. Lower `steps`, or put time first.")
+        raise ValueError(
+            f"{rule}, and the longest series has {lengths.max()}. Lower `steps`, or put time first. To forecast past "
+            "the end of a series, add an empty row for each step of the horizon."
+        )
     if not counts.all():
         warnings.warn(f"{rule}, so {(counts == 0).sum()} of the {len(counts)} series give none.", stacklevel=3)
     if not any(map(_has_every_column, arrays)):

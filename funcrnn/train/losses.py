@@ -29,6 +29,7 @@ _BY_ENTRY: dict[str, Callable[[Array, Array], Any]] = {
     "sigmoid_ce": optax.sigmoid_binary_cross_entropy,
 }
 NAMES = (*_BY_ENTRY, "softmax_ce")
+_IF_OF_A_BATCH = "\nIf it is a loss of the parameters, write `def loss(params, batch)`, and `xs, ys = batch.data`."
 _SAME_AS_NAMED = (
     (optax.softmax_cross_entropy, "softmax_ce"),
     (optax.softmax_cross_entropy_with_integer_labels, "softmax_ce"),
@@ -155,7 +156,7 @@ def _by_function(loss: Loss, ys: Array, targets: Array, valid: Array) -> Compari
     except (TypeError, ValueError, AssertionError, LookupError) as error:
         raise ValueError(
             f"The loss, called with the model's output, {describe(ys)}, and the targets, {describe(targets)}, failed: "
-            f"{error}\n{_advice_on_shapes(ys, targets, valid)}"
+            f"{error}\n{_advice_on_shapes(ys, targets, valid)}{'' if optax_name(loss) else _IF_OF_A_BATCH}"
         ) from error
     _check_terms(losses, ys, targets, valid)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from funcrnn.cell import Params, PyTree, State, takes_key
+from funcrnn.data.batch import Batch
 from funcrnn.quantized import NO_GRADIENT, has_quantized
 
 Metrics = dict[str, Any]
@@ -62,13 +63,21 @@ class Objective:
 
     def _on_this_device(self, params: Params) -> tuple[jax.Array, tuple[Metrics, State]]:
         if self.state is None:
-            result, state = self.loss(params, self.batch, **self._key_argument()), None
+            result, state = self._result(params), None
         else:
-            result, state = _as_pair(self.loss(params, self.batch, self.state, **self._key_argument()), self.state)
+            result, state = _as_pair(self._result(params, self.state), self.state)
         if not isinstance(result, Mapping) or "weight" not in result:
             self.on_no_weight()
         metrics = _as_metrics(result, self.batch)
         return metrics["loss"], (metrics, state)
+
+    def _result(self, params: Params, *state: State) -> Any:
+        try:
+            return self.loss(params, self.batch, *state, **self._key_argument())
+        except ValueError as error:
+            if isinstance(self.batch, Batch) and str(error).startswith("too many values to unpack"):
+                error.add_note("The batch is an `fr.Batch`. Take its arrays with `xs, ys = batch.data`.")
+            raise
 
     def _key_argument(self) -> dict[str, Any]:
         if not takes_key(self.loss):

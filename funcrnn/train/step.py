@@ -65,6 +65,8 @@ def train_step(
     >>> float(w), float(metrics["loss"])
     (2.0, 16.0)
     """
+    if not callable(loss):
+        raise TypeError(f"`train_step` takes a function of (params, batch); got {loss!r}. A named loss is for `fit`.")
     return descent_step(loss, optimizer, clip=clip, mesh=mesh, trainable=None, jit=jax.jit)
 
 

@@ -261,6 +261,18 @@ def test_what_would_go_wrong_in_silence_is_warned_of():
         fit(validation=[START * np.nan])
 
 
+def test_a_first_try_at_a_loss_of_ones_own_is_told_the_form():
+    def named(params, batch):
+        xs, ys = batch
+        return (xs - ys).sum()
+
+    for loss in (named, lambda p, b: named(p, b), lambda p, x, y: 0.0):
+        with pytest.raises((ValueError, TypeError), match=r"xs, ys = batch\.data"):
+            fr.fit(loss, fr.affine(1), optax.sgd(0.1), (np.ones((4, 3, 1)),) * 2, progress=False)
+    with pytest.raises(TypeError, match="named loss is for `fit`"):
+        fr.train_step("mse", optax.sgd(0.1))
+
+
 def test_swapped_or_unbatched_arguments_are_named(tmp_path):
     with pytest.raises(TypeError, match=r"pass \[\(xs, ys\)\]"):
         fit(batches=(np.ones((4, 5, 2)), np.ones(4)))
