@@ -121,9 +121,9 @@ def _fitted(x: Real, function: Callable[[float], float], low: float, high: float
     return t.fma(last, float(series[0]) - before)
 
 
-def _nearest(x: Real, factor: float) -> tuple[Real, Real]:
-    """The whole number nearest to the product, and a number that has it in its lowest bits."""
-    rounder = 1.5 * 2.0**x.info.nmant
+def _nearest(x: Real, factor: float, bias: int = 0) -> tuple[Real, Real]:
+    """The whole number nearest to the product, and a number that has it, plus `bias`, in its lowest bits."""
+    rounder = 1.5 * 2.0**x.info.nmant + bias
     shifted = x.fma(factor, rounder)
     return shifted - rounder, shifted
 
@@ -164,9 +164,11 @@ def logistic(x: Real) -> Real:
     """In float32, exp r is Pade's ratio `up / down`, so one division serves both, and a gate waits less."""
     if not x.single:
         return 1 / (1 + exp(-x))
-    x = x.at_least(-_overflow(x)).at_most(20)
-    n, _ = _nearest(x, -1 / math.log(2))
-    r, scale = n.fma(_LN2_HIGH, x), n.fma(-_LN2_LOW, 1).using(x.ops.scaled, n)
+    # So n is from -29 to 128, and 2 to the n is made by a shift into the exponent. At 128 that gives infinity.
+    x = x.at_least(-math.log(x.info.max)).at_most(20)
+    n, exponent = _nearest(x, -1 / math.log(2), bias=x.info.maxexp - 1)
+    power = exponent.bits.apply("shift_left", x.info.nmant).real
+    r, scale = n.fma(_LN2_HIGH, x), n.fma(-_LN2_LOW, 1) * power
     even, odd = (r * r).fma(1 / 10, 1), (r * r).fma(1 / 120, 1 / 2)
     up, down = r.fma(odd, even), (-r).fma(odd, even)
     return up / scale.fma(down, up)
