@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from funcrnn.cell import Params, PyTree, State, Timeline
+from funcrnn.cell import Cell, Params, PyTree, State, Timeline
 from funcrnn.layers.base import settings
 from funcrnn.layers.checks import check_sizes, features
 from funcrnn.layers.products import widened
@@ -111,6 +111,32 @@ def _mean(sums: Array, counts: Array) -> Array:
     return sums / over_features(jnp.maximum(counts, 1), sums).astype(sums.dtype)
 
 
+class LastState(NamedTuple):
+    """The output of `last` so far. A row that has no valid step in the next chunk gives it again."""
+
+    output: PyTree
+
+
+jax.export.register_namedtuple_serialization(LastState, serialized_name="funcrnn.LastState")
+
+
+def without_last_states(state: State) -> State:
+    """A model's state, for a caller that takes each sequence in one piece."""
+    if not isinstance(state, dict):
+        return None if isinstance(state, LastState) else state
+    parts = {name: without_last_states(part) for name, part in state.items()}
+    return {name: part for name, part in parts.items() if part is not None} or None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keep(Cell):
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return LastState(jax.tree.map(jnp.zeros_like, x))
+
+    def step(self, params: Params, x: PyTree, state: State = None, *, key: Array | None = None) -> tuple[Any, Any]:
+        return x, LastState(x)
+
+
 @settings
 class Last(WholeSequence):
     """Each row's last valid step, which removes time: (B, T, H) becomes (B, H). A row with no valid step gives zeros.
@@ -120,6 +146,8 @@ class Last(WholeSequence):
     residual sum, are applied to that final step, so `stack(bidirectional(cell), f, last())` gives what
     `stack(bidirectional(cell), last(), f)` does. After a recurrent layer, or a window of several steps, it takes that
     layer's last step.
+
+    Its state is its output. So when a batch runs in chunks, a row that has ended keeps its answer.
 
     Args:
         through_layers: If False, any layer between `bidirectional` and this makes it take the last step in time, at
@@ -136,22 +164,30 @@ class Last(WholeSequence):
 
     takes_marks = True
 
+    def initial_state(self, params: Params, x: PyTree) -> State:
+        return LastState(jax.tree.map(jnp.zeros_like, x))
+
     def over_time(self, timeline: Timeline, params: Params, xs: PyTree, state: State) -> tuple[PyTree, State]:
-        # After a window, a chunk may complete no step. Then the last one is an earlier chunk's, so it is kept.
-        keeps = timeline.streams and any(map(steps_of, jax.tree.leaves(xs)))
         for x in jax.tree.leaves(xs):
-            self.check_call(steps_of(x) or timeline, None if keeps else state)
+            self.check_call(steps_of(x) or timeline, None)
             if state is None and steps_of(x):
                 _warn_if_empty(self, timeline, x)
-        ys = final_step(timeline, xs, through_layers=self.through_layers)
-        if not keeps:
-            return retimed(ys, has_time=False), None
+        axis = timeline.time_axis
 
         def newest(x: Any, y: Array, earlier: Array) -> Array:
-            return by_row(has_valid_step(timeline, x), y, jnp.expand_dims(earlier, timeline.time_axis))
+            return by_row(has_valid_step(timeline, x), y, jnp.expand_dims(earlier, axis).astype(y.dtype))
 
-        ys = ys if state is None else jax.tree.map(newest, xs, ys, state)
-        return retimed(ys, has_time=False), jax.tree.map(lambda y: y.squeeze(timeline.time_axis), ys)
+        ys = final_step(timeline, xs, through_layers=self.through_layers)
+        if state is not None:
+            ys = jax.tree.map(newest, xs, ys, state.output)
+        kept = LastState(jax.tree.map(lambda y: y.squeeze(axis), ys))
+        if any(map(steps_of, jax.tree.leaves(xs))):  # after a window, whose own state goes on only in a stream
+            return retimed(ys, has_time=False), kept if timeline.streams else None
+        if timeline.needs_every_state:  # `bptt` finds the gradient of a state only in a loop
+            repeated = jax.tree.map(lambda x, y: jnp.broadcast_to(y, x.shape), xs, ys)
+            _, kept = timeline.loop(_Keep(), {}, repeated, state)
+            ys = jax.tree.map(lambda y: jnp.expand_dims(y, axis), kept.output)
+        return retimed(ys, has_time=False), kept
 
     def paces(self, incoming: PyTree) -> PyTree:
         return frozenset()

@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import funcrnn as fr
+from funcrnn.layers.pool import without_last_states
 from funcrnn.layers.sliding import is_finished
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
@@ -99,12 +100,13 @@ def by_name(tree, prefix="state"):
 
 @functools.cache
 def _as_one_call(layer):
-    """`unroll`, without the state that lets a strided convolution or a pool go on. ONNX leaves that out."""
+    """`unroll`, without the state that lets a strided convolution, a pool or `last` go on. ONNX leaves that out."""
 
     def unrolled(params, xs, state, **lengths):
         batched = None if isinstance(layer, fr.Layer) else True
         settings, arrays = check_arguments(xs, state, batched=batched, **lengths, **ORACLE)
-        return call.run(as_layer(layer), settings, params, arrays, streams=False)
+        ys, state = call.run(as_layer(layer), settings, params, arrays, streams=False)
+        return ys, without_last_states(state)
 
     return jax.jit(unrolled)
 

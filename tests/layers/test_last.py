@@ -33,6 +33,14 @@ class Doubling(fr.Layer):
 
 
 @dataclasses.dataclass(frozen=True)
+class OutputsOnly(fr.Layer):
+    layer: fr.Layer
+
+    def over_time(self, timeline, params, xs, state):
+        return timeline.member(None, self.layer, params, xs, state)[0], None
+
+
+@dataclasses.dataclass(frozen=True)
 class Chain(fr.Layer):
     """Runs two members, with a function of the whole sequence between them."""
 
@@ -85,7 +93,8 @@ def test_gradients_and_noise_are_those_of_taking_the_last_step_first():
     between = fr.stack(fr.dropout(0.3), fr.affine(3), lambda x: jnp.sqrt(jnp.abs(x)))
     late, early = fr.stack(rnn=BOTH, f=between, end=fr.last()), fr.stack(rnn=BOTH, end=fr.last(), f=between)
     params, options = random_params(late, XS), {"mask": MASK[:3], "key": jax.random.key(1), **ORACLE}
-    assert_close(*(value_and_gradients(model, params, PADDED[:3], **options) for model in (late, early)))
+    models = (OutputsOnly(late), OutputsOnly(early))
+    assert_close(*(value_and_gradients(model, params, PADDED[:3], **options) for model in models))
 
 
 def test_each_branch_of_a_sum_gives_its_own_final_step():
@@ -141,3 +150,23 @@ def test_an_old_model_is_changed_only_where_it_may_matter(before, is_same):
     stored = architecture.encode(fr.stack(*before, fr.last()))
     last = migration.upgraded(stored, 2)["settings"]["members"][-1][1]
     assert architecture.decode(last, {}) == fr.last(through_layers=is_same)
+
+
+def test_a_row_that_has_ended_keeps_its_answer_through_later_chunks():
+    model, xs = fr.stack(fr.elman(2), fr.last(), fr.affine(1)), XS[:2, :6]
+    params, lengths, d_outputs = random_params(model, xs), jnp.array([[3, 2], [3, 0]]), jnp.ones((2, 1))
+    chunks = jnp.stack([xs[:, :3], xs[:, 3:]])
+
+    def whole(params):
+        return run(model, params, xs, mask=None, lengths=lengths.sum(0))[0]
+
+    def next_chunk(state, chunk):
+        return run(model, params, chunk[0], mask=None, lengths=chunk[1], state=state)[::-1]
+
+    first = model.initial_state(params, xs[:, 0])
+    assert_close(jax.lax.scan(next_chunk, first, (chunks, lengths))[1][-1], whole(params))
+
+    middle, _ = next_chunk(None, (chunks[0], lengths[0]))
+    late = fr.bptt(model, params, chunks[1], d_outputs, middle, lengths=lengths[1], **ORACLE)
+    early = fr.bptt(model, params, chunks[0], None, d_state=late.initial_state, lengths=lengths[0], **ORACLE)
+    assert_close(jax.tree.map(jnp.add, early.params, late.params), jax.grad(lambda p: whole(p).sum())(params))

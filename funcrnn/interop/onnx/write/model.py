@@ -25,6 +25,7 @@ from funcrnn.interop.onnx.write.convert import Converter, Value
 from funcrnn.interop.onnx.write.graph import OnnxValue
 from funcrnn.interop.onnx.write.rules.complex import Pair
 from funcrnn.interop.onnx.write.timeline import OnnxTimeline
+from funcrnn.layers.pool import without_last_states
 from funcrnn.layers.sliding import is_finished
 from funcrnn.retiming import Steps, steps_of, unmarked
 
@@ -51,11 +52,12 @@ class Export:
 
     def first_state(self, xs: PyTree) -> State:
         x = jax.tree.map(lambda leaf: jnp.zeros((leaf.shape[0], *leaf.shape[2:]), leaf.dtype), xs)
-        own = self.layer.initial_state(self.params, x)
+        own = without_last_states(self.layer.initial_state(self.params, x))
         if self.signature.state is None:
             return own
         rows = jax.tree.leaves(xs)[0].shape[0]
         given = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[:1], (rows, *leaf.shape[1:])), self.signature.state)
+        given = without_last_states(given)
         return own | given if isinstance(own, dict) and isinstance(given, dict) else given
 
     def __call__(self, xs: PyTree, lengths: Any, state: State) -> tuple[PyTree, State]:
@@ -66,7 +68,7 @@ class Export:
         timeline = OnnxTimeline(rows, steps, 0, False, mask, **settings, **own)
         xs = masked(timeline, jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), xs))
         ys, state = timeline.run(self.layer, self.params, xs, state)
-        return jax.tree.map(_batch_first, ys), state
+        return jax.tree.map(_batch_first, ys), without_last_states(state)
 
 
 def onnx_model(
