@@ -19,4 +19,4 @@ def given_or_new(ax: Axes | None, **figure: Any) -> Axes:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib: run `pip install 'funcrnn[plot]'`.") from error
-    return pyplot.subplots(**figure)[1]
+    return pyplot.subplots(layout="tight", **figure)[1]

@@ -90,9 +90,8 @@ def _backward_pass(
     def forward(moving: list[Any]) -> Any:
         params, xs, *probes = rebuilt(moving)
         results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes), streams=False)
-        pairs = _paired("d_outputs", results[0], cotangents[0]) + _paired(
-            "d_state", results[1], as_named(results[1], cotangents[1])
-        )
+        pairs = paired_with_cotangents("d_outputs", results[0], cotangents[0])
+        pairs += paired_with_cotangents("d_state", results[1], as_named(results[1], cotangents[1]))
         return [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
 
     _, pull_back, given = jax.vjp(forward, moving, has_aux=True)
@@ -104,7 +103,7 @@ def _has_gradient(leaf: Any) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
-def _paired(name: str, results: PyTree, cotangents: PyTree) -> list[tuple[jax.Array, jax.Array]]:
+def paired_with_cotangents(name: str, results: PyTree, cotangents: PyTree) -> list[tuple[jax.Array, jax.Array]]:
     """Each result that has a cotangent, with that cotangent."""
     given, structure = jax.tree.flatten_with_path(cotangents, is_leaf=lambda part: part is None)
     try:

@@ -10,38 +10,17 @@ import jax.numpy as jnp
 
 from funcrnn.cell import Cell, Params, PyTree, State, call_step
 from funcrnn.engine.graph.nodes import Var
-from funcrnn.sequence.arguments import as_layer, check_arguments
-from funcrnn.sequence.bptt import bptt
-from funcrnn.sequence.masking.wrappers import with_states
 from funcrnn.sequence.traced import TracedFunction
-from funcrnn.sequence.unroll import unroll
 
 
-def total_gradients(
-    layer: Any, params: Params, xs: PyTree, d_outputs: PyTree, state: State, d_state: State, **options: Any
-) -> State:
-    """Like `bptt(...).states`, with what the rest of each step makes of the new state added: its output, above all."""
-    cell = stepping_cell(layer)
-    (_, states), _ = jax.eval_shape(lambda: unroll(with_states(cell), params, xs, state, **options))
-    nudges = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), states)
-    options |= {"batched": check_arguments(xs, state, **options)[0].batched, "steps": None, "backend": "scan"}
-    return bptt(_Opened(cell, True), params, (xs, nudges), d_outputs, state, d_state=d_state, **options).inputs[1]
+def giving_gates(cell: Cell) -> Cell:
+    """A cell whose output is the result of each sigmoid in `cell`'s step."""
+    return _Opened(cell, nudged=False)
 
 
-def gate_values(layer: Any, params: Params, xs: PyTree, state: State, **options: Any) -> list[jax.Array]:
-    """The result of each sigmoid at every step, in the order in which the step computes them."""
-    options["backend"] = "scan"
-    return unroll(_Opened(stepping_cell(layer), False), params, xs, state, **options)[0]
-
-
-def stepping_cell(layer: Any) -> Cell:
-    cell = as_layer(layer)
-    if not isinstance(cell, Cell):
-        raise TypeError(
-            f"This plot needs a layer that has a step; received {layer!r}. "
-            "Draw one direction at a time, with its own parameters and `reverse=True` for the backward one."
-        )
-    return cell
+def taking_nudges(cell: Cell) -> Cell:
+    """A cell that takes `(x, nudges)`, and adds the nudges to its new state at the place where that is computed."""
+    return _Opened(cell, nudged=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -136,7 +136,7 @@ def test_states_shows_one_row_with_masked_steps_left_out(ax, time_major):
     fr.plot.states(cell, params, xs, row=1, mask=mask, lengths=np.array([3, 2, 3]), time_major=time_major, ax=ax)
     assert np.isnan(picture(ax)[:, [0, 2]]).all()
     np.testing.assert_allclose(picture(ax)[:, 1], np.concatenate([a[0] / abs(a).max() for a in expected]), rtol=1e-4)
-    assert band_names(ax) == [f"{name} / {abs(a).max():.3g}" for name, a in expected._asdict().items()]
+    assert band_names(ax) == [f"{name} (max {abs(a).max():.3g})" for name, a in expected._asdict().items()]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +150,46 @@ def test_gates_are_those_of_the_equations(ax, cell, blocks):
     fr.plot.gates(cell, params, xs, ax=ax)
     assert band_names(ax) == list(blocks)
     np.testing.assert_allclose(picture(ax), np.concatenate([opened[k] for k in blocks.values()]), rtol=1e-5)
+
+
+def test_a_classifier_shows_each_direction(ax):
+    cell, xs, lengths = fr.gru(2), normal(0, 2, 4, 3), np.array([4, 3])
+    model = fr.stack(both=fr.bidirectional(cell), norm=fr.layer_norm(), end=fr.last(), head=fr.gate(1))
+    params, (heat, opened, flow) = random_params(model, xs), ax.figure.subplots(3)
+    own = params["both"]["backward"]
+
+    fr.plot.states(model, params, xs, lengths=lengths, row=1, ax=heat)
+    backward, _ = fr.unroll(cell, own, xs[1, :3], reverse=True, backend="scan")
+    np.testing.assert_allclose(picture(heat)[2:, :3], backward.T / abs(backward).max(), rtol=1e-4)
+    assert np.isnan(picture(heat)[:, 3]).all()
+
+    fr.plot.gates(model, params, xs, ax=opened)
+    assert band_names(opened) == ["both/forward/r", "both/forward/z", "both/backward/r", "both/backward/z"]
+
+    joined = fr.stack(both=fr.bidirectional(cell), end=fr.last())
+    fr.plot.gradient_flow(joined, {"both": params["both"]}, xs, jnp.ones((2, 4)), ax=flow)
+    d_outputs = jnp.zeros((2, 4, 2)).at[:, 0].set(1)
+    expected = fr.bptt(cell, own, xs, d_outputs, reverse=True, backend="scan").states + d_outputs
+    np.testing.assert_allclose(lines(flow)["both/backward"], norms(expected), rtol=1e-5)
+
+
+def test_shortened_steps_are_stretched_over_the_others(ax):
+    model = fr.stack(fine=add, pool=fr.pool(2), coarse=add)
+    first = {"fine": jnp.zeros(1), "coarse": jnp.zeros(1)}
+    fr.plot.states(model, {}, jnp.ones((4, 1)), first, ax=ax)
+    np.testing.assert_allclose(picture(ax), [[0.25, 0.5, 0.75, 1], [0.3, 0.3, 1, 1]])
+
+
+def test_letters_follow_axes_that_are_resized(ax):
+    fr.plot.text(["m" * 30], [1], ax=ax)
+    ax.set_position((0, 0, 0.5, 1))
+    ax.figure.draw_without_rendering()
+    assert ax.texts[0].get_window_extent().width == pytest.approx(ax.bbox.width, rel=0.05)
+
+
+def test_words_with_no_spaces_are_set_apart(ax):
+    fr.plot.text(["ab", "c"], [1, 2], columns=4, ax=ax)
+    np.testing.assert_array_equal(picture(ax), [[1, 1, np.nan, 2]])
 
 
 def test_gates_of_a_bare_function(ax):
@@ -218,7 +258,6 @@ def test_wiring_has_every_node_and_wire(ax):
         (lambda: fr.plot.states(add, None, jnp.ones(2), 0.0, row=1), "1 rows"),
         (lambda: fr.plot.states(add, None, jnp.ones(0), 0.0), "at least one step"),
         (lambda: fr.plot.states(fr.tanh(), {}, jnp.ones((2, 2))), "no state"),
-        (lambda: fr.plot.states(fr.bidirectional(fr.gru(2)), {}, jnp.ones((2, 2))), "one direction"),
     ],
 )
 def test_bad_input_gets_a_clear_error(draw, message):
