@@ -127,7 +127,10 @@ def _recipe(options: argparse.Namespace) -> tuple[Recipe, int | None]:
 
 def _mesh(count: int, recipe: Recipe) -> jax.sharding.Mesh | None:
     if count > jax.device_count():
-        raise ValueError(f"--devices is {count}, but JAX finds {jax.device_count()}.")
+        raise ValueError(
+            f"--devices is {count}, but JAX finds {jax.device_count()}. Leave it out: a CPU is one device, however "
+            "many cores it has."
+        )
     if recipe.batch_size % count:
         raise ValueError(f"--devices must divide the batch size, {recipe.batch_size}; got {count}.")
     return jax.make_mesh((count,), ("data",), devices=jax.devices()[:count]) if count > 1 else None

@@ -110,7 +110,7 @@ def train(text: TokenizedText, recipe: Recipe, **fit_options: Any) -> fr.History
     params, state = start(model, recipe)
     return fr.fit(
         functools.partial(loss, model) if recipe.dropout else lambda *arguments: loss(model, *arguments),
-        params,
+        (model, params),
         recipe.optimizer(),
         training,
         steps=recipe.steps,

@@ -41,10 +41,14 @@ def test_it_learns_a_text_and_writes_it_back(run):
     written = run("sample", "model.safetensors", "--prompt", "the ca", "--length", 294, "--temperature", 0)
     assert written == (0, TEXT[:300] + "\n", "")
 
+    model, params = fr.load_model("model.safetensors")
+    ids = [fr.load("model.safetensors").metadata["alphabet"].index(character) for character in TEXT[:12]]
+    assert fr.generate(model, params, ids[:6], 6, temperature=0)[0].tolist() == ids[6:]
+
 
 @pytest.mark.long
 def test_a_mixing_layer_learns_it_in_residual_blocks(run):
-    assert run("train", "text", *TINY, "--cell", "gated_delta_net", "--steps", 60, "--dropout", 0.01)[0] == 0
+    assert run("train", "text", *TINY, "--cell", "gated_delta_net", "--steps", 100, "--dropout", 0.01)[0] == 0
     assert list(fr.load("model.safetensors").params["block_0"]) == ["gated_delta_net_0", "rms_norm_0"]
     written = run("sample", "model.safetensors", "--prompt", "the ca", "--length", 44, "--temperature", 0)
     assert written == (0, TEXT[:50] + "\n", "")
