@@ -132,6 +132,7 @@ def _filled(name: str, layer: Any, ports: dict[int, WireEnd]) -> tuple[WireEnd, 
     if most is not None and count > most:
         raise ValueError(
             f"The node {name!r} has no input {count - 1}, to which {ports[count - 1]} is wired: {layer!r} takes {most}."
+            " Join the inputs in a node before it, such as `lambda a, b: jnp.concatenate([a, b], -1)`."
         )
     for port in range(count):
         if port not in ports:

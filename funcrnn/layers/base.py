@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import pkgutil
 import re
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
@@ -17,6 +18,16 @@ from funcrnn.layers.checks import check_sizes
 
 T = TypeVar("T")
 
+# What other libraries give a layer as a keyword is here a layer of its own.
+_IN_PLACE_OF = {
+    "activation": " Put the function after it in a stack, as in `fr.stack(fr.affine(8), jax.nn.relu)`.",
+    "batch_first": " The batch axis is first, unless you pass `time_major=True` to `fr.unroll`.",
+    "bidirectional": " Wrap it in `fr.bidirectional`.",
+    "dropout": " Put `fr.dropout(rate)` beside it in `fr.stack`.",
+    "num_layers": " Put several layers in `fr.stack`.",
+    "recurrent_dropout": " Wrap it in `fr.recurrent_dropout`.",
+    "return_sequences": " A layer gives every step. For only the last, put `fr.last()` after it in `fr.stack`.",
+}
 
 STORABLE: dict[str, Any] = {}
 
@@ -29,9 +40,11 @@ def storable(part: T) -> T:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def settings(cls: type[T]) -> type[T]:
-    """Makes a frozen dataclass that keeps the repr of `Builtin`, and explains one argument too many."""
+    """Makes a frozen dataclass that keeps the repr of `Builtin`, and explains an argument that it does not take."""
     made: Any = dataclasses.dataclass(frozen=True, repr=False)(cls)
     init, positional = made.__init__, made.__match_args__
+    names = [field.name for field in dataclasses.fields(made) if field.repr]
+    accepted = inspect.signature(init).parameters.keys()
 
     @functools.wraps(init)
     def checked(self: Builtin, *arguments: Any, **keywords: Any) -> None:
@@ -39,6 +52,11 @@ def settings(cls: type[T]) -> type[T]:
             raise TypeError(
                 f"{self.constructor} takes {', '.join(positional) or 'no setting'} by position; "
                 f"received {describe(arguments)}. {self.advice_on_arguments}"
+            )
+        if unknown := sorted(keywords.keys() - accepted):
+            raise TypeError(
+                f"{self.constructor} has no setting {unknown[0]!r}; it has {', '.join(names) or 'none'}."
+                + _IN_PLACE_OF.get(unknown[0], "")
             )
         init(self, *arguments, **keywords)
 

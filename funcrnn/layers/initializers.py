@@ -42,5 +42,10 @@ def draw(initializer: Initializer, key: Any, dtype: Any, *shape: int, blocks: in
     """`blocks` draws of `shape`, side by side. They are made in float32 at least, as QR has no 16-bit form."""
     dtype = jnp.dtype(dtype or jnp.result_type(float))
     wide = dtype if dtype.itemsize >= 4 else jnp.float32
+    rule = "An initialiser is a function from (key, shape, dtype) to an array, as `jax.nn.initializers.he_normal()` is"
+    if not callable(initializer):
+        raise TypeError(f"{rule}; received {initializer!r}.")
     draws = [initializer(block_key, shape, wide) for block_key in jax.random.split(check_key(key), blocks)]
+    if callable(draws[0]):
+        raise TypeError(f"{rule}; received a function that makes one. Call it first.")
     return jnp.concatenate(draws, -1).astype(dtype)

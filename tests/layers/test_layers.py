@@ -161,3 +161,17 @@ def test_ids_out_of_range_are_an_error_unless_masked_and_nan_under_jit(wrong):
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: fr.lstm(2, return_sequences=False), r"no setting 'return_sequences'; it has size, .*`fr.last\(\)`"),
+        (lambda: fr.affine(units=2), "no setting 'units'"),
+        (lambda: fr.gru(2, w_init="he_normal").init(jax.random.key(0), jnp.ones((1, 3))), "received 'he_normal'"),
+        (lambda: fr.affine(2, w_init=jax.nn.initializers.he_normal).init(jax.random.key(0), jnp.ones(3)), "Call it"),
+    ],
+)
+def test_habits_from_other_libraries_get_advice(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        mistake()
