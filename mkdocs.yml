@@ -59,6 +59,8 @@ nav:
       - api/formats.md
       - api/exports.md
       - api/plots.md
+      - api/command-line.md
+      - api/accelerators.md
       - file-format.md
       - compatibility.md
       - architecture.md
