@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import Params
+from funcrnn.cell import Layer, Params
 from funcrnn.compose.paths import find_params, matches, path_of
 from funcrnn.quantized import Quantized, is_quantized
 from funcrnn.values import is_traced
@@ -42,6 +42,8 @@ def quantize(params: Params, pattern: str = "*") -> Params:
             f"quantize takes the parameters, and then a pattern such as 'lstm_*'; received a {type(pattern).__name__} "
             "as the pattern. It needs no layer."
         )
+    if isinstance(params, Layer):
+        raise TypeError(f"quantize takes the parameters, and needs no layer; received {params!r}.")
     if pattern != "*":
         find_params(params, pattern)
 

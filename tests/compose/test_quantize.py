@@ -62,6 +62,8 @@ def test_only_large_floating_matrices_that_match_are_changed():
         fr.quantize(params, "c")
     with pytest.raises(TypeError, match="needs no layer"):
         fr.quantize(fr.gru(8), params)
+    with pytest.raises(TypeError, match="needs no layer"):
+        fr.quantize(fr.gru(8))
 
 
 def test_logarithms_such_as_mambas_decay_rates_are_not_rounded():
