@@ -103,10 +103,10 @@ def _run_watched(
 ) -> tuple[PyTree, State]:
     # A plot runs once, so native code is not worth building. No value could be recorded from inside a checkpoint.
     options = options | {"backend": "scan", "checkpoint": None}
-    return unroll(_Watched(as_layer(layer), run_cell), params, xs, state, **options)
+    return unroll(_WatchedLayer(as_layer(layer), run_cell), params, xs, state, **options)
 
 
-class _Watched(Layer):
+class _WatchedLayer(Layer):
     """The layer, with `run_cell` in charge of each of its cells. It is no dataclass, so `unroll` does not `jit` it."""
 
     def __init__(self, layer: Layer, run_cell: RunCell) -> None:
