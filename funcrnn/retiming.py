@@ -21,7 +21,7 @@ import jax.core
 import jax.numpy as jnp
 from jax import Array
 
-from funcrnn.cell import PyTree, Timeline
+from funcrnn.cell import PyTree, State, Timeline
 from funcrnn.display import describe
 from funcrnn.values import by_row, is_array, over_features
 
@@ -201,6 +201,23 @@ def has_valid_step(timeline: Timeline, y: Any) -> Array:
     """For each row of a sequence, as a mask of length one."""
     mask = (steps_of(y) or timeline).mask
     return (jnp.ones(y.shape[:2], bool) if mask is None else mask).any(timeline.time_axis, keepdims=True)
+
+
+class LastState(NamedTuple):
+    """The output of `last` so far. A row that has no valid step in the next chunk gives it again."""
+
+    output: PyTree
+
+
+jax.export.register_namedtuple_serialization(LastState, serialized_name="funcrnn.LastState")
+
+
+def without_last_states(state: State) -> State:
+    """A model's state, for an exported or compiled model, which keeps no earlier output."""
+    if not isinstance(state, dict):
+        return None if isinstance(state, LastState) else state
+    parts = {name: without_last_states(part) for name, part in state.items()}
+    return {name: part for name, part in parts.items() if part is not None} or None
 
 
 def _values(y: Any) -> Any:

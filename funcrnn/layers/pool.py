@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from funcrnn.layers.checks import check_sizes, features
 from funcrnn.layers.products import widened
 from funcrnn.layers.sliding import Sliding, WholeSequence, zero_unless
 from funcrnn.layers.windowed import Windowed
-from funcrnn.retiming import final_step, has_valid_step, retimed, steps_of
+from funcrnn.retiming import LastState, final_step, has_valid_step, retimed, steps_of
 from funcrnn.values import by_row, check_choice, over_features
 
 
@@ -111,23 +111,6 @@ def _mean(sums: Array, counts: Array) -> Array:
     return sums / over_features(jnp.maximum(counts, 1), sums).astype(sums.dtype)
 
 
-class LastState(NamedTuple):
-    """The output of `last` so far. A row that has no valid step in the next chunk gives it again."""
-
-    output: PyTree
-
-
-jax.export.register_namedtuple_serialization(LastState, serialized_name="funcrnn.LastState")
-
-
-def without_last_states(state: State) -> State:
-    """A model's state, for a caller that takes each sequence in one piece."""
-    if not isinstance(state, dict):
-        return None if isinstance(state, LastState) else state
-    parts = {name: without_last_states(part) for name, part in state.items()}
-    return {name: part for name, part in parts.items() if part is not None} or None
-
-
 @dataclasses.dataclass(frozen=True)
 class _Keep(Cell):
     def initial_state(self, params: Params, x: PyTree) -> State:
@@ -179,7 +162,7 @@ class Last(WholeSequence):
 
         ys = final_step(timeline, xs, through_layers=self.through_layers)
         if state is not None:
-            ys = jax.tree.map(newest, xs, ys, state.output)
+            ys = jax.tree.map(newest, xs, ys, LastState(*state).output)
         kept = LastState(jax.tree.map(lambda y: y.squeeze(axis), ys))
         if any(map(steps_of, jax.tree.leaves(xs))):  # after a window, whose own state goes on only in a stream
             return retimed(ys, has_time=False), kept if timeline.streams else None

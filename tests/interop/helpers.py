@@ -9,8 +9,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import funcrnn as fr
-from funcrnn.layers.pool import without_last_states
 from funcrnn.layers.sliding import is_finished
+from funcrnn.retiming import without_last_states
 from funcrnn.sequence import call
 from funcrnn.sequence.arguments import as_layer, check_arguments
 from tests.support import ORACLE, assert_close

@@ -144,6 +144,13 @@ def test_it_carries_on_from_unroll_and_ends_on_the_last_step():
         outputs_of(fr.compile_step(layer, params, xs[:, 0], uneven), xs)
 
 
+def test_a_call_takes_the_state_that_unroll_gave_a_classifier():
+    layer, xs = fr.stack(fr.elman(2), fr.last()), np.asarray(normal(0, 4, 3))
+    params = random_params(layer, xs)
+    _, state = fr.unroll(layer, params, xs[:3], **ORACLE)
+    assert_close(fr.compile_step(layer, params, xs[0])(xs[3], state)[0], fr.unroll(layer, params, xs, **ORACLE)[0])
+
+
 def test_branches_must_give_their_outputs_together():
     layer = fr.graph({"a": fr.pool(2), "b": fr.conv1d(5, 2, stride=2)}, ["x -> a", "x -> b"], outputs=["a", "b"])
     with pytest.raises(TypeError, match="every 2 frames from number 1 and every 2 frames from number 2"):

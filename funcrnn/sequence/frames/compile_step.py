@@ -14,6 +14,7 @@ from funcrnn.cell import Layer, Params, PyTree, State
 from funcrnn.display import describe
 from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.stream import FinalStep
+from funcrnn.retiming import without_last_states
 from funcrnn.sequence.arguments import has_batch_axis
 from funcrnn.sequence.frames.stepping import FrameStep, final_params, frame_step
 from funcrnn.sequence.mistakes import naming_the_cause
@@ -130,8 +131,9 @@ class _FrameFunction:
         return _if_ready(*y) if self._skips_outputs else y, state
 
     def _leaves_of(self, x: PyTree, state: State) -> list[Any]:
+        own = self._first if state is None else as_named(self._first, without_last_states(state))
         try:
-            return self._arguments.flatten_up_to((self._first if state is None else as_named(self._first, state), x))
+            return self._arguments.flatten_up_to((own, x))
         except (TypeError, ValueError):
             raise TypeError(
                 f"This step takes (x, state) like {describe(self._example[::-1])}; received {describe((x, state))}. "

@@ -25,9 +25,8 @@ from funcrnn.interop.onnx.write.convert import Converter, Value
 from funcrnn.interop.onnx.write.graph import OnnxValue
 from funcrnn.interop.onnx.write.rules.complex import Pair
 from funcrnn.interop.onnx.write.timeline import OnnxTimeline
-from funcrnn.layers.pool import without_last_states
 from funcrnn.layers.sliding import is_finished
-from funcrnn.retiming import Steps, steps_of, unmarked
+from funcrnn.retiming import Steps, steps_of, unmarked, without_last_states
 
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2**31 - 2**20  # of a protocol buffer
