@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from funcrnn.engine.graph.nodes import Var
 from funcrnn.engine.graph.nodes import StepGraph
 from funcrnn.engine.lower.edits import SPARSE, repeated
 from funcrnn.engine.lower.tensor import Indices, Tensor, Value, edited, filled, flat, whole
@@ -27,6 +28,7 @@ class Builder:
     def __init__(self) -> None:
         self.body: list[ir.Instruction] = []
         self.constants: dict[ir.Buffer, Any] = {}
+        self.wanted_orders: dict[Var, Sequence[int]] = {}  # Of the axes of the values that are only transposed.
         self._known: dict[Hashable, Tensor] = {}
         self._temporaries: set[ir.Buffer] = set()
 

@@ -53,6 +53,9 @@ class GraphLowering(GraphBuilder):
     def run_with_edits(self, graph: StepGraph, arguments: Sequence[Value], owned: Iterable[Tensor] = ()) -> list[Value]:
         borrowed = {buffer for tensor in flat(arguments) for buffer in tensor.reads} - {t.buffer for t in owned}
         live = LiveValues(self, graph, borrowed)
+        for node in graph.nodes:
+            if node.name == "transpose" and live.uses[node.inputs[0]] == 1:
+                self.wanted_orders[node.inputs[0]] = node.params["permutation"]
         self._keep(live, graph, graph.inputs, arguments)
         for node in graph.nodes:
             self._add_constants(live, node.inputs)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from funcrnn.engine.program import tensors as ir
+from funcrnn.values import ceil_div
 
 # The processor
 
@@ -36,6 +37,7 @@ LEAST_CYCLES_SAVED = 2 * CYCLES_TO_HAND_OVER
 CYCLES_PER_LINE_OF_FACTOR = 30  # That another core reads. Fitted to the backward pass of LSTMs on 4 to 16 rows.
 CYCLES_PER_LINE_MOVED = 60  # To another core, and taken back. Set so that a 2-D FFT stays on one thread.
 USES_TO_HIDE_MOVING = 32  # Of each element. The next lines then arrive meanwhile, as in a product but not in an FFT.
+CYCLES_PER_LINE_HIDDEN = 15  # What is then left. Set so that training 64 x 64 weights on 64 rows stays on one thread.
 LEAST_SHARE_SAVED = 0.25  # Of the step. With less, the one thread that does the rest must fetch the others' data.
 
 # Matrix products
@@ -47,6 +49,9 @@ FEW_ROWS, MANY_WEIGHTS_FOR_FEW_ROWS = 2, 12_288
 MOST_BLOCKS = 64  # Each is a call of its own, and so a line of C.
 ROWS_TO_READ_MATRIX = 4  # Reading a matrix from the second cache takes as long as multiplying so many rows by it.
 MOST_ROWS_AT_ONCE = 48  # Eight tiles. With more, what a step makes of 256 units no longer fits beside the weights.
+# For a product whose factors both change. Generated code was quicker on 16 rows, on sides of 24, and on 48 x 48 x 48.
+SHORTEST_SIDE_TO_PACK, LEAST_WORK_TO_PACK = 32, 128 << 10
+STRIP_BYTES, SLAB_BYTES = 256, 256 << 10  # A row of the kernels' widest tall tile, and `kSlabBytes` in the runtime.
 MOST_BYTES_PACKED_FOR_FEW_ROWS = 64 << 20  # Twice a large third cache.
 
 # The length of the code, in instructions. The C compiler's time grows faster than a function's length.
@@ -149,7 +154,7 @@ def cheapest(shape: NestShape, extents: tuple[int, ...], lanes: int, memory: flo
 
 
 def _cycles(shape: NestShape, extents: tuple[int, ...], lanes: int, memory: float, vector: int | None) -> float:
-    turns = [-(-extent // lanes) if i == vector else extent for i, extent in enumerate(extents)]
+    turns = [ceil_div(extent, lanes) if i == vector else extent for i, extent in enumerate(extents)]
 
     def moving(access: AccessShape) -> float:
         count = math.prod(turns[i] for i in access.axes)
@@ -169,7 +174,7 @@ def _cycles(shape: NestShape, extents: tuple[int, ...], lanes: int, memory: floa
 
 def cycles_of(nest: ir.Nest, vector: ir.Axis | None, lanes: int) -> float:
     """Of a nest that may be fused, if every access is a whole vector from the first cache."""
-    points = math.prod(-(-(axis.extent or 1) // (lanes if axis is vector else 1)) for axis in nest.axes)
+    points = math.prod(ceil_div(axis.extent or 1, lanes if axis is vector else 1) for axis in nest.axes)
     accesses = {(access.buffer, access.indices) for access in nest.accesses if ir.axes_in(access) >= set(nest.axes)}
     return points * max(instructions_of(nest) + len(accesses), 1) / PER_CYCLE
 

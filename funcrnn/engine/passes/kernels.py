@@ -1,19 +1,18 @@
-"""Turns the matrix products of a task into calls of the prebuilt kernels (`program/products.py`)."""
+"""Turns products with weights, and the sums for their gradients, into calls of the kernels (`program/products.py`)."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from funcrnn.engine.passes import cost
+from funcrnn.engine.passes.factors import Operands, Point, offset_at, points_in, with_spaced_rows
 from funcrnn.engine.passes.plan import Machine, Tiling
 from funcrnn.engine.passes.products import (
     OuterSum,
     WeightProduct,
-    axes_of,
     outer_sums,
     points_of,
     strides_of,
@@ -21,21 +20,6 @@ from funcrnn.engine.passes.products import (
 )
 from funcrnn.engine.program import products
 from funcrnn.engine.program import tensors as ir
-from funcrnn.values import round_up
-
-Point = dict[ir.Axis, int]
-
-
-class Operand(NamedTuple):
-    """A factor or a target in a temporary, with its rows evenly spaced and its numbers side by side."""
-
-    place: ir.Load
-    last_row: ir.Axis | None
-
-    def settings(self, block: Point) -> tuple[int, int]:
-        """The offset of its first row, and the stride, in bytes."""
-        strides, size = strides_of(self.place), self.place.dtype.itemsize
-        return _at(strides, block) * size, dict(strides.terms).get(self.last_row, 0) * size
 
 
 def on_kernels(tiling: Tiling, machine: Machine, steps: int) -> Tiling:
@@ -43,29 +27,12 @@ def on_kernels(tiling: Tiling, machine: Machine, steps: int) -> Tiling:
 
     `padding.py` puts the number of rows that are left in its place.
     """
-    tiling = _with_spaced_rows(tiling)
-    return _Calls(tiling, machine, steps).tiling()
-
-
-def _with_spaced_rows(tiling: Tiling) -> Tiling:
-    """Widens the temporaries that the kernels will read or write."""
-    program, values = tiling.program, []
-    for nest, product in weight_products(program).items():
+    values: list[ir.Expression] = []
+    for nest, product in weight_products(tiling.program).items():
         values += [product.left, nest.stores[0].target]
-    for total in outer_sums(program).values():
+    for total in outer_sums(tiling.program).values():
         values += [total.left, total.right]
-    kept = {*program.operands, *program.results, *(b for call in ir.calls_of(program.body) for b in call.buffers)}
-    buffers = {value.buffer for value in values if isinstance(value, ir.Load)} - kept
-    return tiling.with_body(ir.renamed(program.body, {old: _spaced(old.shape, old) for old in buffers}))
-
-
-def _spaced(shape: Sequence[int], like: ir.Buffer | ir.Expression) -> ir.Buffer:
-    """Its rows are whole cache lines, and no large power of two, which would put them in one set of the cache."""
-    line = cost.LINE // like.dtype.itemsize
-    if len(shape) < 2 or shape[-1] < line:
-        return ir.Buffer(tuple(shape), like.dtype)
-    width = round_up(shape[-1], line)
-    return ir.Buffer((*shape[:-1], width + line * (width % (16 * line) == 0)), like.dtype)
+    return _Calls(with_spaced_rows(tiling, values), machine, steps).tiling()
 
 
 def _is_by_tile(total: OuterSum, tiling: Tiling) -> bool:
@@ -76,24 +43,15 @@ def _is_by_tile(total: OuterSum, tiling: Tiling) -> bool:
     return has_share and tiling.row_axes.isdisjoint(total.rows[1:])
 
 
-def _at(place: ir.Index, block: Point) -> int:
-    return place.offset + sum(factor * block.get(axis, 0) for axis, factor in place.terms)
-
-
-def _points(axes: Sequence[ir.Axis]) -> Iterator[Point]:
-    for point in itertools.product(*(range(axis.extent or 1) for axis in axes)):
-        yield dict(zip(axes, point, strict=True))
-
-
 class _Calls:
     def __init__(self, tiling: Tiling, machine: Machine, steps: int) -> None:
         assert machine.kernels is not None
         self._tiling, self._kernels, self._steps = tiling, machine.kernels, steps
         self._program = program = tiling.program
-        self._outside = {*program.operands, *program.results}
+        self._operands = Operands(tiling)
         self._products = weight_products(program)
         self._sums = {nest: own for nest, own in outer_sums(program).items() if _is_by_tile(own, tiling)}
-        self._row_axes, self._innermost = set(tiling.row_axes), dict(tiling.innermost)
+        self._innermost = dict(tiling.innermost)
         self._numbers = itertools.count()
         self._setup: list[ir.Call] = []
         self._beginnings: list[ir.Call] = []
@@ -107,8 +65,12 @@ class _Calls:
         results = {total.result.buffer for total in self._sums.values()}
         for buffer in {buffer for call in ir.calls_of(body) for buffer in call.buffers} - results:
             self._innermost.pop(buffer, None)
-        changes = {"setup": tuple(self._setup), "row_axes": frozenset(self._row_axes), "innermost": self._innermost}
-        return dataclasses.replace(self._tiling.with_body(body), **changes)
+        return dataclasses.replace(
+            self._tiling.with_body(body),
+            setup=tuple(self._setup),
+            row_axes=frozenset(self._operands.row_axes),
+            innermost=self._innermost,
+        )
 
     def _body(self, body: Sequence[ir.Instruction], turn: ir.Index) -> tuple[ir.Instruction, ...]:
         dropped = {nest for total in self._sums.values() for nest in total.others}
@@ -126,39 +88,8 @@ class _Calls:
                 done.append(part)
         return tuple(done)
 
-    # Factors
-
-    def _nest(self, axes: Sequence[ir.Axis], target: ir.Load, value: ir.Expression) -> ir.Nest:
-        own = {axis: ir.Axis(axis.extent) for axis in axes}
-        self._row_axes.update(new for old, new in own.items() if old in self._row_axes)
-        store = ir.rewritten(ir.Store(target, value), {old: ir.Index.of(new) for old, new in own.items()})
-        return ir.Nest(tuple(own.values()), (store,))
-
-    def _is_usable(self, value: ir.Expression, rows: Sequence[ir.Axis], axes: Sequence[ir.Axis]) -> bool:
-        """Whether a kernel can take it where it is. Its numbers run along the last of the `axes`."""
-        if not isinstance(value, ir.Load) or value.buffer in self._outside:
-            return False
-        strides = dict(strides_of(value).terms)
-        if strides.keys() != set(axes) or strides[axes[-1]] != 1:
-            return False
-        return all(strides[outer] == strides[inner] * (inner.extent or 1) for outer, inner in itertools.pairwise(rows))
-
-    def _temporary(self, axes: Sequence[ir.Axis], like: ir.Expression) -> ir.Load:
-        return ir.Load(_spaced([axis.extent or 1 for axis in axes], like), tuple(map(ir.Index.of, axes)))
-
-    def _factor(
-        self, value: ir.Expression, rows: Sequence[ir.Axis], blocks: Sequence[ir.Axis], along: ir.Axis
-    ) -> tuple[Operand, list[ir.Nest]]:
-        """The value as an operand, and the nest that stores it if it is none yet."""
-        axes = [*rows, *(axis for axis in blocks if axis in axes_of(value)), along]
-        last_row = rows[-1] if rows else None
-        if self._is_usable(value, rows, axes) and isinstance(value, ir.Load):
-            return Operand(value, last_row), []
-        place = self._temporary(axes, value)
-        return Operand(place, last_row), [self._nest(axes, place, value)]
-
     def _row_count(self, rows: Sequence[ir.Axis]) -> ir.Index:
-        if self._tiling.rows and rows and rows[0] in self._row_axes:
+        if self._tiling.rows and rows and rows[0] in self._operands.row_axes:
             return ir.Index.of(self._tiling.rows.first).times(points_of(rows[1:]))
         return ir.Index(points_of(rows))
 
@@ -174,22 +105,17 @@ class _Calls:
             scales = None
         elif scales and (by_column[product.column] != 1 or product.depth in by_column):
             values, scales = weights.buffer, None
-        factor, before = self._factor(left, rows, blocks, product.depth)
-
-        axes, place, after = [*rows, *blocks, product.column], store.target, []
-        if not self._is_usable(place, rows, axes):
-            place = self._temporary(axes, place)
-            after = [self._nest(axes, store.target, place)]
-        target = Operand(place, factor.last_row)
+        factor, before = self._operands.factor(left, rows, blocks, product.depth)
+        target, after = self._operands.target(store.target, rows, blocks, product.column)
 
         calls = []
-        for block in _points(blocks):
-            number, first_scale = next(self._numbers), _at(weights.indices[-1], block) if scales else None
+        for block in points_in(blocks):
+            number, first_scale = next(self._numbers), offset_at(weights.indices[-1], block) if scales else None
             matrix = self._matrix(product, block)._replace(dtype=values.dtype, precision=store.precision)
             settings = self._matrix_settings(matrix._replace(first_scale=first_scale), points_of(rows))
             self._setup.append(ir.Call("prepare_product", (values, scales or values), (), (number, *settings)))
             settings = (number, self._row_count(rows), *factor.settings(block), *target.settings(block), turn)
-            calls.append(ir.Call("multiply", (factor.place.buffer,), (place.buffer,), settings))
+            calls.append(ir.Call("multiply", (factor.place.buffer,), (target.place.buffer,), settings))
         return [*before, *calls, *after]
 
     def _matrix(self, product: WeightProduct, block: Point) -> products.StoredMatrix:
@@ -198,9 +124,9 @@ class _Calls:
         transposed = across != 1
         sides = product.depth.extent or 1, product.column.extent or 1
         stride = across if transposed else down
-        return products.StoredMatrix(product.weights.dtype, _at(place, block), stride, transposed, *sides)
+        return products.StoredMatrix(product.weights.dtype, offset_at(place, block), stride, transposed, *sides)
 
-    def _matrix_settings(self, matrix: products.StoredMatrix, rows: int) -> list[int]:
+    def _matrix_settings(self, matrix: products.StoredMatrix, rows: int) -> products.Settings:
         # Weights that come from main memory at every step gain nothing from a better order, unless many rows use them.
         may_pack = self._is_cached or rows > cost.ROWS_TO_READ_MATRIX
         return matrix.settings(self._kernels, rows, rows * self._tiling.tasks * self._steps, may_pack)
@@ -228,8 +154,8 @@ class _Calls:
     def _add_outer_products(self, nests: Sequence[ir.Nest]) -> list[ir.Instruction]:
         sums: list[OuterSum] = [self._sums[nest] for nest in nests]
         first = sums[0]
-        factors = [self._factor(first.right, first.rows, first.blocks, first.width)]
-        factors += [self._factor(own.left, own.rows, own.blocks, own.height) for own in sums]
+        factors = [self._operands.factor(first.right, first.rows, first.blocks, first.width)]
+        factors += [self._operands.factor(own.left, own.rows, own.blocks, own.height) for own in sums]
         operands, results = [operand for operand, _ in factors], tuple(own.result.buffer for own in sums)
         for own in sums:
             self._innermost[own.result.buffer] = own.result.indices.index(ir.Index.of(own.width))
@@ -238,7 +164,7 @@ class _Calls:
         share = ir.Index.of(self._tiling.rows.number) if self._tiling.rows else ir.Index()
 
         done: list[ir.Instruction] = [nest for _, storing in factors for nest in storing]
-        for i, block in enumerate(_points(first.blocks)):
+        for i, block in enumerate(points_in(first.blocks)):
             number, which = next(self._numbers), share.times(points_of(first.blocks)).plus(i)
             settings = number, self._kernels.number, format, which, *sizes
             self._beginnings.append(ir.Call("begin_outer_sums", (), results, settings))

@@ -69,6 +69,10 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
         super().__init__()
         self._innermost, outside = tiling.innermost, {*tiling.program.operands, *tiling.program.results}
         outside.update(buffer for call in ir.calls_of(tiling.program.body) for buffer in call.buffers)
+        swaps = [part for part in ir.walk(tiling.program.body) if isinstance(part, ir.Swap)]
+        for swap in swaps * len(swaps):  # What takes the place of a routine's buffer cannot be padded either.
+            if swap.one in outside or swap.other in outside:
+                outside.update((swap.one, swap.other))
         for nest, schedule in schedules.items():
             for target in (store.target for store in nest.stores if store.target.buffer not in outside):
                 order = self[target.buffer].order
@@ -79,7 +83,6 @@ class Layouts(dict[ir.Buffer, BufferLayout]):
         for buffer, start in self._starts(schedules, lanes).items():
             if buffer not in outside:
                 self[buffer] = self[buffer]._replace(lead=-start % lanes)
-        swaps = [part for part in ir.walk(tiling.program.body) if isinstance(part, ir.Swap)]
         for swap in swaps * len(swaps):  # A width may have to pass along a chain of them.
             self[swap.one] = self[swap.other] = max(self[swap.one], self[swap.other])
 

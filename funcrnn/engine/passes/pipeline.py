@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from funcrnn.engine.passes import (
     branches,
+    changing,
     cost,
     functions,
     fuse,
@@ -72,12 +73,14 @@ def passes() -> dict[str, Callable[[Plan], None]]:
     return {
         "reuse": _reuse,  # drops copies, so that a state is updated in place
         "tasks": _tasks,  # finds the rows, and cuts them into tiles or groups
-        "kernels": _kernels,  # turns large products into calls of the prebuilt kernels
+        "kernels": _kernels,  # turns large products with weights into calls of the prebuilt kernels
+        "factors": _factors,  # stores the factors of large products that have no fixed weights
         "padding": _padding,  # lets rows end early
         "swaps": _swaps,  # swaps pointers in place of the large copies that are left
         "vectors": _vectors,  # gives each nest an axis for the lanes
         "fuse": _fuse,  # joins nests that pass over the same points
         "threads": _threads,  # shares a large step among the threads that have no task
+        "changing": _changing,  # turns those products, or each thread's band of one, into calls too
         "branches": _branches,  # takes a mask out of the large nests
         "schedule": _schedule,  # orders and unrolls each nest's loops, and pads its arrays
         "order": _order,  # looks rows up in the order of their lengths
@@ -114,6 +117,11 @@ def _kernels(plan: Plan) -> None:
         plan.tiling = kernels.on_kernels(plan.tiling, plan.machine, plan.steps)
 
 
+def _factors(plan: Plan) -> None:
+    if plan.machine.kernels:
+        plan.tiling = changing.with_factors_stored(plan.tiling, lanes_for(plan.tiling.program, plan.machine))
+
+
 def _padding(plan: Plan) -> None:
     plan.tiling = padding.ending_early(plan.tiling)
 
@@ -140,6 +148,11 @@ def _threads(plan: Plan) -> None:
         has_parts = any(isinstance(part, ir.Part) for part in ir.walk(plan.body))
         if has_parts or any(call.is_divisible for call in ir.calls_of(plan.body)):
             plan.tiling = dataclasses.replace(plan.tiling, members=members)
+
+
+def _changing(plan: Plan) -> None:
+    if plan.machine.kernels:
+        plan.tiling = changing.with_calls(plan.tiling, plan.machine.kernels)
 
 
 def _branches(plan: Plan) -> None:

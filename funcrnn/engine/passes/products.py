@@ -77,7 +77,7 @@ def weight_products(program: ir.TensorProgram) -> dict[ir.Nest, WeightProduct]:
     return {nest: found for nest in nests if (found := _weight_product(nest, fixed))}
 
 
-def _factors(nest: ir.Nest) -> list[tuple[ir.Expression, ir.Expression]]:
+def factors_of(nest: ir.Nest) -> list[tuple[ir.Expression, ir.Expression]]:
     """The two factors of a sum of products, in both orders."""
     store, term = nest.stores[0], nest.stores[0].value
     if store.combine != "add" or not isinstance(term, ir.Apply) or term.operation != "mul" or term.dtype.kind != "f":
@@ -89,7 +89,7 @@ def _factors(nest: ir.Nest) -> list[tuple[ir.Expression, ir.Expression]]:
 def _weight_product(nest: ir.Nest, fixed: Container[ir.Buffer]) -> WeightProduct | None:
     kept = ir.axes_in(nest.stores[0].target)
     summed = [axis for axis in nest.axes if axis not in kept]
-    for left, weights in _factors(nest) if len(summed) == 1 else ():
+    for left, weights in factors_of(nest) if len(summed) == 1 else ():
         if not isinstance(weights, ir.Load) or weights.buffer not in fixed:
             continue
         strides, of_left, depth = dict(strides_of(weights).terms), axes_of(left), summed[0]
@@ -124,7 +124,7 @@ def _outer_sum(
 ) -> OuterSum | None:
     term = nest.stores[0].target
     kept = _whole_axes(term)
-    if not _factors(nest) or kept is None or len(kept) < 2 or not (others := _totalling(nest, users, program)):
+    if not factors_of(nest) or kept is None or len(kept) < 2 or not (others := _totalling(nest, users, program)):
         return None
     *blocks, height, width = kept
     if (height.extent or 1) > (width.extent or 1):  # Sums that share a factor most often share the wider one.
@@ -132,7 +132,7 @@ def _outer_sum(
     copied_to = others[-1].stores[0].target
     result = ir.Load(copied_to.buffer, (*copied_to.indices[: -len(term.indices)], *term.indices))
     rows = tuple(axis for axis in nest.axes if axis not in kept)
-    for left, right in _factors(nest):
+    for left, right in factors_of(nest):
         if width not in axes_of(left) and height not in axes_of(right) and _suits_kernels(height, width, blocks):
             return OuterSum(left, right, rows, tuple(blocks), height, width, result, others)
     return None

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from funcrnn.engine.passes import boxes, cost, traffic
 from funcrnn.engine.passes.traffic import Touch
 from funcrnn.engine.program import tensors as ir
-from funcrnn.values import round_up
+from funcrnn.values import ceil_div, round_up
 
 _FEWEST_TURNS = 2  # Of the outermost loop, in a band.
 
@@ -143,7 +143,7 @@ class Sharing:
         for axis in sorted(nest.axes, key=lambda axis: axis is vector):
             unit, extent = self._lanes if axis is vector else 1, axis.extent or 1
             if extent >= _FEWEST_TURNS * self._pieces * unit:
-                size = round_up(-(-extent // self._pieces), unit)
+                size = round_up(ceil_div(extent, self._pieces), unit)
                 bands = [range(start, min(start + size, extent)) for start in range(0, extent, size)]
                 yield _Deal(nest, axis, {i: boxes.ranges_of(nest) | {axis: band} for i, band in enumerate(bands)})
 

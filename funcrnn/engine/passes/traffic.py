@@ -39,12 +39,12 @@ def cycles(stages: Sequence[Stage], pieces: int) -> float:
             if isinstance(stage, ir.Swap):
                 writers[stage.one], writers[stage.other] = writers[stage.other], writers[stage.one]
             else:
-                moved += _bytes_fetched(stage, writers, pieces * cost.SECOND_CACHE)
+                moved += _cycles_fetching(stage, writers, pieces * cost.SECOND_CACHE)
                 _note_writes(stage, writers)
-    return moved / cost.LINE / pieces * cost.CYCLES_PER_LINE_MOVED
+    return moved / pieces
 
 
-def _bytes_fetched(stage: Sequence[Touch], writers: dict[ir.Buffer, list[Touch]], cached: int) -> float:
+def _cycles_fetching(stage: Sequence[Touch], writers: dict[ir.Buffer, list[Touch]], cached: int) -> float:
     """A buffer of more than `cached` bytes comes from further away, whoever wrote it.
 
     A thread that reads one buffer in several ways is taken to fetch only what the worst of them needs.
@@ -52,12 +52,14 @@ def _bytes_fetched(stage: Sequence[Touch], writers: dict[ir.Buffer, list[Touch]]
     fetched: dict[tuple[ir.Buffer, int], float] = collections.defaultdict(float)
     made = {(touch.buffer, touch.piece, touch.box) for touch in stage if touch.writes}
     for read in {touch for touch in stage if (touch.buffer, touch.piece, touch.box) not in made}:
-        is_hidden = read.points >= cost.USES_TO_HIDE_MOVING * _common(read, read)
-        if is_hidden or read.buffer.size * read.buffer.dtype.itemsize > cached:
+        if read.buffer.size * read.buffer.dtype.itemsize > cached:
             continue
         foreign = sum(_common(read, write) for write in writers[read.buffer] if write.piece != read.piece)
         key = read.buffer, read.piece
-        fetched[key] = max(fetched[key], min(foreign, _common(read, read)) * read.buffer.dtype.itemsize)
+        lines = min(foreign, _common(read, read)) * read.buffer.dtype.itemsize / cost.LINE
+        is_hidden = read.points >= cost.USES_TO_HIDE_MOVING * _common(read, read)
+        per_line = cost.CYCLES_PER_LINE_HIDDEN if is_hidden else cost.CYCLES_PER_LINE_MOVED
+        fetched[key] = max(fetched[key], lines * per_line)
     return sum(fetched.values())
 
 

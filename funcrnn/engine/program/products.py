@@ -7,10 +7,13 @@
 | `begin_outer_sums` | the totals | number, set, format, which block of each total, width, count, each height |
 | `add_outer_products` | right, the lefts | number, rows, count, the offset and stride of each buffer in bytes |
 | `finish_outer_sums` | the totals | number |
+| `multiply_once` | left, matrix, target, panels | rows, two offsets and strides, step, slab, offset, the matrix's settings |
 | `multiply_all_rows` | left, matrix, scales, flags, target | rows, rows from step to step or 0, the matrix's settings |
 | `sum_all_outer_products` | left, right, flags, sums | set, format, rows, height, width, runs, blocks, strips, masked |
 
-The first five serve a step, and know a product by its number. The last two take all steps at once.
+The first five serve a step, and know a product by its number. `multiply_once` is for a matrix that changes at every
+step, and packs `slab` columns of it at a time; the numbers of a row of its left factor are `step` bytes apart.
+The last two take all steps at once.
 """
 
 from __future__ import annotations
@@ -21,6 +24,8 @@ from typing import NamedTuple
 import numpy as np
 
 from funcrnn.engine.program import tensors as ir
+
+Settings = list[int | ir.Index]
 
 MANY_WEIGHTS = 16_384  # In a step. On an LSTM, generated products and the kernels are level here.
 MOST_SUMS_TOGETHER = 4  # `kMostLefts` there.
@@ -74,7 +79,7 @@ class StoredMatrix(NamedTuple):
     """
 
     dtype: np.dtype
-    offset: int
+    offset: int | ir.Index
     stride: int
     transposed: bool
     depth: int
@@ -82,7 +87,7 @@ class StoredMatrix(NamedTuple):
     first_scale: int | None = None
     precision: str | None = None
 
-    def settings(self, kernels: InstructionSet, rows_at_once: int, all_rows: int, may_pack: bool = True) -> list[int]:
+    def settings(self, kernels: InstructionSet, rows_at_once: int, all_rows: int, may_pack: bool = True) -> Settings:
         """For a matrix that multiplies `all_rows` rows in one native call."""
         format = self._unit(kernels, rows_at_once)
         if format is None:
@@ -91,9 +96,12 @@ class StoredMatrix(NamedTuple):
             packs = all_rows > _MOST_ROWS_UNPACKED // 4
         packs = packs and may_pack
         format = format if format is not None and packs else Format.of(self.dtype)
-        place = self.offset, self.stride, self.transposed, self.depth, self.width
+        return self.settings_as(format, kernels, rows_at_once, packs)
+
+    def settings_as(self, format: Format, kernels: InstructionSet, rows_at_once: int, packs: bool) -> Settings:
+        place = self.offset, self.stride, int(self.transposed), self.depth, self.width
         first_scale = -1 if self.first_scale is None else self.first_scale
-        return [kernels.number, *map(int, (format, *place, first_scale, rows_at_once, packs))]
+        return [kernels.number, int(format), *place, first_scale, rows_at_once, int(packs)]
 
     def _unit(self, kernels: InstructionSet, rows: int) -> Format | None:
         """A matrix unit narrows the left factor too, so it serves only where that changes next to nothing."""

@@ -41,13 +41,17 @@ def _dot(b: Builder, node: GraphNode, *operands: Tensor) -> Tensor:
             a = b.stored(a)
         sides.append(transposed(a, sum(own, ())).spread(shape, axes))
 
-    def term(at: Indices, other: Indices) -> ir.Expression:
-        return apply("mul", *(side.at([*at, *other]) for side in sides))
+    # JAX gives the gradient of a matrix as a product and a transpose. That is stored as it will be read.
+    order = b.wanted_orders.get(result, range(len(result.shape)))
+    back = sorted(range(len(order)), key=order.__getitem__)
 
-    product = b.reduce("add", dtype, result.shape, over, term, max(side.depth for side in sides))
+    def term(at: Indices, other: Indices) -> ir.Expression:
+        return apply("mul", *(side.at([*(at[i] for i in back), *other]) for side in sides))
+
+    product = b.reduce("add", dtype, [result.shape[i] for i in order], over, term, max(side.depth for side in sides))
     if product.buffer and product.size and math.prod(over) and isinstance(nest := b.body[-1], ir.Nest):
         b.body[-1] = ir.Nest(nest.axes, (dataclasses.replace(nest.stores[0], precision=precision_of(node)),))
-    return product
+    return transposed(product, back) if result in b.wanted_orders else product
 
 
 def precision_of(product: GraphNode) -> str | None:

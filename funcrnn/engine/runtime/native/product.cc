@@ -107,7 +107,17 @@ void Product::run(View left, View target, Size rows, Share share, bool backwards
   product.width = columns.size();
   product.backwards = backwards;
   if (kernels_.narrow) return run_narrowed(left, columns.begin, product, workspace);
-  passes_.empty() ? run_in_place(left, columns.begin, product) : run_packed(left, columns.begin, product);
+  if (passes_.empty()) return run_in_place(left, columns.begin, product);
+  run_packed(left, kernels_.real_bytes, columns.begin, product);
+}
+
+void Product::run_strided(View left, Size left_step, View target, Size rows) const {
+  Multiplication product = {};
+  product.target = target;
+  product.scales = matrix_.scales;
+  product.rows = {0, rows};
+  product.width = matrix_.width;
+  run_packed(left, left_step, 0, product);
 }
 
 void Product::run_in_place(View left, Size column, Multiplication& product) const {
@@ -116,12 +126,13 @@ void Product::run_in_place(View left, Size column, Multiplication& product) cons
   (matrix_.transposed ? kernels_.multiply_transposed : kernels_.multiply_in_place)(product);
 }
 
-void Product::run_packed(View left, Size column, Multiplication& product) const {
+void Product::run_packed(View left, Size left_step, Size column, Multiplication& product) const {
   const Size rows = product.rows.end, bytes = kernels_.real_bytes;
   for (size_t p = 0; p < passes_.size(); ++p) {
     const Pass& pass = passes_[product.backwards ? passes_.size() - 1 - p : p];
     const Size depth = pass.rows.size(), at_once = rows_in_cache(rows, depth * bytes);
-    product.term = {left.shifted(pass.rows.begin * bytes), bytes, panel_at(pass, column), panel_step(pass), depth};
+    product.term = {left.shifted(pass.rows.begin * left_step), left_step, panel_at(pass, column), panel_step(pass),
+                    depth};
     for (Size row = 0; row < rows; row += at_once) {
       product.rows = {row, std::min(rows, row + at_once)};
       kernels_.multiply(product);
@@ -149,7 +160,7 @@ void Product::run_narrowed(View left, Size column, Multiplication product, char*
     product.target = {target.base, target_rows, target.stride};
     product.addend = adds ? product.target : View{};
     product.rows = {0, count};
-    run_packed({workspace, counting(), stride}, column, product);
+    run_packed({workspace, counting(), stride}, kernels_.real_bytes, column, product);
   }
 }
 

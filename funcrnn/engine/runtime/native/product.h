@@ -46,6 +46,10 @@ class Product {
   void run(View left, View target, Size rows, Share share, bool backwards, char* workspace) const;
   Size workspace_bytes() const;
 
+  // Writes every column. The matrix is packed and not for a matrix unit; the numbers of a row of `left` are `left_step`
+  // bytes apart.
+  void run_strided(View left, Size left_step, View target, Size rows) const;
+
  private:
   // Some rows of the panels. The kernel adds up their terms in registers.
   struct Pass {
@@ -54,7 +58,7 @@ class Product {
   };
 
   void run_in_place(View left, Size column, Multiplication& product) const;
-  void run_packed(View left, Size column, Multiplication& product) const;
+  void run_packed(View left, Size left_step, Size column, Multiplication& product) const;
   void run_narrowed(View left, Size column, Multiplication product, char* workspace) const;
   char* panel_at(const Pass& pass, Size column) const;
   Size panel_step(const Pass& pass) const { return pass.rows.size() * kernels_.row_bytes; }

@@ -111,6 +111,26 @@ void multiply(Task& task, void* const* buffers, const int64_t* values) {
     multiply_by_columns(task, product, left.from(row), target.from(row), std::min(kCounted, rows - row), backwards);
 }
 
+// It packs the matrix a slab at a time, into the caller's memory. It uses nothing of the task's, so several threads of
+// a team may call it at once.
+void multiply_once(Task&, void* const* buffers, const int64_t* values) {
+  Settings settings(values);
+  const Size rows = settings.next();
+  const Rows left(buffers[0], settings), target(buffers[2], settings);
+  const Size left_step = settings.next(), slab_width = settings.next();
+  char* panels = bytes_of(buffers[3]) + settings.next();
+  const Weights weights(buffers[1], nullptr, settings);
+  for (Size first = 0; first < weights.matrix.width; first += slab_width) {
+    const Matrix slab = weights.columns({first, std::min(weights.matrix.width, first + slab_width)});
+    const Product product(weights.kernels, slab, rows, panels);
+    product.pack({0, 1});
+    for (Size row = 0; row < rows; row += kCounted) {
+      const View part = target.from(row).shifted(first * weights.kernels.real_bytes);
+      product.run_strided(left.from(row), left_step, part, std::min(kCounted, rows - row));
+    }
+  }
+}
+
 constexpr Size kMostLefts = 4;
 
 void begin_outer_sums(Task& task, void* const* buffers, const int64_t* values) {
@@ -260,13 +280,10 @@ void sum_all_outer_products(Task& task, void* const* buffers, const int64_t* val
 }
 
 const RegisteredRoutine kRoutines[] = {
-    {"prepare_product", prepare_product},
-    {"multiply", multiply},
-    {"begin_outer_sums", begin_outer_sums},
-    {"add_outer_products", add_outer_products},
-    {"finish_outer_sums", finish_outer_sums},
-    {"multiply_all_rows", multiply_all_rows},
-    {"sum_all_outer_products", sum_all_outer_products},
+    {"prepare_product", prepare_product},       {"multiply", multiply},
+    {"multiply_once", multiply_once},           {"begin_outer_sums", begin_outer_sums},
+    {"add_outer_products", add_outer_products}, {"finish_outer_sums", finish_outer_sums},
+    {"multiply_all_rows", multiply_all_rows},   {"sum_all_outer_products", sum_all_outer_products},
 };
 
 }  // namespace

@@ -54,19 +54,53 @@ FUNCRNN_INLINE void transpose_square(const char* const* rows, Size offset, T* ta
   *(Four*)(target + 3 * kWidth) = Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
 }
 
+// Transposes as many whole squares of one panel as it can, and gives the depth that is done. Only AVX-512 has shuffles
+// that make this quicker than `transpose_square`.
+template <class T, Size kWidth>
+Size transpose_panel([[maybe_unused]] View from, [[maybe_unused]] Size depth, [[maybe_unused]] T* target) {
+  Size k = 0;
+#ifdef FUNCRNN_AVX512
+  if constexpr (sizeof(T) == 4 && kWidth == 16) {
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    for (; k + 16 <= depth; k += 16) {
+      __m512i rows[16], woven[16];
+      FUNCRNN_UNROLL
+      for (int i = 0; i < 16; ++i) rows[i] = _mm512_loadu_si512(from.row(i) + k * sizeof(T));
+      // Weaving the first eight rows with the last eight, four times over, transposes them.
+      FUNCRNN_UNROLL
+      for (int round = 0; round < 4; ++round) {
+        FUNCRNN_UNROLL
+        for (int i = 0; i < 16; ++i)
+          woven[i] = _mm512_permutex2var_epi32(rows[i / 2], i % 2 ? high : low, rows[i / 2 + 8]);
+        FUNCRNN_UNROLL
+        for (int i = 0; i < 16; ++i) rows[i] = woven[i];
+      }
+      FUNCRNN_UNROLL
+      for (int i = 0; i < 16; ++i) _mm512_storeu_si512(target + (k + i) * kWidth, rows[i]);
+    }
+  }
+#endif
+  return k;
+}
+
 template <class T, Size kWidth>
 void pack_transposed(View from, Size depth, Size width, char* panels, Size panel_step) {
-  for (Size column = 0; column < width || column % kWidth; column += 4) {
-    T* target = reinterpret_cast<T*>(panels + column / kWidth * panel_step) + column % kWidth;
-    const char* rows[4];
-    for (Size i = 0; i < 4; ++i) rows[i] = column + i < width ? from.row(column + i) : nullptr;
-    Size k = 0;
-    for (; rows[3] && k + 4 <= depth; k += 4) transpose_square<T, kWidth>(rows, k * sizeof(T), target + k * kWidth);
-    for (; k < depth; ++k) {
-      for (Size i = 0; i < 4; ++i) {
-        T number = 0;
-        if (rows[i]) __builtin_memcpy(&number, rows[i] + k * sizeof(T), sizeof(T));
-        target[k * kWidth + i] = number;
+  for (Size first = 0; first < width; first += kWidth, panels += panel_step) {
+    T* panel = reinterpret_cast<T*>(panels);
+    const Size done = first + kWidth <= width ? transpose_panel<T, kWidth>(from.from_row(first), depth, panel) : 0;
+    for (Size column = first; column < first + kWidth; column += 4) {
+      T* target = panel + column - first;
+      const char* rows[4];
+      for (Size i = 0; i < 4; ++i) rows[i] = column + i < width ? from.row(column + i) : nullptr;
+      Size k = done;
+      for (; rows[3] && k + 4 <= depth; k += 4) transpose_square<T, kWidth>(rows, k * sizeof(T), target + k * kWidth);
+      for (; k < depth; ++k) {
+        for (Size i = 0; i < 4; ++i) {
+          T number = 0;
+          if (rows[i]) __builtin_memcpy(&number, rows[i] + k * sizeof(T), sizeof(T));
+          target[k * kWidth + i] = number;
+        }
       }
     }
   }
