@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from funcrnn.engine.graph.nodes import Var
-from funcrnn.engine.graph.nodes import StepGraph
+from funcrnn.engine.graph.nodes import StepGraph, Var
 from funcrnn.engine.lower.edits import SPARSE, repeated
 from funcrnn.engine.lower.tensor import Indices, Tensor, Value, edited, filled, flat, whole
 from funcrnn.engine.program import tensors as ir

@@ -37,6 +37,10 @@ class _Product(NamedTuple):
     column: ir.Axis
 
 
+def has_large_products(program: ir.TensorProgram) -> bool:
+    return bool(_products(program))
+
+
 def _products(program: ir.TensorProgram) -> dict[ir.Nest, _Product]:
     fixed = fixed_operands(program)
     found = {nest: _product(nest, fixed) for nest in ir.nests_of(program.body)}
@@ -45,19 +49,22 @@ def _products(program: ir.TensorProgram) -> dict[ir.Nest, _Product]:
 
 def _product(nest: ir.Nest, fixed: Container[ir.Buffer]) -> _Product | None:
     """Its columns are those of the target, whichever factor has them."""
-    target, orders = nest.stores[0].target, factors_of(nest)
+    store, orders = nest.stores[0], factors_of(nest)
+    target = store.target
     if len(nest.stores) > 1 or any(isinstance(right, ir.Load) and right.buffer in fixed for _, right in orders):
         return None  # Generated code packs a fixed factor only once.
     kept = [term for index in target.indices for term, _ in index.terms if term in nest.axes]
     summed = [axis for axis in nest.axes if axis not in kept]
-    if nest.stores[0].scatters or len(summed) != 1 or len(kept) < 2 or len(set(kept)) < len(kept):
+    if store.scatters or len(summed) != 1 or len(kept) < 2 or len(set(kept)) < len(kept):
         return None
     (*others, column), (depth,) = kept, summed
     for left, right in orders:
         of_left, of_right = axes_of(left), axes_of(right)
         if column in of_right - of_left and depth in of_left & of_right:
             rows = tuple(axis for axis in others if axis not in of_right)
-            blocks = tuple(axis for axis in others if axis in of_right)
+            if not _are_evenly_spaced(target, rows) and (rows[-1].extent or 1) >= cost.SHORTEST_SIDE_TO_PACK:
+                rows = rows[-1:]  # The others get a call each.
+            blocks = tuple(axis for axis in others if axis not in rows)
             return _Product(target, left, right, rows, blocks, depth, column)
     return None
 
@@ -161,7 +168,8 @@ def _is_ready(product: _Product, tiling: Tiling) -> bool:
 
 
 def _stride(access: ir.Load, axis: ir.Axis) -> int:
-    return dict(strides_of(access).terms).get(axis, 0)
+    """In elements. An array over the steps is never taken where it is, so it has none."""
+    return 0 if None in access.buffer.shape else dict(strides_of(access).terms).get(axis, 0)
 
 
 def _are_evenly_spaced(access: ir.Load, rows: Sequence[ir.Axis]) -> bool:

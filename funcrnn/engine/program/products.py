@@ -7,7 +7,7 @@
 | `begin_outer_sums` | the totals | number, set, format, which block of each total, width, count, each height |
 | `add_outer_products` | right, the lefts | number, rows, count, the offset and stride of each buffer in bytes |
 | `finish_outer_sums` | the totals | number |
-| `multiply_once` | left, matrix, target, panels | rows, two offsets and strides, step, slab, offset, the matrix's settings |
+| `multiply_once` | left, matrix, target, panels | rows, 2 × (offset, stride), step, slab, offset, the matrix's |
 | `multiply_all_rows` | left, matrix, scales, flags, target | rows, rows from step to step or 0, the matrix's settings |
 | `sum_all_outer_products` | left, right, flags, sums | set, format, rows, height, width, runs, blocks, strips, masked |
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from funcrnn.engine.passes import changing
 from funcrnn.engine.passes.layout import Layouts
 from funcrnn.engine.passes.tiles import Tiling, fixed_operands
 from funcrnn.engine.program import tensors as ir
@@ -131,7 +132,7 @@ def _check(program: ir.TensorProgram, plain: Tiling, steps: int) -> None:
     # A guess may be a state that the true run never meets. A while loop might not end on it, and a routine might fail.
     if not all(isinstance(part, ir.Nest | ir.Repeat | ir.Branch) for part in ir.walk(program.body)):
         raise Unfit("the step has a while loop or calls a routine, which must not run on a guess")
-    if ir.calls_of([*plain.setup, *plain.program.body]):
+    if ir.calls_of([*plain.setup, *plain.program.body]) or changing.has_large_products(plain.program):
         raise Unfit("the step is mostly large products, which the plain loop shares among threads")
     if named((*program.operands, *program.results), "snapshots"):
         raise Unfit("the state is replayed from snapshots")

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import funcrnn as fr
+from funcrnn.engine.stages import stages_of
 
 
 def smooth(level, x):
@@ -22,6 +23,14 @@ def search(level, x):
 
 def tried(step, shape, steps):
     return fr.explain_scan(step, jnp.zeros(shape), jnp.zeros((steps, *shape))).loops[0].in_time
+
+
+def test_the_stages_show_the_chunks_only_of_a_loop_that_is_tried():
+    def stages(step):
+        return stages_of(lambda xs: fr.scan(step, 0.0, xs), jnp.zeros(10_000))[0]
+
+    assert "tanh" in stages(smooth)["chunks"]
+    assert "chunks" not in stages(search)
 
 
 def test_a_long_filter_is_tried_in_both_directions():
