@@ -70,6 +70,11 @@ class _IdCheck:
 
     layer: Embedding
 
+    @property
+    def vocabulary(self) -> int:
+        """`generate` reads it, so as to draw only ids that the layer has."""
+        return self.layer.vocabulary
+
     def __call__(self, ids: Any, mask: Any) -> None:
         self.layer.check_values(ids, mask)
 

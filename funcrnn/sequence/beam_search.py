@@ -14,15 +14,8 @@ from jax.typing import ArrayLike
 
 from funcrnn.cell import Cell, Layer, Params, PyTree, State, call_step
 from funcrnn.sequence.arguments import checked_steps
-from funcrnn.sequence.prompt import (
-    check_beams,
-    check_logits,
-    checked_prompt,
-    checked_stop,
-    compiles_once,
-    read_prompt,
-    stepping_cell,
-)
+from funcrnn.sequence.prompt import check_beams, checked_prompt, checked_stop, compiles_once, read_prompt, stepping_cell
+from funcrnn.sequence.vocabulary import Vocabulary, checked_vocabulary
 from funcrnn.values import is_traced, over_features
 
 
@@ -60,7 +53,8 @@ def beam_search(
     """Searches for the likeliest continuations, with a model whose step maps tokens (B,) to logits (B, V).
 
     At each step it keeps the `beams` likeliest unfinished texts. A text that ends in a `stop` token is set aside, if it
-    is among that step's `beams` likeliest. The search ends once no unfinished text can beat those.
+    is among that step's `beams` likeliest. The search ends once no unfinished text can beat those. It reads the
+    model's outputs as `generate` does.
 
     The step always sees B rows, one beam of each. So context for each row, such as an encoder's memory (B, S, H) and
     its mask, goes into `params` as it does for `unroll`, and is not copied for each beam.
@@ -95,12 +89,13 @@ def beam_search(
     ids, mask = checked_prompt(cell, prompt, lengths, mask)
     ends = checked_stop(stop)
     choices = jnp.zeros(0, jnp.int32) if ends is None else ends, jnp.asarray(length_penalty, float)
+    is_batch = ids.ndim == 2
+    if not is_batch:
+        ids, mask, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))
+    vocabulary = checked_vocabulary("beam_search", cell, params, ids, state, ends)
     run = _compiled if compiles_once(cell, params, state) else _search
-    if ids.ndim == 2:
-        return run(cell, *sizes, params, (ids, mask, state), *choices)
-    start = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))
-    tokens, scores = run(cell, *sizes, params, start, *choices)
-    return tokens[0], scores[0]
+    tokens, scores = run(cell, *sizes, vocabulary, params, (ids, mask, state), *choices)
+    return (tokens, scores) if is_batch else (tokens[0], scores[0])
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -109,7 +104,7 @@ def _is_finite_number(value: Any) -> bool:
 
 
 def _search(
-    cell: Cell, steps: int, beams: int, params: Params, start: Any, stop: Array, penalty: Array
+    cell: Cell, steps: int, beams: int, vocabulary: Vocabulary, params: Params, start: Any, stop: Array, penalty: Array
 ) -> tuple[Array, Array]:
     token, state = read_prompt(cell, params, *start)
     rows = len(token)
@@ -122,9 +117,9 @@ def _search(
         return _taken(texts, lax.top_k(rank(texts.scores, texts.lengths), beams)[1])
 
     def one_beam(token: Array, state: State) -> tuple[Array, State]:
-        logits, state = call_step(cell, params, token, state, None)
-        check_logits("beam_search", cell, logits, rows)
-        return jax.nn.log_softmax(logits.astype(float)), state
+        outputs, state = call_step(cell, params, token, state, None)
+        chances = jax.nn.log_softmax(vocabulary.logits(outputs).astype(float))
+        return vocabulary.without_unreadable(chances, stop), state
 
     def extend(search: _Search) -> _Search:
         chances, state = jax.vmap(one_beam, 1, 1)(search.token, search.state)
@@ -164,7 +159,9 @@ def _candidates(search: _Search, chances: Array, stop_count: int) -> tuple[_Text
     There are enough to fill the beams even if every beam's stop tokens are among them.
     """
     rows, beams, vocabulary = chances.shape
-    totals = (search.live.scores[..., None] + chances).reshape(rows, beams * vocabulary)
+    before = search.live.scores[..., None]
+    # A beam that holds no text may have read any token, and so have chances of NaN.
+    totals = jnp.where(before == -jnp.inf, before, before + chances).reshape(rows, beams * vocabulary)
     scores, places = lax.top_k(totals, beams * min(1 + stop_count, vocabulary))
     parents, tokens = jnp.divmod(places, vocabulary)
     is_new = jnp.arange(search.live.tokens.shape[2], dtype=jnp.int32)[None, None] >= search.time

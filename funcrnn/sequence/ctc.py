@@ -42,7 +42,8 @@ def ctc_decode(
     """The likeliest labelling that is found, for a model trained with a CTC loss such as `optax.ctc_loss`.
 
     Args:
-        logits: (B, T, V), or (T, V) for one sequence.
+        logits: (B, T, V), or (T, V) for one sequence. A row whose every valid frame is 0 or more and sums to 1 is read
+            as probabilities.
         lengths: (B,), each row's valid frames. After strides or pools, get them from `fr.output_lengths`.
         beams: 1 takes the likeliest symbol at each frame. More run a prefix beam search (Hannun et al., 2014,
             arXiv:1408.2873), which adds up the paths that give the same labels.
@@ -112,8 +113,17 @@ def _best_prefix(logits: Array, valid: Array, beams: int, blank: int) -> tuple[A
         ends_label=impossible,
         shared=jnp.zeros((beams, beams), jnp.int32),
     )
-    found, _ = lax.scan(read_frame, empty, (jax.nn.log_softmax(logits.astype(float)), valid))
+    found, _ = lax.scan(read_frame, empty, (_log_probabilities(logits, valid), valid))
     return found.labels[0], found.lengths[0]
+
+
+def _log_probabilities(outputs: Array, valid: Array) -> Array:
+    """From one row's logits, or from its probabilities: a model's logits never sum to 1 in every frame."""
+    rounding = max(4 * float(jnp.finfo(outputs.dtype).eps), 1e-4)
+    outputs = outputs.astype(float)
+    is_distribution = (outputs >= 0).all(1) & (jnp.abs(outputs.sum(1) - 1) <= rounding)
+    logits = jnp.where((is_distribution | ~valid).all(), jnp.log(jnp.abs(outputs)), outputs)
+    return jax.nn.log_softmax(logits)
 
 
 def _extended(old: _Prefixes, chances: Array, blank: int) -> _Prefixes:

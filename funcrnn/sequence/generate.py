@@ -13,16 +13,10 @@ from jax.typing import ArrayLike
 
 from funcrnn.cell import Cell, Layer, Params, State, call_step, check_key
 from funcrnn.sequence.arguments import checked_steps
-from funcrnn.sequence.prompt import (
-    check_logits,
-    checked_prompt,
-    checked_stop,
-    compiles_once,
-    read_prompt,
-    stepping_cell,
-)
+from funcrnn.sequence.prompt import checked_prompt, checked_stop, compiles_once, read_prompt, stepping_cell
 from funcrnn.sequence.sampling import drawn, seeds_of
 from funcrnn.sequence.unroll import unroll
+from funcrnn.sequence.vocabulary import Vocabulary, checked_vocabulary
 from funcrnn.values import by_row, is_traced
 
 _STEPS_BETWEEN_LOOKS = 64  # at whether every row has stopped
@@ -55,6 +49,9 @@ def generate(
 ) -> tuple[Array, State]:
     """Continues a prompt, with a model whose step maps tokens (B,) to logits (B, V). Dropout is off.
 
+    A model that ends in a softmax or a sigmoid gives probabilities, and their logarithms are its logits. If it has more
+    logits than its `fr.embedding` has tokens, a warning says so, and of the others only a `stop` token can be drawn.
+
     Args:
         prompt: (B, T) token ids, or (T,) for one sequence. Each row needs at least one.
         steps: the number of new tokens.
@@ -82,23 +79,26 @@ def generate(
     steps = checked_steps(steps)
     ids, mask = checked_prompt(cell, prompt, lengths, mask)
     choices = _checked_choices(key, temperature, top_k, top_p, stop)
+    is_batch = ids.ndim == 2
+    if not is_batch:
+        ids, mask, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))
+    vocabulary = checked_vocabulary("generate", cell, params, ids, state, choices.stop)
     run = _compiled if compiles_once(cell, params, state) else _generate
-    if ids.ndim == 2:
-        return run(cell, steps, params, ids, mask, state, choices)
-    ids, mask, state = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), (ids, mask, state))
-    return jax.tree.map(lambda leaf: leaf[0], run(cell, steps, params, ids, mask, state, choices))
+    results = run(cell, steps, vocabulary, params, (ids, mask, state), choices)
+    return results if is_batch else jax.tree.map(lambda leaf: leaf[0], results)
 
 
 def _generate(
-    cell: Cell, steps: int, params: Params, prompt: Array, mask: Any, state: State, choices: _Choices
+    cell: Cell, steps: int, vocabulary: Vocabulary, params: Params, start: Any, choices: _Choices
 ) -> tuple[Array, State]:
-    rows = len(prompt)
-    token, state = read_prompt(cell, params, prompt, mask, state)
+    token, state = read_prompt(cell, params, *start)
+    rows = len(token)
 
     def step(fixed: Any, seeds: Array | None, carry: Any) -> tuple[Array, Any]:
         (params, choices), (token, state, left) = fixed, carry
-        logits, new_state = call_step(cell, params, token, state, None)
-        check_logits("generate", cell, logits, rows)
+        read = token if left is None else jnp.where(left > 0, token, 0)  # the embedding may lack a stop token
+        outputs, new_state = call_step(cell, params, read, state, None)
+        logits = vocabulary.without_unreadable(vocabulary.logits(outputs), choices.stop)
         new = drawn(logits, seeds, choices.temperature, choices.top_k, choices.top_p)
         if left is None:
             return new, (new, new_state, None)

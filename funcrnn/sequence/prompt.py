@@ -82,11 +82,3 @@ def read_prompt(cell: Cell, params: Params, prompt: Array, mask: Any, state: Sta
     if length > 1:
         state = unroll(cell, params, prompt[:, :-1], state, mask=before)[1]
     return token, first_state(cell, params, token, state, rows, None)
-
-
-def check_logits(caller: str, cell: Cell, logits: Any, rows: int) -> None:
-    if getattr(logits, "ndim", 0) != 2 or len(logits) != rows or not jnp.issubdtype(logits.dtype, jnp.floating):
-        raise TypeError(
-            f"{caller} needs a step that gives logits of shape ({rows}, vocabulary); {cell.kind} gave "
-            f"{describe(logits)}. End the model with `fr.affine(vocabulary)`."
-        )

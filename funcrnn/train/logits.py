@@ -23,7 +23,8 @@ from funcrnn.layers.affine import Gate
 from funcrnn.layers.dropout import Dropout
 from funcrnn.layers.function import Function
 from funcrnn.layers.pool import Last, Pool
-from funcrnn.train.squashed import gives_probabilities
+from funcrnn.sequence.squashed import gives_probabilities
+from funcrnn.sequence.unroll import unroll
 
 _SQUASHING: dict[str, Callable[[Any], Array]] = {"sigmoid": jax.nn.sigmoid, "softmax": jax.nn.softmax}
 _IDENTITY = Activation("identity")
@@ -62,11 +63,22 @@ def readout(model: Layer, squashing: str | None, params: Params, xs: PyTree) -> 
         return Readout(model)
     ending = _ending(model)
     if ending is None:
-        is_hidden = not is_built_in(model) and gives_probabilities(model, params, xs)
+        is_hidden = not is_built_in(model) and _is_traced_to_probabilities(model, params, xs)
         return Readout(model, squashing if is_hidden else None)
     if ending.function == squashing and ending.without is not None:
         return Readout(ending.without, squashing, removed=True)
     return Readout(model, squashing)
+
+
+def _is_traced_to_probabilities(model: Layer, params: Params, xs: PyTree) -> bool:
+    def outputs(params: Params, xs: PyTree) -> PyTree:
+        return unroll(model, params, xs, batched=True, backend="scan", backward="autodiff")[0]
+
+    try:
+        jaxpr = jax.make_jaxpr(outputs)(params, xs).jaxpr
+    except Exception:  # the step reports what is wrong with the model
+        return False
+    return gives_probabilities(jaxpr)
 
 
 class _Ending(NamedTuple):

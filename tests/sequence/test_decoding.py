@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.sequence.test_generate import LENGTHS, MODEL, PARAMS, PROMPT
+from tests.sequence.test_generate import LENGTHS, MODEL, PARAMS, PROMPT, WIDE, WIDE_PARAMS
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -74,6 +74,14 @@ def test_one_beam_is_greedy_and_one_sequence_needs_no_batch_axis():
     assert_close(alone, (tokens[0], scores[0]))
 
 
+def test_beam_search_reads_probabilities_and_leaves_out_what_the_embedding_lacks():
+    model, params = fr.stack(body=WIDE, end=fr.softmax()), {"body": WIDE_PARAMS}
+    with pytest.warns(UserWarning, match="beam_search leaves out"):
+        tokens, scores = fr.beam_search(model, params, [0], 2, beams=9, stop=2)
+    assert tokens[:2].tolist() == [[2, 2], [1, 2]]
+    assert_close(np.exp(scores), np.array([0.3, 0.06, 0.04, 0.03, 0.02, 0.02, 0.01, 0, 0]))
+
+
 def test_the_search_ends_once_nothing_can_beat_the_finished_texts():
     calls = []
 
@@ -118,6 +126,13 @@ def test_ctc_decode_finds_the_best_path_and_with_enough_beams_the_best_labelling
     assert paths != likeliest
     assert decoded(logits, lengths, blank=blank) == paths
     assert decoded(logits, lengths, blank=blank, beams=64) == likeliest
+
+
+def test_ctc_decode_reads_probabilities_as_such_and_not_their_padding():
+    # Two frames give no label with a chance of 0.8². As logits, the same numbers would favour label 1.
+    frames = np.array([[0.8, 0.2, 0], [0.8, 0.2, 0], [9, 9, 9]], "f")
+    decode = jax.jit(lambda outputs: fr.ctc_decode(outputs, [2, 2], beams=4)[1])
+    assert decode(np.stack([frames, frames + 1])).tolist() == [0, 1]
 
 
 def test_a_narrow_prefix_search_equals_a_plain_one():

@@ -41,6 +41,28 @@ def test_one_sequence_goes_on_from_its_state_and_last_token():
     assert [*none.tolist(), *first.tolist(), *second.tolist()] == whole.tolist()
 
 
+def test_a_model_that_ends_in_a_softmax_draws_what_its_logits_do():
+    squashed, options = fr.stack(body=MODEL, end=fr.softmax()), {"key": KEY, "temperature": 0.7, "lengths": LENGTHS}
+    tokens, _ = fr.generate(squashed, {"body": PARAMS}, PROMPT, 9, **options)
+    assert tokens.tolist() == fr.generate(MODEL, PARAMS, PROMPT, 9, **options)[0].tolist()
+
+
+# It reads the tokens 0 and 1, and whatever it has read, it prefers those that it cannot.
+WIDE = fr.stack(fr.embedding(2, 4))
+WIDE_PARAMS = {"embedding_0": {"w": np.log(np.array([[0.1, 0.2, 0.3, 0.4], [0.2, 0.1, 0.3, 0.4]], "f"))}}
+
+
+@pytest.mark.parametrize("layer", [WIDE, lambda *arguments: jax.jit(WIDE.step)(*arguments)])
+def test_of_the_tokens_that_the_embedding_lacks_only_a_stop_is_drawn(layer):
+    def drawn(stop):
+        return fr.generate(layer, WIDE_PARAMS, [0], 3, temperature=0, stop=stop)[0]
+
+    with pytest.warns(UserWarning, match=r"4 logits.*only 2 tokens.*fr.affine\(2\)"):
+        assert drawn(None).tolist() == [1, 0, 1]
+        assert jax.jit(drawn)(2).tolist() == [2, 2, 2]
+    assert drawn([2, 3]).tolist() == [3, 3, 3]
+
+
 CHANCES = np.array([0.1, 0.4, 0.05, 0.0, 0.25, 0.2], "f")
 
 
@@ -112,6 +134,8 @@ def test_the_work_ends_once_every_row_has_stopped():
         ({"top_k": 0.9}, "top_k must be"),
         ({"top_p": 40}, "top_p must be"),
         ({"stop": "."}, "stop must be a token id"),
+        ({"stop": [3, 11]}, "0 to 10; received 11"),
+        ({"stop": -1}, "can never give"),
         ({"steps": -1}, "steps must be"),
         ({"prompt": []}, "start token"),
         ({"prompt": "The"}, "integer token ids"),

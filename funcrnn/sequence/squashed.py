@@ -1,14 +1,9 @@
-"""Tells whether code of the user's ends in a sigmoid or a softmax, by following its output back through its trace."""
+"""Tells whether a function ends in a sigmoid or a softmax, by following its output back through its trace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import jax
-
-from funcrnn.cell import Layer, Params, PyTree
-from funcrnn.sequence.unroll import unroll
 
 if TYPE_CHECKING:  # it is slow to import, so functions do that on first use
     from jax.extend import core
@@ -21,14 +16,7 @@ _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "cust
 Origin = tuple[str, Callable[[int], list[Any]]]
 
 
-def gives_probabilities(model: Layer, params: Params, xs: PyTree) -> bool:
-    def outputs(params: Params, xs: PyTree) -> PyTree:
-        return unroll(model, params, xs, batched=True, backend="scan", backward="autodiff")[0]
-
-    try:
-        jaxpr = jax.make_jaxpr(outputs)(params, xs).jaxpr
-    except Exception:  # the step reports what is wrong with the model
-        return False
+def gives_probabilities(jaxpr: core.Jaxpr) -> bool:
     origins = _origins(jaxpr, jaxpr.outvars[0], _from_arguments) if len(jaxpr.outvars) == 1 else []
     return bool(origins) and all(map(_squashes, origins))
 
