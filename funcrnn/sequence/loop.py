@@ -13,6 +13,7 @@ from funcrnn.engine.run import Inputs, LoopCall, Step
 from funcrnn.handwritten import has_handwritten_pass, with_handwritten_passes
 from funcrnn.sequence.course import Course
 from funcrnn.sequence.deferred import DeferredCheck, marked
+from funcrnn.sequence.idle_noise import warn_of_dropped_key
 from funcrnn.sequence.masking import padding, wrappers
 from funcrnn.sequence.masking.wrappers import StepConstants, StepInputs
 from funcrnn.sequence.states import first_state
@@ -26,6 +27,7 @@ def run_loop(call: Course, cell: Cell, params: Params, xs: PyTree, state: State)
     state = state if call.probes.first is None else wrappers.add_probe(state, call.probes.first)
     step_key = time = None
     if call.key is not None:
+        warn_of_dropped_key(cell)
         sequence_key, step_key = jax.random.split(call.key)
         cell, params = cell.draw_noise(sequence_key, params, x, state)
         time = call.start + jnp.arange(call.steps, dtype=jnp.int32)

@@ -162,6 +162,17 @@ def test_a_cell_that_keeps_the_key_from_its_wrapped_members_is_told():
         trace(fr.zoneout(Keyless(fr.gru(3)), 0.5))
 
 
+@pytest.mark.parametrize("kind", [Undeclared, Whole])
+def test_a_cell_that_holds_dropout_and_takes_no_key_is_told(kind):
+    class Keyless(kind):
+        def step(self, params, x, state):
+            return super().step(params, x, state)
+
+    with pytest.warns(UserWarning, match="keyless holds dropout of 0.5, but its step takes no `key`"):
+        trace(fr.with_states(Keyless(fr.stack(fr.gru(3), fr.dropout(0.5)))))
+    trace(Keyless(fr.gru(3)))
+
+
 def test_a_layer_with_no_step_and_no_declared_members_is_refused():
     with pytest.raises(TypeError, match=r"zoneout needs a layer that runs one step.*map_members"):
         fr.zoneout(Holder(fr.gru(3)), 0.5)
