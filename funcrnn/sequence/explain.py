@@ -28,6 +28,7 @@ _MEANINGS = {
     "none": "no gradient",
 }
 _IN_TIME = "Parallel in time is tried at each call, and used wherever the step forgets its start."
+_NO_LOOP = "No loop was found. JAX unrolls a Python `for` as it traces, so write the loop with `lax.scan`."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,7 +75,12 @@ class Explanation:
     def _notes(self) -> list[str]:
         untried = self.platform == "cuda" and any(any(loop.compiled) for loop in self.loops)
         in_time = any(any(loop.in_time) for loop in self.loops)
-        notes = self.reading, in_time and _IN_TIME, untried and f"Check the results: {UNTRIED}."
+        notes = (
+            not self.loops and _NO_LOOP,
+            self.reading,
+            in_time and _IN_TIME,
+            untried and f"Check the results: {UNTRIED}.",
+        )
         return [*self.reasons, *(note for note in notes if note)]
 
     def _rows(self) -> list[tuple[str, ...]]:

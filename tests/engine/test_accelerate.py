@@ -178,6 +178,7 @@ def test_explain_has_a_row_for_each_loop():
     assert [(row.forward, row.backward) for row in report.loops] == [("scan",) * 2, ("fused",) * 2, ("fused", "none")]
     assert f"{__file__}:{smoothed.__code__.co_firstlineno + 1}" in report.loops[1].name
     assert len(report.reasons) == 1 and "too short" in str(report)
+    assert "No loop" not in str(report) and "No loop was found" in str(fr.accelerate(jnp.sin).explain(1.0))
 
 
 def test_it_takes_a_function():
