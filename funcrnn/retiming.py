@@ -213,7 +213,7 @@ jax.export.register_namedtuple_serialization(LastState, serialized_name="funcrnn
 
 
 def without_last_states(state: State) -> State:
-    """A model's state, for an exported or compiled model, which keeps no earlier output."""
+    """A model's state, for a caller that keeps no earlier output, such as an exported or compiled model."""
     if not isinstance(state, dict):
         return None if isinstance(state, LastState) else state
     parts = {name: without_last_states(part) for name, part in state.items()}

@@ -17,7 +17,7 @@ from funcrnn.display import describe
 from funcrnn.layers.base import Builtin, settings
 from funcrnn.layers.function import as_layer
 from funcrnn.layers.sliding import zero_unless
-from funcrnn.retiming import Marked, Pace, Steps
+from funcrnn.retiming import LastState, Marked, Pace, Steps
 
 
 class Composite(Builtin):
@@ -107,12 +107,17 @@ def entries(owner: Builtin, names: Collection[str], params: Params, state: State
         )
     warn_of_unused(owner, names, params)
     state = {} if state is None else state
-    if not isinstance(state, Mapping) or state.keys() - names:
+    if not isinstance(state, Mapping) or _unknown_entries(state, names):
         raise ValueError(
             f"A {owner.constructor}'s state is a dict by member, from {list(names)}; received {describe(state)}. "
             "Pass None to start, or the state that the last call returned."
         )
     return {name: (params.get(name, {}), state.get(name)) for name in names}
+
+
+def _unknown_entries(state: Mapping[str, State], names: Collection[str]) -> list[str]:
+    """An encoder may end in `last`, and hand its state to a decoder that has none."""
+    return [name for name, part in state.items() if name not in names and not isinstance(part, LastState)]
 
 
 def warn_of_unused(owner: Builtin, names: Collection[str], params: Params) -> None:

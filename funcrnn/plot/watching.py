@@ -13,10 +13,9 @@ from funcrnn.cell import Cell, Layer, Params, PyTree, State
 from funcrnn.compose.residual import Residual
 from funcrnn.compose.stack import Stack
 from funcrnn.sequence.arguments import as_layer
-from funcrnn.sequence.bptt import paired_with_cotangents
+from funcrnn.sequence.bptt import paired_with_cotangents, paired_with_d_state
 from funcrnn.sequence.inside import giving_gates, taking_nudges
 from funcrnn.sequence.masking.wrappers import with_states
-from funcrnn.sequence.states import as_named
 from funcrnn.sequence.timeline import Unrolling
 from funcrnn.sequence.unroll import unroll
 
@@ -75,7 +74,7 @@ def recorded_gradients(
 
         ys, last = _run_watched(layer, run_cell, params, xs, state, options)
         pairs = paired_with_cotangents("d_outputs", ys, d_outputs)
-        pairs += paired_with_cotangents("d_state", last, as_named(last, d_state))
+        pairs += paired_with_d_state(last, d_state)
         return [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
 
     def unless_integer(gradient: Any) -> Any:

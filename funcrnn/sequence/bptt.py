@@ -54,7 +54,7 @@ def bptt(
         xs: as in `unroll`.
         d_outputs: shaped like the outputs. None, for the whole or a part, is zeros.
         state: as in `unroll`. With None, the gradient of a learned first state is in `params` too.
-        d_state: shaped like the state. None, for the whole or a part, is zeros.
+        d_state: shaped like the state. None, for the whole or a part, is zeros, and so is a member with no entry.
         **options: any of `unroll`'s.
 
     >>> import funcrnn as fr, jax.numpy as jnp
@@ -91,12 +91,23 @@ def _backward_pass(
         params, xs, *probes = rebuilt(moving)
         results = call.run(layer, settings, params, arrays._replace(xs=xs), Probes(*probes), streams=False)
         pairs = paired_with_cotangents("d_outputs", results[0], cotangents[0])
-        pairs += paired_with_cotangents("d_state", results[1], as_named(results[1], cotangents[1]))
+        pairs += paired_with_d_state(results[1], cotangents[1])
         return [result for result, _ in pairs], [cotangent for _, cotangent in pairs]
 
     _, pull_back, given = jax.vjp(forward, moving, has_aux=True)
     gradients = iter(pull_back(given)[0])
     return Gradients(*jax.tree.map(lambda leaf: next(gradients) if _has_gradient(leaf) else None, wrt))
+
+
+def paired_with_d_state(state: State, d_state: State) -> list[tuple[jax.Array, jax.Array]]:
+    return paired_with_cotangents("d_state", state, _with_every_entry(state, as_named(state, d_state)))
+
+
+def _with_every_entry(state: State, d_state: State) -> State:
+    """`d_state`, with None for each member that it leaves out."""
+    if not isinstance(state, dict) or not isinstance(d_state, dict):
+        return d_state
+    return d_state | {name: _with_every_entry(part, d_state.get(name)) for name, part in state.items()}
 
 
 def _has_gradient(leaf: Any) -> bool:

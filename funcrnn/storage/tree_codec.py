@@ -13,6 +13,7 @@ import numpy as np
 
 from funcrnn.cell import PyTree
 from funcrnn.quantized import Quantized
+from funcrnn.retiming import LastState
 from funcrnn.values import is_key
 
 Arrays = dict[str, np.ndarray]
@@ -47,6 +48,7 @@ def decode(outline: Any, name: str, arrays: Mapping[str, np.ndarray]) -> PyTree:
 def shaped_like(like: PyTree, loaded: PyTree, name: str) -> PyTree:
     """The leaves of `loaded` in the containers of `like`. Raises a ValueError that names the first path to differ."""
     wanted, found = dict(named_leaves(like, name)), dict(named_leaves(loaded, name))
+    found = _first_outputs(like, name) | found
     for path, leaf in wanted.items():
         if path not in found:
             others = [other for other in found if other not in wanted]
@@ -62,6 +64,14 @@ def named_leaves(tree: PyTree, name: str) -> list[tuple[str, Any]]:
     if jax.tree_util.all_leaves([tree]):
         return [(name, tree)]
     return [pair for key, node in _children(tree) for pair in named_leaves(node, _below(name, key))]
+
+
+def _first_outputs(tree: PyTree, name: str) -> dict[str, Any]:
+    """Zeros for the state of each `last` in the tree, by path. Files before format 3 have none."""
+    if isinstance(tree, LastState):
+        return {path: jnp.zeros_like(leaf) for path, leaf in named_leaves(tree, name)}
+    children = [] if jax.tree_util.all_leaves([tree]) else _children(tree)
+    return {path: zeros for key, node in children for path, zeros in _first_outputs(node, _below(name, key)).items()}
 
 
 def _children(tree: PyTree) -> list[tuple[Any, Any]]:

@@ -155,8 +155,9 @@ def fit(
 
     if not takes_key(task.loss) and (model is not None or not was_given_key):
         key = None
-    checks_noise = key is None or not (was_given_key or isinstance(task.loss, ModelLoss))
-    jit = functools.partial(reusing_jit, on_trace=NoiseCheck().read_trace if checks_noise else None)
+    # A loss that takes the user's key may keep it from some part on purpose, and a `ModelLoss` always hands it on.
+    is_noise_as_meant = key is not None and (was_given_key or isinstance(task.loss, ModelLoss))
+    jit = functools.partial(reusing_jit, on_trace=None if is_noise_as_meant else NoiseCheck().read_trace)
     training_loss = task.training_loss(class_weight)
     step = descent_step(training_loss, optimizer, clip=clip, mesh=mesh, trainable=task.trainable(), jit=jit)
     at_once = steps_in_a_call(batches, data.first) if mesh is None else 1

@@ -63,14 +63,16 @@ def readout(model: Layer, squashing: str | None, params: Params, xs: PyTree) -> 
         return Readout(model)
     ending = _ending(model)
     if ending is None:
-        is_hidden = not is_built_in(model) and _is_traced_to_probabilities(model, params, xs)
+        is_hidden = not is_built_in(model) and _hides_squashing(model, params, xs)
         return Readout(model, squashing if is_hidden else None)
     if ending.function == squashing and ending.without is not None:
         return Readout(ending.without, squashing, removed=True)
     return Readout(model, squashing)
 
 
-def _is_traced_to_probabilities(model: Layer, params: Params, xs: PyTree) -> bool:
+def _hides_squashing(model: Layer, params: Params, xs: PyTree) -> bool:
+    """Whether code of the user's ends in a sigmoid or a softmax."""
+
     def outputs(params: Params, xs: PyTree) -> PyTree:
         return unroll(model, params, xs, batched=True, backend="scan", backward="autodiff")[0]
 

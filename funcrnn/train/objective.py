@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from funcrnn.cell import Params, PyTree, State, takes_key
 from funcrnn.data.batch import Batch
 from funcrnn.quantized import NO_GRADIENT, has_quantized
+from funcrnn.retiming import without_last_states
 
 Metrics = dict[str, Any]
 RESERVED = ("step", "applied")
@@ -27,7 +28,7 @@ EXAMPLES = f"{INTERNAL}examples"  # arrays with a row for each example, for the 
 class Objective:
     """The loss on one batch. `axes` are those of the mesh that split the batch, inside `shard_map`.
 
-    `on_no_weight` is called, while tracing, if the loss gives no weight.
+    `note_weight` is told, while tracing, whether the loss gives a weight.
     """
 
     loss: Callable[..., Any]
@@ -35,7 +36,7 @@ class Objective:
     state: State
     key: jax.Array | None
     axes: tuple[str, ...]
-    on_no_weight: Callable[[], None]
+    note_weight: Callable[[bool], None]
 
     def evaluate(self, params: Params) -> tuple[Metrics, State]:
         metrics, state = self._on_this_device(params)[1]
@@ -66,8 +67,7 @@ class Objective:
             result, state = self._result(params), None
         else:
             result, state = _as_pair(self._result(params, self.state), self.state)
-        if not isinstance(result, Mapping) or "weight" not in result:
-            self.on_no_weight()
+        self.note_weight(isinstance(result, Mapping) and "weight" in result)
         metrics = _as_metrics(result, self.batch)
         return metrics["loss"], (metrics, state)
 
@@ -135,10 +135,14 @@ def fault_in(metrics: Metrics) -> str | None:
 def _as_pair(result: Any, state: State) -> tuple[Any, State]:
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"A state was given, so the loss must return `(loss, state)`; got {type(result).__name__}.")
-    before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, result[1]))
-    if jax.tree.structure(result[1]) != jax.tree.structure(state) or before != after:
+    loss, new_state = result
+    structure = jax.tree.structure(state)
+    if jax.tree.structure(new_state) != structure:  # a first state need not have an entry for `last`
+        new_state = without_last_states(new_state)
+    before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, new_state))
+    if jax.tree.structure(new_state) != structure or before != after:
         raise ValueError(f"The loss must return a state shaped like the one it was given, {before}; got {after}.")
-    return result
+    return loss, new_state
 
 
 def _as_metrics(result: Any, batch: PyTree) -> Metrics:

@@ -14,12 +14,12 @@ from funcrnn import devices
 from funcrnn.cell import PyTree, check_key
 from funcrnn.data.window_settings import WindowSettings
 from funcrnn.storage.trained_on import note_windows
+from funcrnn.train.batch_step import StepKey
 from funcrnn.train.history import History, append, validations_since_best
 from funcrnn.train.metrics import MetricFunctions, on_host
 from funcrnn.train.monitor import check_watched
 from funcrnn.train.objective import Metrics, fault_in, recorded
 from funcrnn.train.several_steps import over_batches
-from funcrnn.train.step import StepKey
 from funcrnn.train.validation import Validation
 
 Position = dict[str, int]

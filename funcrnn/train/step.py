@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,38 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from funcrnn import devices
 from funcrnn.cell import Params, PyTree, State
-from funcrnn.data.batch import without_empty_rows
+from funcrnn.train.batch_step import BatchStep, Jit
 from funcrnn.train.objective import Metrics, Objective
-from funcrnn.values import is_key
-
-Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
-_NEEDS_WEIGHT = (
-    "A batch has empty rows that only fill it up, and the loss gives no weight and cannot run without them. Take means "
-    'with `where=batch.row_mask`, and return a dict with that mask\'s sum as "weight".'
-)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StepKey:
-    """`fold_in(key, step)`, left to the compiled step. Making it, or passing a typed key, can outlast a small step."""
-
-    bits: jax.Array
-    step: np.uint32
-    implementation: Any = dataclasses.field(metadata={"static": True})  # None for a key that is not typed
-
-    @classmethod
-    def source(cls, key: jax.Array) -> Callable[[int], StepKey]:
-        bits, implementation = (jax.random.key_data(key), jax.random.key_impl(key)) if is_key(key) else (key, None)
-        return lambda step: cls(bits, np.uint32(step), implementation)
-
-    def key(self) -> jax.Array:
-        key = jax.random.wrap_key_data(self.bits, impl=self.implementation) if self.implementation else self.bits
-        return jax.random.fold_in(key, self.step)
 
 
 def train_step(
@@ -103,7 +74,7 @@ def descent_step(
         )
         return (params, opt_state, metrics | {"applied": applied}), state
 
-    compiled = _compiled(descend, loss if trainable is None else with_frozen, mesh, jit)
+    compiled = BatchStep(descend, loss if trainable is None else with_frozen, mesh, jit)
 
     def step(
         params: Params, opt_state: PyTree, batch: PyTree, state: State = None, key: Any = None, enabled: Any = np.True_
@@ -116,57 +87,8 @@ def descent_step(
 
 def validation_step(loss: Callable[..., Any], mesh: Mesh | None, jit: Jit) -> Callable[..., tuple[Metrics, State]]:
     """`metrics, state = step(params, batch, state)`, with no key."""
-    compiled = _compiled(Objective.evaluate, loss, mesh, jit)
+    compiled = BatchStep(Objective.evaluate, loss, mesh, jit)
     return lambda params, batch, state: compiled((params,), batch, state, None)
-
-
-def _compiled(body: Callable[..., tuple[Any, State]], loss: Callable[..., Any], mesh: Mesh | None, jit: Jit) -> Any:
-    """Compiles `body(objective, *shared) -> (shared results, state)`, with the batch and the state split by rows."""
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(f'mesh must be one such as `jax.make_mesh((jax.device_count(),), ("data",))`; got {mesh!r}.')
-
-    is_plain_mean = False  # known once the loss has been traced
-
-    def note_no_weight() -> None:
-        nonlocal is_plain_mean
-        is_plain_mean = True
-
-    def run(axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        key = key.key() if isinstance(key, StepKey) else key
-
-        def on_device(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-            return body(Objective(loss, batch, state, key, axes, note_no_weight), *shared)
-
-        if mesh is None:
-            return on_device(shared, batch, state, key)
-        whole, (rows, state_rows) = PartitionSpec(), devices.row_specs((batch, state), axes)
-        specs: Any = {"in_specs": (whole, rows, state_rows, whole), "out_specs": (whole, state_rows)}
-        # Unchecked, a loss that works on one device works here as it is, and its gradient stays on its device.
-        return jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(shared, batch, state, key)
-
-    compiled = functools.cache(lambda axes: jit(functools.partial(run, axes)))
-
-    def on_devices(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        if mesh is None:
-            return compiled(())(shared, batch, state, key)
-        axes = devices.dividing_axes((batch, state), mesh)
-        return compiled(axes)(devices.placed(shared, mesh), *devices.placed((batch, state), mesh, axes), key)
-
-    def call(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
-        """A loss with no weight is a mean over all rows, so it must not see those that only fill up the batch."""
-        batch = devices.copied(batch)
-        if not is_plain_mean:
-            results = on_devices(shared, batch, state, key)
-            if not is_plain_mean or without_empty_rows(batch) is batch:
-                return results
-        if (examples := without_empty_rows(batch)) is not batch:
-            try:
-                return on_devices(shared, examples, state, key)
-            except (TypeError, ValueError):  # the loss, or its state, is made for one number of rows
-                warnings.warn(_NEEDS_WEIGHT, RuntimeWarning, stacklevel=1)
-        return on_devices(shared, batch, state, key)
-
-    return call
 
 
 def _clipped(grads: PyTree, limit: float) -> PyTree:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import pathlib
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import funcrnn as fr
@@ -170,3 +172,32 @@ def test_a_row_that_has_ended_keeps_its_answer_through_later_chunks():
     late = fr.bptt(model, params, chunks[1], d_outputs, middle, lengths=lengths[1], **ORACLE)
     early = fr.bptt(model, params, chunks[0], None, d_state=late.initial_state, lengths=lengths[0], **ORACLE)
     assert_close(jax.tree.map(jnp.add, early.params, late.params), jax.grad(lambda p: whole(p).sum())(params))
+
+
+def test_a_state_needs_no_entry_for_it_and_may_have_one_to_spare():
+    model, xs = fr.stack(fr.elman(2), fr.last()), XS[:2, :3]
+    params = random_params(model, xs)
+    h, state = run(model, params, xs, mask=None)
+    decoder, bare = fr.stack(fr.elman(2)), {"elman_0": state["elman_0"]}
+    assert_close(*(run(decoder, params, xs, mask=None, state=first) for first in (state, bare)))
+
+    by_state = fr.bptt(model, params, xs, None, d_state={"elman_0": h}, **ORACLE)
+    assert_close(by_state.params, fr.bptt(model, params, xs, h, **ORACLE).params)
+
+
+def test_a_stream_that_format_2_saved_goes_on(tmp_path):
+    model, xs = fr.stack(fr.gru(4), fr.last(), fr.affine(1)), jax.random.normal(jax.random.key(0), (4, 6, 3))
+    path = shutil.copy(pathlib.Path(__file__).parents[1] / "storage" / "format_2_stream.safetensors", tmp_path)
+    saved = fr.load(path)
+    first = model.initial_state(saved.params, xs[:, 0])
+    assert fr.load(path, state=jax.eval_shape(lambda: first)).state.keys() == first.keys() > saved.state.keys()
+
+    def loss(params, xs, state):
+        ys, state = fr.unroll(model, params, xs, state, **ORACLE)
+        return ((ys - 1) ** 2).mean(), state
+
+    def last_loss(batches, **options):
+        return fr.fit(loss, saved.params, optax.sgd(0.1), batches, progress=False, **options)[1].training["loss"][-1]
+
+    resumed = last_loss([xs, 2 * xs, 3 * xs], state=first, path=path, resume=True)
+    assert [resumed, last_loss([3 * xs], state=saved.state)] == pytest.approx([0.3569746] * 2, 1e-5)  # as 0.1.0 gave

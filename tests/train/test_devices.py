@@ -89,8 +89,42 @@ def test_batches_that_do_not_divide(mesh, optimizer):
     assert_close(curve(mesh), curve(None))
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_a_loss_with_no_weight_sees_the_whole_batch(axis_type):
+    cell, batch = fr.elman(2), fr.pad_sequences([ROWS[:1], ROWS[1:2], ROWS[2:6], ROWS[6:]])
+    params = cell.init(jax.random.key(0), ROWS)
+
+    def loss(params, batch, h, key):
+        ys, h = fr.unroll(cell, params, batch.data, h, lengths=batch.lengths)
+        noisy = ys.sum(-1) + jax.random.normal(key, ys.shape[:2])
+        return (noisy**2).mean(where=batch.mask) + h[np.array([0, 3])].var(), h
+
+    def run(mesh):
+        options = {"state": np.zeros((4, 2), "f"), "epochs": 2, "mesh": mesh, "progress": False}
+        history = fr.fit(loss, params, optax.sgd(0.1), [batch], **options)[1]
+        return history.training, history.checkpoint.params, history.checkpoint.state
+
+    assert_close(run(jax.make_mesh((2,), ("data",), (axis_type,))), run(None))
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda x: jax.lax.pmean(x.mean(), "data"),
+        lambda x: fr.scan(lambda h, x: (h + x, None), jnp.zeros(len(x)), x.T / 2, backend="fused")[0].mean(),
+    ],
+)
+def test_a_loss_that_can_run_only_on_each_device_is_asked_for_a_weight(mesh, mean):
+    step = fr.train_step(lambda w, x: w * mean(x), optax.identity(), mesh=mesh)
+    with pytest.warns(RuntimeWarning, match="each device calls it on its own rows"):
+        assert_close(step(1.0, optax.EmptyState(), ROWS[:4])[3]["loss"], ROWS[:4].mean())
+
+
 def test_devices_draw_different_noise(mesh):
-    step = fr.train_step(lambda w, x, _, key: (w, jax.random.normal(key, x.shape)), optax.identity(), mesh=mesh)
+    def loss(w, x, _, key):
+        return {"loss": w, "weight": len(x)}, jax.random.normal(key, x.shape)
+
+    step = fr.train_step(loss, optax.identity(), mesh=mesh)
     noise = step(0.0, optax.EmptyState(), np.zeros(4), np.zeros(4), jax.random.key(0))[2]
     assert len(set(noise.tolist())) == 4
 
@@ -102,7 +136,7 @@ def test_a_batch_must_start_with_its_rows(mesh):
 
 def test_a_scalar_state_is_the_mean_over_the_devices():
     def loss(w, x, state):
-        return ((w - x) ** 2).mean(), {"mean": x.mean(), "count": state["count"] + 1}
+        return {"loss": ((w - x) ** 2).mean(), "weight": len(x)}, {"mean": x.mean(), "count": state["count"] + 1}
 
     state, mesh = {"mean": np.float32(0), "count": np.int32(0)}, jax.make_mesh((2,), ("data",))
     history = fr.fit(loss, 0.0, fr.rmsprop(0.1), [np.arange(4.0)], state=state, mesh=mesh, progress=False)[1]
