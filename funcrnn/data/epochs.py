@@ -26,7 +26,11 @@ class _Epoch:
 
 
 class Walk:
-    """A position counts batches, and so means another place once their size changes. A walk notices that."""
+    """Goes through the epochs of a source of batches.
+
+    A position counts batches, and so means another place once their size changes. A walk therefore notes each epoch's
+    batch size, which is saved with the position, and refuses to resume within an epoch in another size.
+    """
 
     def __init__(self, source: Any, epochs: int | None) -> None:
         self._source, self._limit = source, epochs

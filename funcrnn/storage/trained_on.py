@@ -34,7 +34,8 @@ def note_windows(params: Params, windows: WindowSettings | None) -> None:
     note = _Note(windows, len(leaves))
     for leaf in leaves:
         if isinstance(leaf, jax.Array | np.ndarray):
-            forget = functools.partial(_notes.pop, id(leaf))  # called when the array is freed, before its id is reused
+            # Called when the array is freed, before its id is reused. `pop` takes the dead reference as its default.
+            forget = functools.partial(_notes.pop, id(leaf))
             _notes[id(leaf)] = note, weakref.ref(leaf, forget)
 
 
