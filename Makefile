@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 OLDEST_TESTS ?= tests/data tests/storage tests/train tests/cli tests/plot tests/optim/test_rmsprop_in_optax.py \
 	tests/interop/files tests/interop/onnx tests/interop/keras tests/interop/test_export.py
 GENERATED_TESTS := $(addprefix tests/engine/,targets/c/test_programs.py targets/c/test_arithmetic.py \
-	targets/c/test_maths.py lower/test_tensor_rules.py autodiff/test_replay.py)
+	targets/c/test_maths.py targets/c/test_changing_products.py lower/test_tensor_rules.py autodiff/test_replay.py)
 EMULATED_TESTS ?= $(addprefix tests/engine/,runtime/test_instruction_sets.py targets/c targets/time lower autodiff)
 EMULATED = $(BIN)/python -m pytest -q -p tests.other_systems.plugin $(EMULATED_TESTS)
 SANITIZED = LD_PRELOAD="$(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))" \

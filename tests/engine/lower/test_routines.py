@@ -129,11 +129,11 @@ def test_fourier_transforms(lengths):
 
 @pytest.mark.parametrize(("side", "is_native"), [(32, True), (512, False)])
 def test_transforms_that_outgrow_the_cache_are_left_to_xla(side, is_native):
-    def waves(first):
-        return fr.scan(lambda a, _: (jnp.fft.fft2(a) / side, None), first, length=100)
+    def step(waves, _):
+        return jnp.fft.fft2(waves) / side, None
 
-    text = jax.jit(waves).lower(jax.ShapeDtypeStruct((side, side), "complex64")).as_text()
-    assert ("funcrnn_generated_loop" in text) == is_native
+    report = fr.explain_scan(step, jnp.zeros((side, side), "complex64"), length=100)
+    assert report.forward == ("fused" if is_native else "scan")
 
 
 def test_long_sorts_keep_ties_nans_and_zeros_in_xlas_order():

@@ -23,7 +23,8 @@ def with_sums(size):
 
 
 @pytest.mark.parametrize("size", [6, 19, *(pytest.param(size, marks=pytest.mark.long) for size in (3, 8, 16, 24))])
-def test_sums_have_the_bits_of_the_plain_loop(size):
+def test_sums_have_the_bits_of_the_plain_loop(size, on_cores):
+    on_cores(1)  # With more, and short vectors, the plain loop may cut a sum among its tasks. It is then not tried.
     with time.forced():
         results, steps = in_parallel(with_sums(size), normal(64, size))
     assert steps == 64
