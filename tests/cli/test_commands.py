@@ -85,6 +85,8 @@ KILLED_IN_ITS_THIRD_SAVE = """
 import os, signal, sys
 import tests.conftest  # the same compiler settings as here, or the bits would differ
 from funcrnn import cli
+from funcrnn.engine.runtime import cache
+cache.write_atomically = lambda path, content: None  # a loop that is not yet in the cache must not count as a save
 saves = iter([os.fsync, os.fsync, lambda file: (os.ftruncate(file, 999), os.kill(os.getpid(), signal.SIGKILL))])
 os.fsync = lambda file: next(saves)(file)
 cli.main(sys.argv[1:])
