@@ -6,11 +6,11 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from funcrnn import devices
 from funcrnn.cell import PyTree, State
@@ -115,12 +115,19 @@ class BatchStep:
     def _on_whole_batch(
         self, body: Body, axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any
     ) -> Any:
-        run: Any = functools.partial(self._on_rows, body, ())
-        if self._mesh is not None and self._mesh.explicit_axes:  # a loss need not say how its arrays are split
-            specs = PartitionSpec(), devices.row_specs(state, axes)
-            shardings = jax.tree.map(functools.partial(NamedSharding, self._mesh), specs)
-            run = jax.sharding.auto_axes(run, out_sharding=shardings)
-        return run(shared, batch, state, key)
+        mesh = cast(Mesh, self._mesh)
+
+        def run(shared: Any, batch: PyTree, state: State, key: Any) -> Any:
+            automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(axes))
+            by_rows = _shardings(automatic, devices.row_specs((batch, state), axes))
+            batch, state = jax.lax.with_sharding_constraint((batch, state), by_rows)
+            return self._on_rows(body, (), shared, batch, state, key)
+
+        if not mesh.explicit_axes:
+            return run(shared, batch, state, key)
+        # With explicit axes, the loss would have to say how its arrays are split.
+        results = _shardings(mesh, (PartitionSpec(), devices.row_specs(state, axes)))
+        return cast(Any, jax.sharding.auto_axes(run, out_sharding=results))(shared, batch, state, key)
 
     def _on_rows(self, body: Body, axes: tuple[str, ...], shared: Any, batch: PyTree, state: State, key: Any) -> Any:
         key = key.key() if isinstance(key, StepKey) else key
@@ -128,3 +135,7 @@ class BatchStep:
 
     def _note_weight(self, gives_weight: bool) -> None:
         self._gives_weight = gives_weight
+
+
+def _shardings(mesh: Mesh, specs: PyTree) -> PyTree:
+    return jax.tree.map(functools.partial(NamedSharding, mesh), specs)

@@ -104,7 +104,12 @@ def test_a_loss_with_no_weight_sees_the_whole_batch(axis_type):
         history = fr.fit(loss, params, optax.sgd(0.1), [batch], **options)[1]
         return history.training, history.checkpoint.params, history.checkpoint.state
 
-    assert_close(run(jax.make_mesh((2,), ("data",), (axis_type,))), run(None))
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,))
+    assert_close(run(mesh), run(None))
+
+    step = jax.jit(fr.train_step(lambda w, x: jnp.sin(w * x).var(), optax.identity(), mesh=mesh))
+    program = step.lower(1.0, optax.EmptyState(), np.ones((14, 3), "f")).compile().as_text()
+    assert "f32[7,3]" in program and "all-reduce" in program  # the devices still share the work
 
 
 @pytest.mark.parametrize(
