@@ -16,7 +16,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from funcrnn.engine.passes import cost, tiles
-from funcrnn.engine.passes.factors import Operands, Point, offset_at, points_in, with_spaced_rows
+from funcrnn.engine.passes.factors import OperandMaker, Point, offset_at, points_in, with_spaced_rows
 from funcrnn.engine.passes.plan import Tiling, fixed_operands, last_dimension
 from funcrnn.engine.passes.products import axes_of, factors_of, points_of, strides_of
 from funcrnn.engine.passes.rows import directions_of
@@ -99,7 +99,7 @@ def with_factors_stored(tiling: Tiling, lanes: int) -> Tiling:
     found = _products(tiling.program)
     if not found or tiling.rows:
         return tiling
-    operands = Operands(tiling)
+    operands = OperandMaker(tiling)
     multiplying: dict[ir.Nest, tuple[ir.Load, ir.Load, ir.Load]] = {}
 
     def stored(nest: ir.Nest, _: ir.Index) -> list[ir.Instruction]:

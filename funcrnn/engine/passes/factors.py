@@ -55,7 +55,7 @@ def _spaced(shape: Sequence[int], like: ir.Buffer | ir.Expression) -> ir.Buffer:
     return ir.Buffer((*shape[:-1], width + line * (width % (16 * line) == 0)), like.dtype)
 
 
-class Operands:
+class OperandMaker:
     """Makes the operands of one task's calls.
 
     Attributes:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from funcrnn.engine.passes import cost
-from funcrnn.engine.passes.factors import Operands, Point, offset_at, points_in, with_spaced_rows
+from funcrnn.engine.passes.factors import OperandMaker, Point, offset_at, points_in, with_spaced_rows
 from funcrnn.engine.passes.plan import Machine, Tiling
 from funcrnn.engine.passes.products import (
     OuterSum,
@@ -48,7 +48,7 @@ class _Calls:
         assert machine.kernels is not None
         self._tiling, self._kernels, self._steps = tiling, machine.kernels, steps
         self._program = program = tiling.program
-        self._operands = Operands(tiling)
+        self._operands = OperandMaker(tiling)
         self._products = weight_products(program)
         self._sums = {nest: own for nest, own in outer_sums(program).items() if _is_by_tile(own, tiling)}
         self._innermost = dict(tiling.innermost)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from funcrnn.engine.runtime import cores, kernels
+from funcrnn.engine.runtime import kernels
 from funcrnn.engine.targets import c
 
 # Each with the macro that says that this processor runs its code.
@@ -35,14 +35,3 @@ def each_compiler(request, monkeypatch):
 def instruction_set(request, monkeypatch):
     """Each build of the product kernels that this processor runs."""
     monkeypatch.setenv("FUNCRNN_CPU_VECTORS", request.param)
-
-
-@pytest.fixture
-def on_cores(monkeypatch):
-    """Makes loops be planned for so many cores. XLA's pool stays as it is, so some helpers may never come."""
-
-    def plan_for(count):
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count), raising=False)
-        monkeypatch.setattr(cores, "cpu_quota", lambda: count)
-
-    return plan_for
