@@ -96,7 +96,7 @@ def _breaks_in_trading(dates: Any, usual: np.timedelta64) -> np.ndarray | None:
     else:
         return None
     is_open = _open_weekdays(dates)
-    skipped = np.busday_count(days[:-1], days[1:], is_open) - 1
+    skipped = np.busday_count(days[:-1], days[1:], is_open.tolist()) - 1
     if is_open.all():  # it has no weekend, and so no holidays or early closings either
         if usual >= _UNEVEN * _DAY:
             return None

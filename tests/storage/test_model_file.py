@@ -84,7 +84,8 @@ import importlib, json, pkgutil, funcrnn
 from funcrnn.storage.architecture import _subclasses, known
 names = list(known())
 for module in pkgutil.walk_packages(funcrnn.__path__, "funcrnn."):
-    if module.name.split(".")[1] in ("layers", "cells", "compose", "interop"):
+    needs_another_library = module.name.endswith((".in_equinox", ".in_nnx"))  # Neither defines a layer.
+    if module.name.split(".")[1] in ("layers", "cells", "compose", "interop") and not needs_another_library:
         importlib.import_module(module.name)
 print(json.dumps([names, list(known()), [cls.__name__ for cls in set(_subclasses(funcrnn.Layer))]]))
 """
