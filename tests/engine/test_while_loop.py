@@ -84,12 +84,28 @@ def test_inside_a_scan():
     assert_close(*(jax.jit(jax.grad(functools.partial(loss, *pair)))(0.5) for pair in pairs))
 
 
-def test_a_member_that_has_stopped_where_the_step_is_undefined_sends_no_nan():
-    def spent(a):
-        return fr.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.sqrt(s[0])), (a, 0.0), max_steps=9)[1]
+def spent(gain, a):
+    """The step is undefined where the loop ends."""
+    return fr.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.sqrt(gain * s[0])), (a, 0.0), max_steps=9)[
+        1
+    ]
 
-    gradients = jax.grad(lambda a: jax.vmap(spent)(a).sum())(jnp.array([1.0, 4.0]))
+
+def test_a_member_that_has_stopped_where_the_step_is_undefined_sends_no_nan():
+    gradients = jax.grad(lambda a: jax.vmap(spent, (None, 0))(1.0, a).sum())(jnp.array([1.0, 4.0]))
     assert_close(gradients, np.array([0.5, 0.5 * sum(np.arange(1, 5) ** -0.5)]))
+
+
+@pytest.mark.long
+def test_a_member_that_has_stopped_sends_no_nan_to_a_second_gradient():
+    starts = jnp.array([-1.0, 1.0, 1.5, 4.0])
+    visited = [np.arange(start, 0, -1) for start in starts]
+
+    of_each = jax.vmap(jax.grad(jax.grad(spent, 1), 1), (None, 0))
+    assert_close(jax.jit(of_each)(1.0, starts), np.array([-0.25 * sum(own**-1.5) for own in visited]))
+
+    of_shared = jax.grad(jax.grad(lambda gain: jax.vmap(spent, (None, 0))(gain, starts).sum()))
+    assert_close(jax.jit(of_shared)(1.0), -0.25 * sum(sum(own**0.5) for own in visited))
 
 
 def test_a_large_bound_costs_little_memory():

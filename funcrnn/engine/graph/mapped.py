@@ -115,7 +115,7 @@ def around_mapped(loop: Loop, levels: Sequence[Mapped], run: FlatFunction) -> Fl
     sizes, first_replayed = [level.size for level in levels], loop.carries - loop.replayed
 
     def widened(array: Any, has: Sequence[bool], wants: Sequence[bool]) -> Any:
-        has, own = pick(has, wants), array.shape[sum(has) :]
+        has, own = pick(has, wants), jnp.shape(array)[sum(has) :]
         axes = [*pick(range(len(has)), has), *range(len(has), len(has) + len(own))]
         return array if all(has) else jax.lax.broadcast_in_dim(array, (*pick(sizes, wants), *own), axes)
 
