@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from funcrnn.decompositions.complex import Pair, multiply
+from funcrnn.values import ceil_div, round_up
 
 _RADIX = 16  # One vector of float32 with AVX-512.
 _LONGEST_IN_ONE_STAGE = 32  # Two stages of under 8 points would leave most lanes empty.
@@ -56,14 +57,14 @@ def _transform(
     batch, left, done = parts[0].shape[:-1], length, 1
     for radix in radices:
         left //= radix
-        digits = -(-parts[0].shape[-1] // (left * done))
+        digits = ceil_div(parts[0].shape[-1], left * done)
         x = jnp.stack([_padded(part, digits * left * done) for part in parts], -2)
         x = x.reshape(*batch, len(parts), digits, left, done)
         if left > 1:
             y = _stage(x, _roots(digits, radix, radix, sign))
             y = multiply(y, _pair(_roots(left, radix, left * radix, sign)[:, :, None], y[0]))
         else:
-            y = _stage(x, scale * _roots(digits, -(-kept // done), radix, sign), real_only)
+            y = _stage(x, scale * _roots(digits, ceil_div(kept, done), radix, sign), real_only)
         parts, done = [part.reshape(*batch, -1) for part in y], done * radix
     return [part[..., :kept] for part in parts]
 
@@ -105,7 +106,7 @@ def _radices(length: int) -> list[int]:
 def _smooth_length(least: int) -> int:
     """A power of two times a number up to `_RADIX`."""
     unit = 1 << max(least.bit_length() - _RADIX.bit_length() + 1, 0)
-    return -(-least // unit) * unit
+    return round_up(least, unit)
 
 
 def _roots(rows: int, columns: int, order: int, sign: int) -> np.ndarray:

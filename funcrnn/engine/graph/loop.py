@@ -14,6 +14,7 @@ from funcrnn.engine.graph import jaxprs
 from funcrnn.engine.graph.avals import allowing_wide_types, reshaped
 from funcrnn.engine.graph.nodes import StepGraph, Var
 from funcrnn.engine.graph.reach import reachable
+from funcrnn.values import ceil_div
 
 Item = TypeVar("Item")
 FlatFunction = Callable[..., Sequence[Any]]
@@ -173,7 +174,8 @@ class Loop:
         carry, ys, sums = self.carry, self.ys, self.sums
         sizes = [level.size for level in self.maps]
         own_sums = [level.size for level in self.maps if not level.shares_sums]
-        lengths = [*[self.steps] * (len(ys) - self.snapshots), *[-(-self.steps // SNAPSHOT_INTERVAL)] * self.snapshots]
+        chunks = ceil_div(self.steps, SNAPSHOT_INTERVAL)
+        lengths = [self.steps] * (len(ys) - self.snapshots) + [chunks] * self.snapshots
         shapes = [(*y.shape[:a], length, *y.shape[a:]) for y, a, length in zip(ys, self.y_axes, lengths, strict=True)]
         avals = [
             *(reshaped(var.aval, (*sizes, *var.shape)) for var in carry),

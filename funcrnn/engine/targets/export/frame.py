@@ -16,7 +16,7 @@ from funcrnn.engine.runtime import compiler, loader
 from funcrnn.engine.targets.c.source import Machine
 from funcrnn.engine.targets.export.constants import Packed, packed
 from funcrnn.engine.targets.export.kernel import Kernel, c_type, kernel, scratch_name
-from funcrnn.values import round_up
+from funcrnn.values import ceil_div, round_up
 
 _LINE = 64
 _LARGEST_STACK = 32 << 10
@@ -110,7 +110,7 @@ def _weights(ready: Packed, own: Kernel, names: Mapping[ir.Buffer, str]) -> tupl
     shapes: dict[ir.Buffer, tuple[int, ...]] = {buffer: (buffer.size,) for buffer in constants}
     for buffer in ready.padded:
         rows, columns, width = math.prod(buffer.shape[:-1]), buffer.shape[-1], own.strips.get(buffer)
-        shapes[buffer] = (-(-columns // width), rows, width) if width else (rows, round_up(columns, own.lanes))
+        shapes[buffer] = (ceil_div(columns, width), rows, width) if width else (rows, round_up(columns, own.lanes))
     *offsets, total = _offsets([math.prod(shape) * buffer.dtype.itemsize for buffer, shape in shapes.items()])
     memory, lines = _aligned(total), []
     ctypes.memset(memory, 0, total)
