@@ -68,14 +68,28 @@ def with_penalties_around_a_factorisation(w, x, h):
 
 
 def with_a_penalty_before_a_solve(w, x, h):
-    """funcrnn cannot tell that the solve keeps the rows apart."""
     h = jnp.tanh(penalised(h) @ w + x - 3)
     h = solved(h, x)
     return h, h
 
 
-def solved(h, x):
+def plain_solve(h, x):
     return jnp.linalg.solve(h[:, :, None] * h[:, None] + jnp.eye(2), x[..., None])[..., 0]
+
+
+def solved(h, x):
+    """funcrnn cannot follow the rows through the reshape."""
+    return plain_solve(h, x).ravel().reshape(h.shape)
+
+
+def with_a_penalty_that_holds_a_solve(w, x, h):
+    def backward(operands, d):
+        dh, dx = jax.vjp(plain_solve, *operands)[1](d)
+        return dh + operands[0], dx
+
+    solve = jax.custom_vjp(plain_solve)
+    solve.defvjp(lambda *operands: (plain_solve(*operands), operands), backward)
+    return (solve(h @ w, x),) * 2
 
 
 def with_penalties_after_a_solve(w, x, h):
@@ -88,11 +102,6 @@ def with_a_penalty_on_a_square_between_solves(w, x, h):
     square = jnp.concatenate([solved(h, x), solved(x, h)[:, :1]], 1).T
     h = solved(penalised(square * w[0, 0]).T[:, 1:], x)
     return h + penalised(square * w[1, 1]).T[:, :2], h
-
-
-def with_a_penalty_after_a_reshape(w, x, h):
-    h = jnp.tanh(penalised(((x + h) @ w).ravel().reshape(h.shape)) / 4)
-    return h, h
 
 
 def with_a_solve_and_penalties_in_a_loop(w, x, h):
@@ -159,7 +168,7 @@ def test_a_rule_inside_a_branch_or_a_loop_sees_no_padding(step):
         with_a_penalty_before_a_solve,
         with_penalties_after_a_solve,
         with_a_penalty_on_a_square_between_solves,
-        with_a_penalty_after_a_reshape,
+        with_a_penalty_that_holds_a_solve,
         with_a_solve_and_penalties_in_a_loop,
         with_a_penalty_in_a_while_loop,
         with_a_penalty_on_each_row,

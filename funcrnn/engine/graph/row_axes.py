@@ -50,10 +50,11 @@ class RowAxes:
     def _follow(self, node: GraphNode, rows: int) -> None:
         body = opened(StepGraph(node.inputs, (node,), node.outputs)) if node.name in ALL_CALLS else None
         if body and all(inner.name not in ALL_CALLS for inner in body.nodes):
-            inner = RowAxes(body, {var: self.of[var] for var in node.inputs if var in self.of}, rows)
-            pairs = zip(node.outputs, body.outputs, strict=True)
-            self.of.update((var, inner.of[result]) for var, result in pairs if result in inner.of)
-            self.mixing.update([node] if inner.mixing else ())
+            self._follow_call(node, body, node.inputs, rows)
+            return
+        if node.name == "custom_linear_solve":
+            _, _, for_solve, _, right_side = split(node.inputs, *node.params["const_lengths"])
+            self._follow_call(node, opened(graph_of(node.params["jaxprs"].solve)), [*for_solve, *right_side], rows)
             return
         if node.name == "scan":
             self._follow_loop(node, rows)
@@ -67,6 +68,13 @@ class RowAxes:
             self.mixing.add(node)
         else:
             self.of.update(dict.fromkeys(node.outputs, axis))
+
+    def _follow_call(self, node: GraphNode, body: StepGraph, operands: Sequence[Var], rows: int) -> None:
+        given = {own: self.of[var] for own, var in zip(body.inputs, operands, strict=True) if var in self.of}
+        inner = RowAxes(body, given, rows)
+        pairs = zip(node.outputs, body.outputs, strict=True)
+        self.of.update((var, inner.of[result]) for var, result in pairs if result in inner.of)
+        self.mixing.update([node] if inner.mixing else ())
 
     def _follow_branches(self, node: GraphNode, rows: int) -> None:
         bodies = []
@@ -123,7 +131,7 @@ def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
         case name if name in _REMOVE_AXES:
             return _index(_without(len(before), _named_axes(node)), axis)
         case name if name in FACTORISATIONS:  # All but the last two axes of the first operand are a batch.
-            return axis if axis < len(node.inputs[0].shape) - 2 else None
+            return axis if axis < len(node.inputs[0].shape) - 2 or _is_among_right_sides(node, operand, axis) else None
         case "fft":
             return axis if axis < len(before) - len(params["fft_lengths"]) else None
         case "pad":
@@ -148,6 +156,13 @@ def _moved(node: GraphNode, operand: int, axis: int) -> int | None:
         case name if name.startswith("scatter"):
             return _through_scatter(node, operand, axis)
     return None
+
+
+def _is_among_right_sides(node: GraphNode, operand: int, axis: int) -> bool:
+    """Whether a triangular solve has its right-hand sides along this axis. Each is solved by itself."""
+    if node.name != "triangular_solve" or operand != 1:
+        return False
+    return axis == len(node.inputs[1].shape) - (1 if node.params["left_side"] else 2)
 
 
 def _named_axes(node: GraphNode) -> list[int]:

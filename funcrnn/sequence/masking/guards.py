@@ -58,7 +58,7 @@ class _Guard:
 
     @functools.cached_property
     def _axes(self) -> RowAxes:
-        """The rows are lost in a solve, a `while` or a callback. They are looked for again where a rule reads them."""
+        """The rows are lost in a `while`, a callback or a reshape. They are sought again where a rule reads them."""
         graph, rows, given = self.graph, len(self.mask), dict(self.given)
         axes = RowAxes(graph, given, rows)
         read = (var for node in graph.nodes if has_custom_vjp([node]) for var in node.inputs)

@@ -17,6 +17,8 @@ APART = {
     "own index": (lambda a: jnp.take_along_axis(a, a.argmin(1)[:, None], 1), 0),
     "own place": (jax.vmap(lambda row: row.at[row.argmax()].add(row[0])), 0),
     "convolution": (jax.vmap(lambda row: jnp.convolve(row, M[0], "same")), 0),
+    "own solve": (lambda a: jnp.linalg.solve(a[:, :, None] * a[:, None] + M[None], a[..., None]), 0),
+    "shared solve": (lambda a: jnp.linalg.solve(M, a.T), 1),
 }
 MIXING = {
     "mean": lambda a: a.mean(0),
@@ -33,6 +35,9 @@ MIXING = {
     "shuffle": lambda a: a[np.array([2, 0, 1])],
     "scatter": lambda a: a.at[np.array([2, 0, 1])].add(a),
     "inside a rule": jax.checkpoint(lambda a: jax.nn.softmax(a, 0)),
+    "solve": lambda a: jnp.linalg.solve(M, a),
+    "solve by the rows": lambda a: jnp.linalg.solve(a, M),
+    "iterative solve": lambda a: jax.scipy.sparse.linalg.cg(lambda v: v @ M, a)[0],
     "unknown": lambda a: jnp.fft.fft(a, axis=0),
 }
 
