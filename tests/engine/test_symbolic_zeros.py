@@ -51,11 +51,13 @@ def in_a_checkpoint(gain, carry, x):
 def test_a_carry_and_an_output_that_the_loss_ignores_send_nothing_back(step, scan):
     def loss(scan, gain):
         first = jnp.full(3, gain), length(jnp.full(3, gain))
-        (last, _), (hs, _) = scan(functools.partial(step, gain), first, XS)
-        return last.sum() + (hs**2).sum()
+        (last, total), (hs, lengths) = scan(functools.partial(step, gain), first, XS)
+        return last.sum() + (hs**2).sum(), (total, lengths)  # Returned, or JAX would drop them from the loop.
 
-    expected = jax.jit(jax.grad(functools.partial(loss, jax.lax.scan)))(0.7)
-    assert_close(jax.jit(jax.grad(functools.partial(loss, scan)))(0.7), expected)
+    def gradient(scan):
+        return jax.jit(jax.grad(functools.partial(loss, scan), has_aux=True))(0.7)
+
+    assert_close(gradient(scan), gradient(jax.lax.scan))
 
 
 def test_the_same_without_jit_and_for_a_cell():
@@ -94,3 +96,23 @@ def test_a_while_loop_that_feeds_only_an_ignored_output_needs_no_gradient():
         return scan(step, jnp.zeros(3), XS)[0].sum()
 
     assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(0.7) for scan in (fr.scan, jax.lax.scan)))
+
+
+TERMS = {
+    "a write": lambda a, d: d.at[0].set(a[0]),
+    "a window": lambda a, d: jax.lax.dynamic_update_slice(d, a[:2], (1,)),
+    "a branch": lambda a, d: jax.lax.cond(a[0] > 0, lambda: d + a, lambda: d),
+    "a function with a rule": lambda a, d: jax.nn.softplus(d),
+    "a running total": lambda a, d: jax.lax.cumlogsumexp(d),
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_custom_rule_may_make_a_term_of_the_cotangent_of_an_ignored_output(name):
+    twice = jax.custom_vjp(lambda a: (a, a))
+    twice.defvjp(lambda a: ((a, a), a), lambda a, d: (d[0] + TERMS[name](a, d[1]),))
+
+    def loss(scan, gain):
+        return scan(lambda h, x: twice(advanced(gain, h, x)), jnp.zeros(3), XS[:5])[0].sum()
+
+    assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(0.7) for scan in (SCANS[0], jax.lax.scan)))

@@ -86,9 +86,12 @@ def test_inside_a_scan():
 
 def spent(gain, a):
     """The step is undefined where the loop ends."""
-    return fr.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + jnp.sqrt(gain * s[0])), (a, 0.0), max_steps=9)[
-        1
-    ]
+
+    def step(state):
+        left, total = state
+        return left - 1, total + jnp.sqrt(gain * left)
+
+    return fr.while_loop(lambda state: state[0] > 0, step, (a, 0.0), max_steps=9)[1]
 
 
 def test_a_member_that_has_stopped_where_the_step_is_undefined_sends_no_nan():

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 
 from funcrnn.engine.autodiff.flow import flow_of
 from funcrnn.engine.autodiff.residuals import choose_residuals
+from funcrnn.engine.autodiff.shared_weights import with_products_joined
 from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.autodiff.writes import with_cheap_writes
 from funcrnn.engine.graph.avals import reshaped, zeros
-from funcrnn.engine.graph.jaxprs import ClosesOverTracer, opened, trace
+from funcrnn.engine.graph.jaxprs import ClosesOverTracer, has_custom_vjp, opened, trace
 from funcrnn.engine.graph.loop import Loop, merge, pick, split
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import PLAIN_CALLS, REMAT_CALLS
@@ -173,8 +174,9 @@ class Derivative:
         vanishing = absent
         if absent:
             graph = opened(graph, PLAIN_CALLS | REMAT_CALLS)
-            given = set(read)
-            vanishing = [*absent, *(var for var in zero_values(graph, self._cotangents, absent) if var not in given)]
+            given, by_jax = set(read), not loop.is_hand_written and not has_custom_vjp(loop.body.nodes)
+            found = zero_values(graph, self._cotangents, absent, by_jax=by_jax)
+            vanishing = [*absent, *(var for var in found if var not in given)]
             graph = graph.between([*read, *vanishing], graph.outputs, effects=True)
 
         def step(*operands: Any) -> list[Any]:
@@ -202,7 +204,7 @@ class Derivative:
             reverse_mode=None,
             repeated=None,
         )
-        return with_small_gradients(backward)
+        return with_small_gradients(with_products_joined(backward))
 
 
 def _without_marks(joint: StepGraph, operands: int) -> tuple[StepGraph, int]:

@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from funcrnn.engine.graph.nodes import StepGraph, Var
+from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
 from funcrnn.engine.graph.operations import ELEMENTWISE
 from funcrnn.engine.graph.sums import is_blank, linear_operands
 
+# Linear operations that `linear_operands` does not know, since no total is taken through them.
+_LINEAR_IN = {
+    **dict.fromkeys(("cumsum", "fft", "real", "imag", "conj", "reduce_window_sum", "select_and_scatter_add"), (0,)),
+    **dict.fromkeys(("complex", "dynamic_update_slice"), (0, 1)),
+    **dict.fromkeys(("scatter", "scatter-sub"), (0, 2)),
+    "triangular_solve": (1,),
+    "tridiagonal_solve": (3,),
+}
 
-def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var]) -> list[Var]:
-    """The values of a backward step that are zero because the `absent` ones among its cotangents are."""
+
+def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var], *, by_jax: bool) -> list[Var]:
+    """The values of a backward step that are zero because the `absent` ones among its cotangents are.
+
+    If all of the step was written `by_jax`, an operation that is not known here is a transposed one, and so linear.
+    A custom rule may do anything, such as add a term of its own.
+    """
     backward, zero = graph.downstream(cotangents), set(absent)
     for node in graph.nodes:
         if zero.isdisjoint(node.inputs):
             continue
-        linear = linear_operands(node, zero)
+        linear = _linear_in(node, zero)
         if linear is not None:
             vanishes = all(node.inputs[i] in zero or is_blank(graph, node.inputs[i]) for i in linear)
         else:
-            # A custom rule can bend a cotangent, as clipping does. Any other operation here is a transposed one.
-            bends = node.name in ELEMENTWISE or not all(var.is_inexact for var in node.outputs)
-            vanishes = not bends and all(var in zero for var in node.inputs if var in backward)
+            is_trusted = by_jax and node.name not in ELEMENTWISE and all(var.is_inexact for var in node.outputs)
+            vanishes = is_trusted and all(var in zero for var in node.inputs if var in backward)
         zero.update(node.outputs if vanishes else ())
     return [var for var in graph.producer if var in zero]
+
+
+def _linear_in(node: GraphNode, zero: Container[Var]) -> Sequence[int] | None:
+    """The operands that make its results zero if they all are."""
+    if node.name == "conv_general_dilated":
+        return [int(node.inputs[1] in zero)]
+    if node.name == "custom_linear_solve":
+        right_side = range(sum(node.params["const_lengths"]), len(node.inputs))
+        return right_side if len(right_side) == len(node.outputs) else None  # It may give more than the solution.
+    return _LINEAR_IN.get(node.name) or linear_operands(node, zero)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import dataclasses
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -137,6 +138,8 @@ def widened(dtype: Any) -> Any:
 def linear_operands(node: GraphNode, varying: Container[Var]) -> Sequence[int] | None:
     """The operands in which `node` is linear, if all the others are the same at every step."""
     changing = [i for i, var in enumerate(node.inputs) if var in varying]
+    if _only_looks_linear(node):
+        return None
     if node.name in _LINEAR or node.name in ("convert_element_type", "reduce_sum"):
         linear: Sequence[int] = range(len(node.inputs))
     elif node.name in ("mul", "dot_general"):
@@ -147,6 +150,14 @@ def linear_operands(node: GraphNode, varying: Container[Var]) -> Sequence[int] |
         return None
     inexact = all(node.inputs[i].is_inexact for i in linear) and all(var.is_inexact for var in node.outputs)
     return linear if inexact and set(changing) <= set(linear) else None
+
+
+def _only_looks_linear(node: GraphNode) -> bool:
+    """A custom rule may fill a read that is out of range with a number, or round a gradient to 8 bits on purpose."""
+    if node.name == "gather":
+        fill = node.params["fill_value"]
+        return node.outputs[0].is_inexact and bool(fill) and not cmath.isnan(fill)
+    return node.name == "convert_element_type" and node.outputs[0].dtype.itemsize < 2
 
 
 def term_inputs(graph: StepGraph, term: Var) -> tuple[Var, ...]:

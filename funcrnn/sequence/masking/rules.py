@@ -16,7 +16,7 @@ from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.graph.bodies import bodies_in
 from funcrnn.engine.graph.jaxprs import opened
 from funcrnn.engine.graph.loop import pick
-from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
+from funcrnn.engine.graph.nodes import GraphNode, Var
 from funcrnn.engine.graph.row_axes import RowAxes
 from funcrnn.engine.graph.sums import is_blank
 from funcrnn.sequence.traced import TracedFunction
@@ -34,18 +34,9 @@ def is_linear(node: GraphNode) -> bool:
     except Exception:  # a rule that refuses, as it will again if a gradient is taken
         return True
     graph, cotangents = opened(rule.graph), rule.arguments[len(node.inputs) :]
-    zero = {*cotangents, *zero_values(graph, cotangents, cotangents)}
+    zero = {*cotangents, *zero_values(graph, cotangents, cotangents, by_jax=False)}
     gradients = {var for var in graph.outputs if not is_blank(graph, var)}
-    if not zero >= gradients | graph.downstream(cotangents):
-        return False
-    return not any(_may_add_a_term(graph, node, zero) for node in graph.nodes if not zero.isdisjoint(node.inputs))
-
-
-def _may_add_a_term(graph: StepGraph, node: GraphNode, zero: set[Var]) -> bool:
-    """`zero_values` takes these on trust, since they are linear wherever JAX itself has written them."""
-    if node.name == "dynamic_update_slice" or node.name.startswith("scatter"):
-        return not all(var in zero or is_blank(graph, var) for var in node.inputs if var.is_inexact)
-    return bool(bodies_in(node.params)) and node.name != "custom_linear_solve"
+    return zero >= gradients | graph.downstream(cotangents)
 
 
 @jax.custom_vjp

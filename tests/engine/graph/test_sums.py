@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import funcrnn as fr
-from tests.support import assert_close
+from tests.support import assert_close, normal
 
 
 @pytest.mark.parametrize("backend", ["fused", "hoisted"])
@@ -116,6 +116,41 @@ def test_a_large_total_keeps_its_digits_in_a_short_loop(name):
         return jax.jit(jax.grad(loss))(jnp.ones(1100))
 
     assert_close(gradient(functools.partial(fr.scan, backend="fused")), gradient(jax.lax.scan), 5e-4)
+
+
+@pytest.mark.parametrize("backend", ["fused", "hoisted"])
+@pytest.mark.parametrize("rows", [(), (3,)])
+def test_the_gradients_of_a_matrix_that_is_used_several_times_cancel_at_each_step(rows, backend):
+    """Totalled apart, they are off by 1e-3."""
+    rng = np.random.default_rng(0)
+    w, xs = np.float32(rng.normal(size=(40, 40)) / 6), np.float32(30 + 0.03 * rng.normal(size=(256, 4, *rows, 40)))
+
+    def step(w, h, x):
+        h = 0.5 * h + x[0] @ w - (w.T @ x[1].T).T + (x[2] @ w.T - x[3] @ w.T) / 3
+        return h, h
+
+    def gradient(scan):
+        return jax.jit(jax.grad(lambda w: scan(functools.partial(step, w), 0 * xs[0, 0], xs)[1].sum()))(w)
+
+    assert_close(gradient(functools.partial(fr.scan, backend=backend)), gradient(jax.lax.scan), 2e-4)
+
+
+NOT_LINEAR = {
+    "a filled read": lambda d: d.at[np.array([0, 1, 9, 3])].get(mode="fill", fill_value=1.0),
+    "8 bits": lambda d: (d / 8).astype(jnp.float8_e4m3fn).astype(d.dtype),
+}
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_a_rule_that_only_looks_linear_runs_at_each_step(name):
+    scaled = jax.custom_vjp(lambda gain, x: gain * x)
+    scaled.defvjp(lambda gain, x: (gain * x, x), lambda x, d: (NOT_LINEAR[name](d * x), None))
+
+    def loss(scan, gain):
+        return scan(lambda h, x: (h / 2 + scaled(gain, x),) * 2, gain, normal(0, 19, 4))[1].sum()
+
+    scans = functools.partial(fr.scan, backend="fused"), jax.lax.scan
+    assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(normal(1, 4)) for scan in scans))
 
 
 def test_an_infinite_gradient_stays_infinite():
