@@ -116,3 +116,37 @@ def test_a_custom_rule_may_make_a_term_of_the_cotangent_of_an_ignored_output(nam
         return scan(lambda h, x: twice(advanced(gain, h, x)), jnp.zeros(3), XS[:5])[0].sum()
 
     assert_close(*(jax.jit(jax.grad(functools.partial(loss, scan)))(0.7) for scan in (SCANS[0], jax.lax.scan)))
+
+
+def everywhere():
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "devices"), jax.sharding.PartitionSpec())
+
+
+KEEPING_ZEROS = {
+    "8 bits": lambda a: a.astype(jnp.float8_e4m3fn).astype(a.dtype),
+    "fewer digits": lambda a: jax.lax.reduce_precision(a, 5, 10),
+    "a placement": lambda a: jax.lax.with_sharding_constraint(a, everywhere()),
+    "a scaled part": lambda a: a.at[np.array([0, 2])].multiply(2.0),
+    "a ragged product": lambda a: jax.lax.ragged_dot(a[:, None], jnp.ones((2, 1, 2)), jnp.array([1, 2])),
+}
+
+
+@pytest.mark.parametrize("name", KEEPING_ZEROS)
+def test_an_ignored_output_sends_nothing_back_beside_a_custom_rule(name):
+    clipped = jax.custom_vjp(lambda a: a)
+    clipped.defvjp(lambda a: (a, None), lambda _, d: (jnp.clip(d, -1, 1),))
+
+    def loss(scan, gain):
+        def step(h, x):
+            h = clipped(advanced(gain, h, x))
+            return h, KEEPING_ZEROS[name](h * length(h))
+
+        last, ys = scan(step, jnp.zeros(3), XS[:5])
+        return last.sum(), ys
+
+    def gradient(scan):
+        return jax.jit(jax.grad(functools.partial(loss, scan), has_aux=True))(0.7)[0]
+
+    expected = gradient(jax.lax.scan)
+    assert np.isfinite(expected)
+    assert_close(gradient(SCANS[1]), expected)

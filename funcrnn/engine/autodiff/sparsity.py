@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from funcrnn.engine.graph.nodes import GraphNode, StepGraph, Var
-from funcrnn.engine.graph.operations import ELEMENTWISE
+from funcrnn.engine.graph.operations import ELEMENTWISE, IDENTITIES
 from funcrnn.engine.graph.sums import is_blank, linear_operands
 
 # Linear operations that `linear_operands` does not know, since no total is taken through them.
@@ -13,9 +13,17 @@ _LINEAR_IN = {
     **dict.fromkeys(("cumsum", "fft", "real", "imag", "conj", "reduce_window_sum", "select_and_scatter_add"), (0,)),
     **dict.fromkeys(("complex", "dynamic_update_slice"), (0, 1)),
     **dict.fromkeys(("scatter", "scatter-sub"), (0, 2)),
+    **dict.fromkeys(("scatter-mul", "select_and_gather_add"), (0,)),
     "triangular_solve": (1,),
     "tridiagonal_solve": (3,),
 }
+# These only round their operands, or move them between devices. Rounding is not linear, but a zero stays one.
+_KEEP_ZEROS = IDENTITIES.union(
+    ("convert_element_type", "reduce_precision", "optimization_barrier"),
+    ("device_put", "sharding_constraint", "layout_constraint"),
+    ("psum", "unreduced_psum", "reduce_scatter", "unreduced_reduce_scatter", "pbroadcast", "ppermute", "all_to_all"),
+    ("all_gather", "all_gather_invariant", "all_gather_reduced"),
+)
 
 
 def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Var], *, by_jax: bool) -> list[Var]:
@@ -40,7 +48,9 @@ def zero_values(graph: StepGraph, cotangents: Sequence[Var], absent: Sequence[Va
 
 def _linear_in(node: GraphNode, zero: Container[Var]) -> Sequence[int] | None:
     """The operands that make its results zero if they all are."""
-    if node.name == "conv_general_dilated":
+    if node.name in _KEEP_ZEROS and all(var.is_inexact for var in node.outputs):
+        return range(len(node.inputs))
+    if node.name in ("conv_general_dilated", "ragged_dot_general"):
         return [int(node.inputs[1] in zero)]
     if node.name == "custom_linear_solve":
         right_side = range(sum(node.params["const_lengths"]), len(node.inputs))
