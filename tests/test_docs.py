@@ -45,9 +45,12 @@ def run_examples(page, leaving_out=None):
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.stem)
 def test_the_examples_in_docstrings_give_what_they_show(source):
     module = importlib.import_module(".".join(source.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
-    failed, attempted = doctest.testmod(module)
-    assert attempted
-    assert not failed
+    try:
+        assert doctest.testmod(module, raise_on_error=True).attempted
+    except doctest.DocTestFailure as failure:
+        pytest.fail(f"{failure.example.source}gave {failure.got}and not {failure.example.want}")
+    except doctest.UnexpectedException as failure:
+        raise failure from failure.exc_info[1]  # The cause may be a peer that does not import, which is a skip.
 
 
 def test_the_source_files_that_the_pages_name_exist():

@@ -22,8 +22,8 @@ from funcrnn.engine.graph.nodes import GraphNode, Var, dot_axes
 _SMALLEST_MATRIX = 1024  # The gradient of a smaller one is totalled in the loop, which keeps extra digits.
 
 
-class _Product(NamedTuple):
-    """A `dot_general` that gives a matrix. `sides` has its operands' places, which a transpose turns round."""
+class _Use(NamedTuple):
+    """The `dot_general` for one use of a matrix. `sides` has its operands' places, which a transpose turns round."""
 
     node: GraphNode
     sides: tuple[int, ...] = (0, 1)
@@ -65,16 +65,16 @@ def with_products_joined(loop: Loop) -> Loop:
     return dataclasses.replace(loop, body=trace(step, [var.aval for var in loop.body.inputs]))
 
 
-def _sums_of_products(loop: Loop) -> dict[GraphNode, list[_Product]]:
+def _sums_of_products(loop: Loop) -> dict[GraphNode, list[_Use]]:
     """The additions of nothing but products of one kind, among the nodes that only the loop's sums need."""
     graph = loop.body
     needed_anyway = set(graph.upstream([*loop.next_carry, *loop.ys], effects=True))
-    parts: dict[Var, list[_Product]] = {}
+    parts: dict[Var, list[_Use]] = {}
     sums = {}
     for node in (node for node in graph.nodes if node not in needed_anyway):
         found = [product for var in node.inputs for product in parts.get(var, ())]
         if _is_gradient_of_a_matrix(loop, node):
-            parts[node.outputs[0]] = [_Product(node)]
+            parts[node.outputs[0]] = [_Use(node)]
         elif node.name == "transpose" and found and tuple(node.params["permutation"]) == (1, 0):
             parts[node.outputs[0]] = [product._replace(sides=product.sides[::-1]) for product in found]
         elif node.name == "add_any" and parts.keys() >= set(node.inputs) and len({own.kind for own in found}) == 1:
