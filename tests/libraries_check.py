@@ -1,6 +1,7 @@
 """Each library gives under `fr.accelerate` what it gives without. Run it with `make libraries-check`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -30,6 +31,26 @@ def test_the_results_are_the_librarys_own(name):
         error = 5 * np.sqrt(2 * 4 / len(expected)) * expected.std(0)
         assert (abs(actual.mean(0) - expected.mean(0)) < error).all()
         assert (abs(actual.std(0) - expected.std(0)) < error).all()
+
+
+@pytest.mark.parametrize("checkpoints", [None, 512])
+def test_the_gradient_of_an_adaptive_solve_follows_the_steps_that_were_taken(checkpoints):
+    """If the backward pass rounds a step otherwise, most of these are wrong in the first digit."""
+    import diffrax
+
+    def final_angle(gravity):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.stack([y[1], -gravity * jnp.sin(y[0])]))
+        options = {
+            "stepsize_controller": diffrax.PIDController(rtol=1e-5, atol=1e-5),
+            "adjoint": diffrax.RecursiveCheckpointAdjoint(checkpoints),
+            "max_steps": 512,
+        }
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, 0.1, jnp.array([1.0, 0]), **options).ys[-1, 0]
+
+    def slopes(function):
+        return np.array(list(map(jax.jit(jax.grad(function)), np.linspace(9, 10.5, 100, dtype="float32"))))
+
+    assert_close(slopes(fr.accelerate(final_angle)), slopes(final_angle), TOLERANCE)
 
 
 @pytest.mark.parametrize("page", [LIBRARIES_PAGE, ROOT / "README.md"], ids=lambda page: page.name)

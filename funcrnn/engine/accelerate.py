@@ -14,6 +14,7 @@ import jax
 from jax.extend import linear_util
 
 from funcrnn.engine import choose
+from funcrnn.engine.graph.adaptive import is_adaptive_with_checkpoints
 from funcrnn.engine.graph.bodies import bodies_in, with_bodies, with_equations
 from funcrnn.engine.graph.loop import Loop
 from funcrnn.engine.graph.nodes import GraphNode, Var
@@ -32,8 +33,12 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKe
 
 def bind_accelerated(primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """A handler for `intercepting`."""
-    if primitive.name in _LOOPS and isinstance(loop := _taken(node_of(primitive, operands, params)), Loop):
-        return loop_p.bind(*operands, loop=loop)
+    if primitive.name in _LOOPS:
+        node = node_of(primitive, operands, params)
+        if isinstance(loop := _taken(node), Loop):
+            return loop_p.bind(*operands, loop=loop)
+        if is_adaptive_with_checkpoints(node):  # Native code inside it might round otherwise when it is run again.
+            return primitive.bind(*operands, **params)
     return primitive.bind(*operands, **_entered(primitive, params))
 
 
@@ -76,6 +81,8 @@ def _rewritten(jaxpr: Any) -> Any:
 def _rewritten_equation(eqn: Any) -> Any:
     if eqn.primitive.name in _LOOPS and isinstance(loop := _taken_equation(eqn), Loop):
         return eqn.replace(primitive=loop_p, params={"loop": loop})
+    if eqn.primitive.name in _LOOPS and is_adaptive_with_checkpoints(_node_of_equation(eqn)):
+        return eqn
     params = _entered(eqn.primitive, eqn.params)
     return eqn if params is eqn.params else eqn.replace(params=params)
 
@@ -97,12 +104,14 @@ def _holds_loop(jaxpr: Any) -> bool:
 def describe_loops(
     jaxpr: Any, platform: str, devices: int, outer: choose.LoopReport | None = None
 ) -> Iterator[choose.LoopReport]:
-    """A report for each loop, in order. `outer` is that of a native loop which holds these."""
+    """A report for each loop, in order. `outer` is that of a loop which holds these, and whose path they share."""
     for eqn in jaxpr.eqns:
         holder = outer
         if eqn.primitive.name in (*_LOOPS, loop_p.name):
             report = _describe(eqn, platform, devices, outer)
-            holder = report if report.forward == "fused" else None
+            holder = (
+                report if report.forward == "fused" or is_adaptive_with_checkpoints(_node_of_equation(eqn)) else None
+            )
             yield report
         for body in bodies_in(eqn.params) if eqn.primitive.name in _ENTERED else ():
             yield from describe_loops(body, platform, devices, holder)
@@ -115,7 +124,7 @@ def _describe(eqn: Any, platform: str, devices: int, outer: choose.LoopReport | 
     if outer is None:
         report = choose.describe(name, ours or _taken_equation(eqn, platform), platform, devices)
     else:
-        report = outer._replace(name=name, forward_reason=None, backward_reason=None)
+        report = outer._replace(name=name, backward_reason=None)
     if eqn.primitive.name == "while":
         report = report._replace(backward="none", backward_reason=None, in_time=(False, False))
     return report._replace(handwritten=report.handwritten and not is_while)

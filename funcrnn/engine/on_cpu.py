@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 
+from funcrnn.engine.graph.adaptive import must_be_repeatable
 from funcrnn.engine.graph.loop import FlatFunction, Loop
 from funcrnn.engine.graph.mapped import around_mapped, with_maps_inside
 from funcrnn.engine.lower.loop import TensorLowering
@@ -15,6 +16,7 @@ from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime.cores import cores
 from funcrnn.engine.targets import c, time
 from funcrnn.engine.targets.xla.chunks import in_chunks
+from funcrnn.engine.worth import has_inner_loop
 
 
 class CpuLoop:
@@ -27,6 +29,7 @@ class CpuLoop:
     def __init__(self, loop: Loop, watch: Watcher | None = None) -> None:
         self._loop, self._watch = loop, watch
         self._inside, self._levels = with_maps_inside(loop)
+        self._is_repeatable = must_be_repeatable(loop)
         self.in_time: time.TimePlan | None = None
         mask = row_mask(loop, self._levels)
 
@@ -41,9 +44,11 @@ class CpuLoop:
                 self._plan(mask)
 
     def _plan(self, mask: RowMask | None) -> None:
-        self.lowering = lowering = TensorLowering(self._inside, cores(), mask)
+        self.lowering = lowering = TensorLowering(self._inside, cores(), mask, is_repeatable=self._is_repeatable)
         self.compiled = c.CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once, self._watch)
-        may_decline = self._loop.backend == "auto" and not self._loop.replayed
+        # An adaptive solve and its gradient must both be native code, or neither, and only one of them may be large.
+        is_adaptive_solve = self._is_repeatable and has_inner_loop(self._loop)
+        may_decline = self._loop.backend == "auto" and not self._loop.replayed and not is_adaptive_solve
         if may_decline and (slower := self.compiled.slower_than_scan()):
             raise Unfit(slower)
 

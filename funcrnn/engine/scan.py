@@ -13,6 +13,7 @@ import jax.core
 from jax.extend import source_info_util
 
 from funcrnn.engine import choose
+from funcrnn.engine.graph.adaptive import runs_steps_again
 from funcrnn.engine.graph.bodies import with_bodies, with_equations
 from funcrnn.engine.graph.jaxprs import graph_of, has_only_callbacks, scan_counts, with_inner_nodes
 from funcrnn.engine.graph.loop import Loop
@@ -132,6 +133,7 @@ def _as_loop(node: GraphNode, backend: str) -> Loop:
         reverse=node.params.get("reverse", False),
         backend=backend,
         reverse_mode=body,
+        is_run_again=runs_steps_again(body),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from funcrnn.engine.graph.adaptive import must_be_repeatable
 from funcrnn.engine.graph.jaxprs import with_inner_nodes
 from funcrnn.engine.graph.loop import SNAPSHOT_INTERVAL, Loop
 from funcrnn.engine.graph.nodes import Var
@@ -41,7 +42,7 @@ def has_large_transforms(loop: Loop) -> str | None:
 
 def too_short(loop: Loop) -> str | None:
     """Why `lax.scan` is as good, or None. A cell is run over and over, so any gain repays its compiling."""
-    if has_inner_loop(loop):
+    if has_inner_loop(loop) or must_be_repeatable(loop):  # XLA does not always round alike when it repeats a step.
         return None
     if loop.steps == 1:
         is_worth_it = _narrow_weights(loop.opened()) >= _MANY_NARROW_WEIGHTS

@@ -47,7 +47,7 @@ def test_gradients(name, order):
     gradient = fr.accelerate(jax.grad(inner)) if order == "after" else jax.grad(fr.accelerate(inner))
     assert_close(jax.jit(gradient)(0.7), jax.jit(jax.grad(loss))(0.7))
     left, native = loops_left(gradient, 0.7)
-    assert name in ("custom_jvp", "scan") or (native and not left)  # JAX itself splits the loop in such a rule.
+    assert name == "custom_jvp" or (native and not left)  # JAX itself splits the loop in such a rule.
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jacfwd], ids=["value", "jvp"])

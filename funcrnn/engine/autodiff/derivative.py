@@ -16,6 +16,7 @@ from funcrnn.engine.autodiff.residuals import choose_residuals
 from funcrnn.engine.autodiff.shared_weights import with_products_joined
 from funcrnn.engine.autodiff.sparsity import zero_values
 from funcrnn.engine.autodiff.writes import with_cheap_writes
+from funcrnn.engine.graph.adaptive import gradient_runs_steps_again
 from funcrnn.engine.graph.avals import reshaped, zeros
 from funcrnn.engine.graph.jaxprs import ClosesOverTracer, has_custom_vjp, opened, trace
 from funcrnn.engine.graph.loop import Loop, merge, pick, split
@@ -57,6 +58,8 @@ class Derivative:
         find_rows: RowFinder | None = None,
     ) -> None:
         flow = flow_of(loop, wrt)
+        if gradient_runs_steps_again(loop):
+            loop = dataclasses.replace(loop, is_run_again=True)
         self.loop, self.wrt, self.moving = loop, flow.operands, flow.results
         ys = loop.body.outputs[loop.carries :]
         joint, turn = _without_marks(self._trace_joint(), len(loop.body.inputs))

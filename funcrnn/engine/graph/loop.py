@@ -63,6 +63,7 @@ class Loop:
         replayed: how many of the carries, from the last, are large states of the forward loop. They run the opposite
             way, from their snapshots, which are their operands. Their results are zeros.
         repeated: for a loop whose one step is a bounded `while`, what transformations need to know of that.
+        is_run_again: whether a gradient runs its steps, or those of a loop inside it, again from a checkpoint.
     """
 
     body: StepGraph
@@ -83,6 +84,7 @@ class Loop:
     replayed: int = 0
     has_rows: bool = False
     repeated: Repeated | None = None
+    is_run_again: bool = False
 
     def __repr__(self) -> str:
         return f"Loop({self.steps} steps of {len(self.body.nodes)} operations, reverse={self.reverse})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,19 +13,26 @@ import numpy as np
 
 from funcrnn.engine.graph.nodes import StepGraph, Var
 from funcrnn.engine.lower.edits import SPARSE, repeated
-from funcrnn.engine.lower.tensor import Indices, Tensor, Value, edited, filled, flat, whole
+from funcrnn.engine.lower.tensor import Indices, Tensor, Value, apply, edited, filled, flat, mapped, whole
 from funcrnn.engine.program import tensors as ir
+
+Term = Callable[[Indices, Indices], ir.Expression]
 
 SMALLEST_TABLE = 128
 """Copying fewer elements takes at most 16 vector moves, which is no more than the notes for undoing one write."""
+# A sum in order waits for each term. A long one is dealt out to a vector of partial sums, unless there are enough sums
+# side by side to fill eight vectors.
+_PARTIAL_SUMS, _ENOUGH_SUMS = 16, 128
 
 
 class Builder:
     """Attributes:
     constants: operands whose values are known already, or are given by a function when the loop is called.
+    is_repeatable: as in `TensorProgram`. No product is then joined to an addition, since that depends on its readers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_repeatable: bool = False) -> None:
+        self.is_repeatable = is_repeatable
         self.body: list[ir.Instruction] = []
         self.constants: dict[ir.Buffer, Any] = {}
         self.wanted_orders: dict[Var, Sequence[int]] = {}  # Of the axes of the values that are only transposed.
@@ -153,15 +161,37 @@ class Builder:
         return result
 
     def reduce(
-        self,
-        combine: str,
-        dtype: np.dtype,
-        shape: Sequence[int],
-        over: Sequence[int],
-        term: Callable[[Indices, Indices], ir.Expression],
-        depth: int = 0,
+        self, combine: str, dtype: np.dtype, shape: Sequence[int], over: Sequence[int], term: Term, depth: int = 0
     ) -> Tensor:
         """For each index in `shape`, `term(index, other)` combined over every `other` in `over`."""
+        is_long_sum = (
+            combine == "add" and dtype.kind == "f" and math.prod(over) and over and over[-1] >= 2 * _PARTIAL_SUMS
+        )
+        if self.is_repeatable and is_long_sum and math.prod(shape) < _ENOUGH_SUMS:
+            return self._sum_in_parts(dtype, shape, over, term, depth)
+        return self._reduce(combine, dtype, shape, over, term, depth)
+
+    def _sum_in_parts(
+        self, dtype: np.dtype, shape: Sequence[int], over: Sequence[int], term: Term, depth: int
+    ) -> Tensor:
+        turns, left_over = divmod(over[-1], _PARTIAL_SUMS)
+
+        def dealt_out(at: Indices, other: Indices) -> ir.Expression:
+            return term(at[:-1], [*other[:-1], other[-1].times(_PARTIAL_SUMS).plus(at[-1])])
+
+        def at_the_end(at: Indices, other: Indices) -> ir.Expression:
+            return term(at, [*other[:-1], other[-1].plus(turns * _PARTIAL_SUMS)])
+
+        parts = self._reduce("add", dtype, [*shape, _PARTIAL_SUMS], [*over[:-1], turns], dealt_out)
+        total = self._reduce("add", dtype, shape, [_PARTIAL_SUMS], lambda at, other: parts.at([*at, *other]))
+        if not left_over:
+            return total
+        rest = self._reduce("add", dtype, shape, [*over[:-1], left_over], at_the_end, depth)
+        return mapped(functools.partial(apply, "add"), dtype, total, rest)
+
+    def _reduce(
+        self, combine: str, dtype: np.dtype, shape: Sequence[int], over: Sequence[int], term: Term, depth: int = 0
+    ) -> Tensor:
         if not math.prod(over):
             return filled(shape, ir.identity_of(combine, dtype), dtype)
         if math.prod(over) == 1:

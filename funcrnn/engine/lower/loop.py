@@ -37,17 +37,20 @@ class TensorLowering:
     Args:
         threads: the CPU's, whose product kernels can then be counted on. None is for a GPU.
         mask: where the rows are, if those that do not count at a step are to be skipped.
+        is_repeatable: as in `TensorProgram`.
 
     Attributes:
         private: the operands and results that are residuals, and so can be laid out in any order.
     """
 
-    def __init__(self, loop: Loop, threads: int | None = None, mask: RowMask | None = None) -> None:
+    def __init__(
+        self, loop: Loop, threads: int | None = None, mask: RowMask | None = None, *, is_repeatable: bool = False
+    ) -> None:
         self.loop = loop = with_fixed_matrices_apart(loop.opened())
         self._has_kernels, self._mask = threads is not None, mask
         self._placement = placement = Placement(loop, threads)
         self.split = placement.split
-        self._b = GraphLowering()
+        self._b = GraphLowering(is_repeatable=is_repeatable)
         self._carry, self._replayed = split(loop.carry, loop.carries - loop.replayed)
         self._ys, self._snapshots = split(loop.ys, len(loop.ys) - loop.snapshots)
         self._y_axes, self._snapshot_axes = split(loop.y_axes, len(self._ys))
@@ -84,7 +87,8 @@ class TensorLowering:
             repeats = self.loop.residuals > 0 or not set(self._ys).issuperset(self.split.stacked)
             padding = ir.Padding(self._step_flags, state, self._mask.axis_of_carry(self.loop), repeats)
         compact = {form.operand: form.compact for form in self._narrow}
-        return ir.TensorProgram(tuple(operands), tuple(self._results), tuple(self._b.body), compact, padding)
+        results, body = tuple(self._results), tuple(self._b.body)
+        return ir.TensorProgram(tuple(operands), results, body, compact, padding, self._b.is_repeatable)
 
     def _skipping(self, flags: ir.Buffer, turn: ir.Index) -> contextlib.AbstractContextManager[None]:
         return self._b.block(functools.partial(ir.Padded, flags, turn)) if self._mask else contextlib.nullcontext()

@@ -40,8 +40,8 @@ _COMBINING = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
 
 class GraphLowering(GraphBuilder):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, is_repeatable: bool = False) -> None:
+        super().__init__(is_repeatable=is_repeatable)
         self._rewritten: dict[Hashable, StepGraph] = {}
         self._unused: set[Var] = set()
 

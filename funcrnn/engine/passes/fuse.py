@@ -15,24 +15,35 @@ _MOST_REDUCTIONS = 5  # Each needs registers for its running totals, and there m
 _LOOK_BACK = 64  # The nests that are tried as hosts, which keeps this pass linear.
 
 
-def fused(body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | None]) -> tuple[ir.Instruction, ...]:
-    """The same work in fewer nests. `vector_of` has the axis that fills the lanes, and learns the new ones."""
+def fused(
+    body: Sequence[ir.Instruction], vector_of: dict[ir.Nest, ir.Axis | None], *, sums_in_order: bool = False
+) -> tuple[ir.Instruction, ...]:
+    """The same work in fewer nests. `vector_of` has the axis that fills the lanes, and learns the new ones.
+
+    Sums in order stay alone, since a nest that is joined to another takes that one's order of axes.
+    """
+
+    def may_join(nest: ir.Nest) -> bool:
+        return _is_fusible(nest) and not (sums_in_order and nest.stores[0].depends_on_order)
+
     done: list[ir.Instruction] = []
     last_read: dict[ir.Buffer, int] = {}
     last_write: dict[ir.Buffer, int] = {}
     barrier = 0
     for part in _largest_last(body):
         if not isinstance(part, ir.Nest):
-            is_block = isinstance(part, ir.Block)
-            done.append(dataclasses.replace(part, body=fused(part.body, vector_of)) if is_block else part)
+            if isinstance(part, ir.Block):
+                done.append(dataclasses.replace(part, body=fused(part.body, vector_of, sums_in_order=sums_in_order)))
+            else:
+                done.append(part)
             barrier = len(done)
             continue
         (store,) = part.stores
         waits_for = [last_write.get(access.buffer, 0) for access in part.accesses]
         earliest = max(barrier, len(done) - _LOOK_BACK, last_read.get(store.target.buffer, 0), *waits_for)
-        for place in range(earliest, len(done)) if _is_fusible(part) else ():
+        for place in range(earliest, len(done)) if may_join(part) else ():
             host = done[place]
-            if isinstance(host, ir.Nest) and (joined := _joined(host, part, vector_of)):
+            if isinstance(host, ir.Nest) and may_join(host) and (joined := _joined(host, part, vector_of)):
                 done[place] = joined
                 vector_of[joined] = vector_of[host]
                 break
@@ -81,7 +92,7 @@ def _joined(host: ir.Nest, guest: ir.Nest, vector_of: dict[ir.Nest, ir.Axis | No
         return None
     pairs = _paired_axes(host, guest)
     vector = vector_of[guest]
-    if pairs is None or (vector and pairs[vector]) is not vector_of[host] or not _is_fusible(host):
+    if pairs is None or (vector and pairs[vector]) is not vector_of[host]:
         return None
     store = ir.rewritten(guest.stores[0], {own: ir.Index.of(theirs) for own, theirs in pairs.items()})
     if store.combine and sum(bool(other.combine) for other in host.stores) >= _MOST_REDUCTIONS:

@@ -25,7 +25,7 @@ from funcrnn.engine.passes import (
 from funcrnn.engine.passes.layout import Layouts, Packing
 from funcrnn.engine.passes.plan import Machine, Tiling, fixed_operands, lanes_for
 from funcrnn.engine.passes.rows import directions_of
-from funcrnn.engine.passes.schedule import NestSchedule, length_in_full
+from funcrnn.engine.passes.schedule import NestSchedule, length_in_full, with_terms_in_order
 from funcrnn.engine.passes.vectors import vectors_for
 from funcrnn.engine.program import tensors as ir
 
@@ -135,7 +135,7 @@ def _vectors(plan: Plan) -> None:
 
 
 def _fuse(plan: Plan) -> None:
-    plan.body = fuse.fused(plan.body, plan.vector_of)
+    plan.body = fuse.fused(plan.body, plan.vector_of, sums_in_order=plan.tiling.program.is_repeatable)
 
 
 def _threads(plan: Plan) -> None:
@@ -163,6 +163,8 @@ def _schedule(plan: Plan) -> None:
     most = cost.LONGEST_NEST_BESIDE_KERNELS if plan.has_kernels else math.inf
     schedules = unrolling.schedules_for(plan.body, plan.vector_of, plan.lanes, plan.machine.registers, most)
     plan.schedules, plan.limit = schedules
+    if plan.tiling.program.is_repeatable:
+        plan.schedules = {nest: with_terms_in_order(nest, own) for nest, own in plan.schedules.items()}
     plan.layouts = Layouts(plan.tiling, plan.schedules, plan.lanes)
 
 

@@ -81,6 +81,16 @@ def schedule(nest: ir.Nest, vector: ir.Axis | None, lanes: int, registers: int, 
     return NestSchedule(vector, blocks, _copies(blocks, turns, targets))
 
 
+def with_terms_in_order(nest: ir.Nest, own: NestSchedule) -> NestSchedule:
+    """The schedule with one running total for each sum. The sum is alone in its nest, and no vector runs along it."""
+    if not nest.stores[0].depends_on_order:
+        return own
+    kept = ir.axes_in(nest.stores[0].target)
+    summed = [axis for axis in own.blocks if axis not in kept]
+    # The points of a block are written out in an order of their own, so only the innermost axis may have several.
+    return NestSchedule(own.vector, own.blocks | dict.fromkeys(summed[:-1], 1))
+
+
 def _plain_blocks(nest: ir.Nest, turns: Blocks, vector: ir.Axis | None, length: int) -> Blocks:
     """For a nest that reduces nothing: its inner axes are written out until the body has about this length."""
     # The columns of short rows are written out together, so that they can be moved as whole vectors.

@@ -23,6 +23,8 @@ def vectors_for(
 
     def vector_axis(nest: ir.Nest) -> ir.Axis | None:
         shape = cost.shape_of(nest, lambda buffer: tiling.innermost.get(buffer, last_dimension(buffer)), fixed)
+        if program.is_repeatable and nest.stores[0].depends_on_order:
+            shape = shape._replace(may_fill=shape.reductions[0].axes)
         _, place = cost.cheapest(shape, tuple(axis.extent or 1 for axis in nest.axes), lanes)
         return None if place is None else nest.axes[place]
 

@@ -149,6 +149,11 @@ class Store:
     def loads(self) -> list[Load]:
         return [part for part in self.parts if isinstance(part, Load)]
 
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether it is a reduction that rounds otherwise if it takes its terms in another order."""
+        return self.combine in ("add", "mul") and self.target.dtype.kind == "f"
+
     @functools.cached_property
     def scatters(self) -> bool:
         return any(index.computed for index in self.target.indices)
@@ -288,6 +293,10 @@ class TensorProgram:
     """Operands are only read, and results only written. Any other buffer is a temporary.
 
     No nest reads the operands in `compact`. They are there for the product kernels, which can.
+
+    If it `is_repeatable`, a value's last bits follow from its own formula alone, whatever else the program does.
+    Each sum of floats takes its terms from the first to the last, so none runs on a kernel, and a function is the same
+    for one number as for a vector.
     """
 
     operands: tuple[Buffer, ...]
@@ -295,6 +304,7 @@ class TensorProgram:
     body: tuple[Instruction, ...]
     compact: Mapping[Buffer, Compact] = dataclasses.field(default_factory=dict, compare=False)
     padding: Padding | None = None
+    is_repeatable: bool = False
 
 
 def identity_of(combine: str, dtype: np.dtype) -> Any:

@@ -72,8 +72,6 @@ _FORMULAS: dict[str, Formula] = {
     **{name: functools.partial(apply, name) for name in (*ir.COMPARISONS, *ir.ARITHMETIC, *ir.FUNCTIONS)},
     # JAX asks for its most accurate `exp` and `log` in some special functions. Ours have only one accuracy: that.
     **{f"{name}[accuracy]": functools.partial(apply, name) for name in ("exp", "expm1", "log", "log1p")},
-    "add": _add,
-    "sub": _subtract,
     "gt": lambda a, b: apply("lt", b, a),
     "ge": lambda a, b: apply("le", b, a),
     "fmuladd": functools.partial(apply, "fma"),
@@ -109,6 +107,10 @@ def _pow(b: Builder, node: GraphNode, base: Tensor, exponent: Tensor) -> Tensor:
     return _each(power, b, node, base)
 
 
+def _sum(joining: Formula, b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
+    return _each(_FORMULAS[node.name] if b.is_repeatable else joining, b, node, *tensors)
+
+
 def _multiply(b: Builder, node: GraphNode, *tensors: Tensor) -> Tensor:
     dtype = held_as(node.outputs[0].dtype)
     return _each(lambda x, y: apply("mul", cast(x, dtype), cast(y, dtype)), b, node, *tensors)
@@ -132,9 +134,10 @@ def _round(b: Builder, node: GraphNode, a: Tensor) -> Tensor:
 
 def _add_any(b: Builder, _: GraphNode, *tensors: Tensor) -> Tensor:
     """Gradients of slices are padded with zeros. Adding them piece by piece never touches those."""
+    formula = functools.partial(apply, "accumulate") if b.is_repeatable else accumulate
 
     def add(left: Tensor, right: Tensor) -> Tensor:
-        return right if left.number == 0 else left if right.number == 0 else mapped(accumulate, left.dtype, left, right)
+        return right if left.number == 0 else left if right.number == 0 else mapped(formula, left.dtype, left, right)
 
     return piece_by_piece(b, add, tensors)
 
@@ -150,6 +153,8 @@ def _iota(_: Builder, node: GraphNode) -> Tensor:
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_each, formula) for name, formula in _FORMULAS.items()},
+    "add": functools.partial(_sum, _add),
+    "sub": functools.partial(_sum, _subtract),
     "mul": _multiply,
     "pow": _pow,
     "select_n": _select,

@@ -26,6 +26,8 @@ def _reduce(combine: str, b: Builder, node: GraphNode, a: Tensor) -> Tensor:
     a = transposed(a, sorted(range(len(a.shape)), key=lambda axis: axis in axes))
     if math.prod(a.shape[len(shape) :]) == 1:
         return reshaped(b, a, shape)
+    if b.is_repeatable:  # A product that nothing else reads would be joined to the sum.
+        a = b.stored(a)
     return b.reduce(combine, a.dtype, shape, a.shape[len(shape) :], lambda at, other: a.at([*at, *other]))
 
 

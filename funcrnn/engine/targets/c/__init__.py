@@ -61,6 +61,8 @@ class CompiledLoop:
         watch: Watcher | None = None,
     ) -> None:
         self._compiler, self._machine, self._watch = compiler.find(), this_machine(), watch
+        if program.is_repeatable:
+            self._machine = self._machine._replace(kernels=None)
         whole = Plan(Tiling(program, (), {}, {}), self._machine, private, steps)
         self._plan = run_passes(whole, last="padding", watch=watch)
         self.tiling = self._plan.tiling

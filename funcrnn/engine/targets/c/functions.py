@@ -19,15 +19,19 @@ _LONGEST_INLINED = 80  # Lines. A call costs about ten instructions, which beyon
 
 
 class Operations(RangedArithmetic):
-    """Every operation of a tensor program."""
+    """Every operation of a tensor program. `is_repeatable` is as in `TensorProgram`."""
+
+    def __init__(self, code: Code, types: VectorTypes, *, is_repeatable: bool = False) -> None:
+        super().__init__(code, types)
+        self._is_repeatable = is_repeatable
 
     def apply(self, operation: str, dtype: np.dtype, *arguments: Value) -> Value:
         if dtype.kind != "f" or (operation not in ir.FUNCTIONS and not operation.startswith("round_")):
             return super().apply(operation, dtype, *arguments)
-        uniform = all(a.uniform for a in arguments)
+        is_lone = all(a.uniform for a in arguments) and not self._is_repeatable
         # The library is quicker on one number, unless there are wide registers to save around the call.
-        lone_angle = operation in _PERIODIC and uniform and dtype.itemsize * self.types.lanes <= 16
-        if lone_angle or (operation in _FROM_LIBRARY and (operation != "pow" or dtype != ir.FLOAT32 or uniform)):
+        lone_angle = operation in _PERIODIC and is_lone and dtype.itemsize * self.types.lanes <= 16
+        if lone_angle or (operation in _FROM_LIBRARY and (operation != "pow" or dtype != ir.FLOAT32 or is_lone)):
             listed = ", ".join(f"{{{i}}}" for i in range(len(arguments)))
             return self.each_lane(f"{in_library(_FROM_LIBRARY.get(operation, operation), dtype)}({listed})", *arguments)
         return self.call(defined(self.types, operation, dtype, len(arguments)), *arguments)

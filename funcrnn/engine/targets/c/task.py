@@ -82,7 +82,8 @@ class _Function(NamedTuple):
 class TaskWriter(BodyWriter):
     def __init__(self, plan: Plan) -> None:
         types = VectorTypes(plan.lanes, np.dtype(f"i{widest_float(plan.tiling.program)}"))
-        super().__init__(plan.tiling, Operations(Code(), types), plan.layouts, plan.schedules, plan.limit)
+        ops = Operations(Code(), types, is_repeatable=plan.tiling.program.is_repeatable)
+        super().__init__(plan.tiling, ops, plan.layouts, plan.schedules, plan.limit)
         self._once, body = plan.once, plan.body
         self._routines: dict[str, int] = {}
         self._parts: list[_Function] = []
@@ -202,7 +203,8 @@ class TaskWriter(BodyWriter):
         """The `shared` temporaries are used outside it too."""
         outer, start = (self._code, self._nests), self._clock
         self._code = code = Code()
-        self._nests = NestWriter(Operations(code, self._types), self._layouts, set(self._outside))
+        ops = Operations(code, self._types, is_repeatable=self._tiling.program.is_repeatable)
+        self._nests = NestWriter(ops, self._layouts, set(self._outside))
         self._nests.counters = outer[1].counters
         self._write(part.body)
         self._code, self._nests = outer

@@ -26,7 +26,7 @@ def rounded_as(program: ir.TensorProgram, schedules: Mapping[ir.Nest, NestSchedu
 
     def written_out(nest: ir.Nest) -> ir.Nest:
         (store,) = nest.stores
-        if store.combine not in ("add", "mul") or store.target.dtype.kind != "f":
+        if not store.depends_on_order:
             return nest
         kept = ir.axes_in(store.target)
         summed = [axis for axis in nest.axes if axis not in kept]
