@@ -43,6 +43,7 @@ class Options:
     cores: int = 1  # generated code is cut into tasks for this many
     in_time: bool = False  # parallel in time is tried however short the loop is
     as_if_large: bool = False  # it takes the paths of large steps: kernels, bands, swaps, functions
+    repeatable: bool = False  # it is compiled as an adaptive solver with checkpoints is
     # `twists.py` explains these.
     ignored: str | None = None
     guarded: bool = False
@@ -137,6 +138,7 @@ def _twisted(case, draw):
         twists["axis"] = draw.choice([0, 1, -1])
     twists["in_time"] = case.seed % 3 == 0
     twists["as_if_large"] = case.seed % 3 == 1
+    twists["repeatable"] = case.seed % 7 == 4
     if case.family == "unroll":
         return dataclasses.replace(options, **twists)
 

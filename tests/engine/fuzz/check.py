@@ -76,6 +76,7 @@ def with_options(case, **changes):
 
 
 LOW_THRESHOLDS = {
+    "lower.builder": {"_PARTIAL_SUMS": 2},
     "lower.pieces": {"_SMALLEST_GRID": 3, "_LEAST_MIDDLE": 0.3},
     "lower.padding": {"_FEWEST_STEPS": 2},
     "lower.placement": {"MANY_WEIGHTS": 4, "_ROWS_FOR_CACHED": 0, "_FEWEST_ROWS_TOTALLED": 0},
@@ -102,7 +103,14 @@ def _thresholds_lowered():
 def _compiled(case, run, data, flags):
     in_time = time.forced() if case.options.in_time else contextlib.nullcontext()
     as_if_large = _thresholds_lowered() if case.options.as_if_large else contextlib.nullcontext()
-    with mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores), in_time, as_if_large:
+    always = mock.patch("funcrnn.engine.on_cpu.must_be_repeatable", return_value=True)
+    repeatable = always if case.options.repeatable else contextlib.nullcontext()
+    with (
+        mock.patch("funcrnn.engine.targets.c.cores", return_value=case.options.cores),
+        in_time,
+        as_if_large,
+        repeatable,
+    ):
         executable = jax.jit(runs.program(case, run)).lower(data).compile(flags)
     return lambda data: jax.tree.map(np.asarray, executable(data))
 
