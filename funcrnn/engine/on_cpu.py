@@ -34,7 +34,8 @@ class CpuLoop:
         mask = row_mask(loop, self._levels)
 
         # Running in parallel in time gains more than skipping padding does, so it is tried first, on every row.
-        tries_time = time.may_be_tried(loop.steps, sum(var.aval.size for var in self._inside.carry))
+        state = sum(var.aval.size for var in self._inside.carry)
+        tries_time = time.may_be_tried(loop.steps, state) and not self._is_repeatable
         self._plan(None if tries_time else mask)
         if tries_time:
             with contextlib.suppress(Unfit):

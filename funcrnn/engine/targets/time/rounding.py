@@ -17,6 +17,7 @@ from funcrnn.engine.passes.schedule import NestSchedule
 from funcrnn.engine.program import tensors as ir
 
 _LONGEST_SUM = 2048  # In instructions. A longer one keeps its loop, or the C compiler would take seconds.
+_MOST_TERMS_IN_TURN = 256  # Each makes the expression deeper, and Python's stack must hold all of it.
 
 
 def rounded_as(program: ir.TensorProgram, schedules: Mapping[ir.Nest, NestSchedule], lanes: int) -> ir.TensorProgram:
@@ -30,7 +31,8 @@ def rounded_as(program: ir.TensorProgram, schedules: Mapping[ir.Nest, NestSchedu
             return nest
         kept = ir.axes_in(store.target)
         summed = [axis for axis in nest.axes if axis not in kept]
-        if math.prod(axis.extent or 1 for axis in summed) * (1 + cost.instructions_of(nest)) > _LONGEST_SUM:
+        terms = math.prod(axis.extent or 1 for axis in summed)
+        if terms * (1 + cost.instructions_of(nest)) > _LONGEST_SUM:
             return nest
         if all(axis in by_axis for axis in summed):
             schedule, names = by_axis[summed[0]], {axis: axis for axis in summed}
@@ -43,6 +45,8 @@ def rounded_as(program: ir.TensorProgram, schedules: Mapping[ir.Nest, NestSchedu
         is_one_to_one = len(names) == len(set(names.values())) == len(summed)
         if not is_one_to_one or any(new.extent != old.extent for new, old in names.items()):
             return nest  # the plain loop has cut the sum among its tasks
+        if terms > _MOST_TERMS_IN_TURN * schedule.copies * (lanes if schedule.vector in names else 1):
+            return nest
         value = _Sum(store, names, schedule, lanes).value()
         return ir.Nest(tuple(axis for axis in nest.axes if axis in kept), (ir.Store(store.target, value),))
 
