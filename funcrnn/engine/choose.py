@@ -94,7 +94,7 @@ def _asks_for(backend: str) -> Callable[[Case], str | None]:
 
 def _has_no_state(case: Case) -> str | None:
     # Run for all steps at once, an inner loop would take as many turns in each as in the longest.
-    runs_in_turn = case.is_on_cpu and not case.loop.has_rows and worth.has_inner_loop(case.loop)
+    runs_in_turn = case.is_on_cpu and not case.loop.has_rows and case.loop.has_inner_loop
     return None if case.loop.carries or runs_in_turn else "there is no state"
 
 

@@ -16,7 +16,6 @@ from funcrnn.engine.program.unfit import Unfit
 from funcrnn.engine.runtime.cores import cores
 from funcrnn.engine.targets import c, time
 from funcrnn.engine.targets.xla.chunks import in_chunks
-from funcrnn.engine.worth import has_inner_loop
 
 
 class CpuLoop:
@@ -48,7 +47,7 @@ class CpuLoop:
         self.lowering = lowering = TensorLowering(self._inside, cores(), mask, is_repeatable=self._is_repeatable)
         self.compiled = c.CompiledLoop(lowering.program, lowering.private, lowering.steps_at_once, self._watch)
         # An adaptive solve and its gradient must both be native code, or neither, and only one of them may be large.
-        is_adaptive_solve = self._is_repeatable and has_inner_loop(self._loop)
+        is_adaptive_solve = self._is_repeatable and self._loop.has_inner_loop
         may_decline = self._loop.backend == "auto" and not self._loop.replayed and not is_adaptive_solve
         if may_decline and (slower := self.compiled.slower_than_scan()):
             raise Unfit(slower)

@@ -42,7 +42,7 @@ def has_large_transforms(loop: Loop) -> str | None:
 
 def too_short(loop: Loop) -> str | None:
     """Why `lax.scan` is as good, or None. A cell is run over and over, so any gain repays its compiling."""
-    if has_inner_loop(loop) or must_be_repeatable(loop):  # XLA does not always round alike when it repeats a step.
+    if loop.has_inner_loop or must_be_repeatable(loop):  # XLA does not always round alike when it repeats a step.
         return None
     if loop.steps == 1:
         is_worth_it = _narrow_weights(loop.opened()) >= _MANY_NARROW_WEIGHTS
@@ -54,10 +54,6 @@ def too_short(loop: Loop) -> str | None:
 def is_long(loop: Loop) -> bool:
     work = loop.steps * math.prod(level.size for level in loop.maps) * sum(var.aval.size for var in loop.varying)
     return loop.steps >= _FEWEST_STEPS or work >= _LEAST_WORK
-
-
-def has_inner_loop(loop: Loop) -> bool:
-    return any(node.name in ("while", "scan") for node in with_inner_nodes(loop.body.nodes))
 
 
 def may_need_threads(loop: Loop) -> bool:

@@ -122,6 +122,10 @@ class Loop:
         """Whether its backward pass is one of its own, rather than JAX's derivative of the body."""
         return self.reverse_mode not in (None, self.body)
 
+    @property
+    def has_inner_loop(self) -> bool:
+        return any(node.name in ("while", "scan") for node in jaxprs.with_inner_nodes(self.body.nodes))
+
     @functools.cached_property
     def carried(self) -> set[Var]:
         """The values that depend on the carry, or on an effect, which must happen at each step in turn too."""
