@@ -26,7 +26,9 @@ MOST_OPERATIONS = 20_000
 
 
 def too_long(loop: Loop) -> str | None:
-    if (count := len(list(with_inner_nodes(loop.body.nodes)))) > MOST_OPERATIONS:
+    count = len(list(with_inner_nodes(loop.body.nodes)))
+    # Any limit could fall between an adaptive solve and its longer gradient, and XLA would round that otherwise.
+    if count > MOST_OPERATIONS and not must_be_repeatable(loop):
         return f"the step has {count:,} operations, and native code takes {MOST_OPERATIONS:,}; write some as a loop"
     return None
 

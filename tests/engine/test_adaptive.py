@@ -8,6 +8,9 @@ import pytest
 from jax import lax
 
 import funcrnn as fr
+from funcrnn.engine import worth
+from funcrnn.engine.graph.adaptive import must_be_repeatable
+from funcrnn.engine.on_cpu import CpuLoop
 from tests.support import assert_close, normal
 
 STEPS = 60
@@ -93,3 +96,35 @@ def test_sums_in_order_are_right(name):
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(*arguments_for(name)[1:])
 
     assert_close(value_and_gradients(with_while_loop), value_and_gradients(plainly), 1e-4)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The loops that are built as native code."""
+    loops, build = [], CpuLoop.build
+    monkeypatch.setattr(CpuLoop, "build", lambda self: loops.append(self._loop) or build(self))
+    return loops
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_no_limit_on_length_parts_a_solve_from_its_gradient(way, built, monkeypatch):
+    monkeypatch.setattr(worth, "MOST_OPERATIONS", 40)
+    function = functools.partial(last_number, way, FIELDS["a few numbers"][2])
+    value, gradients = jax.jit(jax.value_and_grad(function, (0, 1, 2)))(*arguments_for("a few numbers"))
+    assert len(built) >= 2
+    assert value == gradients[0] != 0
+
+
+def test_training_with_checkpoints_and_clipping_keeps_its_fast_products(built):
+    @jax.checkpoint
+    def layer(w, h):
+        return jax.nn.relu(jax.nn.standardize(h @ w))
+
+    def update(w, x):
+        gradient = jax.grad(lambda w: (layer(w, layer(w, x)) * x).sum())(w)
+        norm = jnp.linalg.norm(gradient)
+        return w - 0.01 * jnp.where(norm < 1, gradient, gradient / norm), None
+
+    w, xs = normal(0, 8, 8), normal(1, STEPS, 4, 8)
+    assert_close(jax.jit(lambda w: fr.scan(update, w, xs)[0])(w), lax.scan(update, w, xs)[0], 1e-4)
+    assert [must_be_repeatable(loop) for loop in built] == [False]

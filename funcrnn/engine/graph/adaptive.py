@@ -7,7 +7,7 @@ follows another path than the forward pass took, and is wrong by far more than a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 from funcrnn.engine.graph.bodies import bodies_in
 from funcrnn.engine.graph.jaxprs import graph_of, opened, with_inner_nodes
@@ -29,17 +29,17 @@ def must_be_repeatable(loop: Loop) -> bool:
 
 
 def runs_steps_again(step: StepGraph) -> bool:
-    """Whether it holds a checkpoint, or a loop whose steps are run again from one."""
-    return any(map(_is_run_again, with_inner_nodes(step.nodes)))
+    """Whether it holds adaptive steps that are run again. A decision outside every checkpoint is taken only once."""
+    return any(map(is_adaptive_with_checkpoints, with_inner_nodes(step.nodes)))
 
 
 def gradient_runs_steps_again(loop: Loop) -> bool:
     """A `while` has no gradient of JAX's own, so any that it has comes from checkpoints."""
-    return any(node.name == "while" or _is_run_again(node) for node in with_inner_nodes(loop.body.nodes))
+    whiles = (node for node in with_inner_nodes(loop.body.nodes) if node.name == "while")
+    return runs_steps_again(loop.body) or any(_compares_a_measure([node]) for node in whiles)
 
 
 def is_adaptive_with_checkpoints(node: GraphNode) -> bool:
-    """For one of JAX's own loops."""
     return _is_run_again(node) and _compares_a_measure([node])
 
 
@@ -52,21 +52,35 @@ def _is_run_again(node: GraphNode) -> bool:
     return node.primitive.name in REMAT_CALLS
 
 
-def _compares_a_measure(nodes: Iterable[GraphNode]) -> bool:
+def _compares_a_measure(nodes: Sequence[GraphNode]) -> bool:
     """Whether they compare a norm, the size of a number, or what follows from one."""
     measured: set[Var] = set()
+    slopes = set(_slopes_of_extremes(nodes))
     for node in nodes:
         bodies = _bodies_of(node)
         if any(map(_compares_a_measure, bodies)):
             return True
         parts = [node, *(part for body in bodies for part in with_inner_nodes(body))]
         names = {part.name for part in parts if any(var.is_inexact for var in part.inputs)}
-        reads_a_measure = not measured.isdisjoint(node.inputs)
-        if reads_a_measure and names & _COMPARISONS:
+        measures = measured.intersection(node.inputs)
+        if measures and names & _COMPARISONS and node not in slopes:
             return True
-        if reads_a_measure or names & _MEASURES:
-            measured.update(var for var in node.outputs if var.is_inexact)
+        results = [var for var in node.outputs if var.is_inexact]
+        if names & _MEASURES or (measures and node.name == "broadcast_in_dim"):
+            measured.update(results)
+        elif measures:
+            # What a norm only scales, as in a layer norm, is no measure itself.
+            size = max(var.aval.size for var in measures)
+            measured.update(var for var in results if var.aval.size <= size)
     return False
+
+
+def _slopes_of_extremes(nodes: Sequence[GraphNode]) -> Iterator[GraphNode]:
+    """The comparisons that JAX 0.12 writes for the derivative of `max` and `min`. They decide nothing in the step."""
+    for extreme, comparison, tie in zip(nodes, nodes[1:], nodes[2:], strict=False):
+        shared = set(extreme.inputs) & set(comparison.inputs) & set(tie.inputs)
+        if extreme.name in ("max", "min") and tie.name == "eq" and shared:
+            yield comparison
 
 
 def _bodies_of(node: GraphNode) -> list[Sequence[GraphNode]]:

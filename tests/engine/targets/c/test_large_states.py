@@ -43,7 +43,7 @@ def test_values_and_gradients(threads, monkeypatch):
 
 def test_the_forward_step_passes_over_the_state_once(monkeypatch):
     found, fused = [], fuse.fused
-    monkeypatch.setattr(fuse, "fused", lambda *arguments: found.append(fused(*arguments)) or found[-1])
+    monkeypatch.setattr(fuse, "fused", lambda *given, **named: found.append(fused(*given, **named)) or found[-1])
     for module in (c, on_cpu):
         monkeypatch.setattr(module, "cores", lambda: 1)
     lowered()
