@@ -13,6 +13,8 @@ from funcrnn.engine.targets.c.memory import MOST_SHUFFLED
 from funcrnn.engine.targets.c.vectors import VectorTypes, is_from_scalar
 
 _MOST_VARIABLES = 32  # No processor has more vector registers.
+# In one function. GCC 12 took 3 s over a function with none, 4 s with 128, 22 s with 256, and minutes with 1,283.
+MOST_PREFETCHES = 128
 Slot = tuple[str, int, int]
 """Where an element is: the variable, the lane, and how many lanes the variable holds."""
 
@@ -39,6 +41,7 @@ class Renderer:
         `in_steps` says that the whole function runs inside their loop.
         """
         self._ahead, self._runs_once = ahead or {}, bool(ahead) and not in_steps
+        self._prefetches = 0
         self._types, self._root, self._names = types, code.root, dict(names)
         self._live = live_statements(code.root, results, outputs)
         self._slots: dict[ir.Buffer, dict[int, Slot]] = {}
@@ -141,8 +144,9 @@ class Renderer:
         for lane in range(place.lanes) if abs(place.stride.offset) * size < LINE and not place.stride.terms else ():
             offset = (place.address.offset + lane * place.stride.offset) * size
             line = place.buffer, place.address.terms, offset // LINE
-            if line not in fetched:
+            if line not in fetched and self._prefetches < MOST_PREFETCHES:
                 fetched.add(line)
+                self._prefetches += 1
                 distance = step[0][1] * self._ahead[step[0][0]] * size
                 lines.append(f"__builtin_prefetch((void *)((uintptr_t)&{self._element(place, lane)} + {distance}));")
         return lines

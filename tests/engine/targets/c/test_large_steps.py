@@ -12,6 +12,7 @@ from funcrnn.engine import worth
 from funcrnn.engine.passes import cost
 from funcrnn.engine.passes.pipeline import passes
 from funcrnn.engine.stages import stages_of
+from funcrnn.engine.targets.c.render import MOST_PREFETCHES
 from tests.support import assert_close, normal, weighted_sum
 
 
@@ -141,6 +142,20 @@ def test_a_long_step_is_cut_into_functions(monkeypatch):
     assert stages_of(ours, *arguments)[0]["source"].count("int part") > 3
     actual, expected = (jax.jit(jax.grad(f, (0, 1, 2), has_aux=True)) for f in (ours, loss_of(step, jax.lax.scan)))
     assert_close(actual(*arguments), expected(*arguments))
+
+
+def test_a_step_with_many_outputs_has_few_enough_prefetches_for_gcc():
+    def step(h, x):
+        h = jnp.tanh(h + x)
+        return h, [h * (i + 2) for i in range(150)]
+
+    def run(scan):
+        return scan(step, normal(0, 48), normal(1, 20, 48))
+
+    ours = functools.partial(run, functools.partial(fr.scan, backend="fused"))
+    functions = stages_of(ours)[0]["source"].split("noinline")
+    assert max(function.count("__builtin_prefetch") for function in functions) == MOST_PREFETCHES
+    assert_close(jax.jit(ours)(), run(jax.lax.scan))
 
 
 def test_past_the_limit_a_step_stays_on_scan(monkeypatch):
