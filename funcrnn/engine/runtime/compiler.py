@@ -11,6 +11,7 @@ import pathlib
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -203,16 +204,7 @@ def _run(command: tuple[str, ...], folder: str, patience: int) -> str:
     if "ziglang" in " ".join(command):
         environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(cache.private_folder("zig")))
     try:
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=patience,
-            env=environment,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+        done = _run_to_end(command, environment, patience)
     except subprocess.TimeoutExpired:
         raise CompilerError(f"the C compiler {command[0]!r} took over {patience} s") from None
     except OSError as error:
@@ -222,3 +214,30 @@ def _run(command: tuple[str, ...], folder: str, patience: int) -> str:
         message = next((line for line in lines if "error" in line), " ".join(lines))[:_LONGEST_MESSAGE]
         raise CompilerError(f"the C compiler {command[0]!r} failed with status {done.returncode}: {message!r}")
     return done.stdout
+
+
+def _run_to_end(
+    command: tuple[str, ...], environment: dict[str, str], patience: int
+) -> subprocess.CompletedProcess[str]:
+    """As `subprocess.run`, which on a timeout would stop only `cc`, and leave the programs that do its work running."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        env=environment,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    ) as process:
+        try:
+            printed, errors = process.communicate(timeout=patience)
+        except BaseException:  # Ctrl-C too, which does not reach another session.
+            with contextlib.suppress(OSError):  # It may just have ended.
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, printed, errors)

@@ -3,6 +3,7 @@
 import errno
 import os
 import pathlib
+import select
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,18 @@ def test_a_compiler_that_fails(does, message, only_cc, tmp_path, folder, monkeyp
     monkeypatch.setenv("CC", compiler_that(does, tmp_path))
     (warning,) = warnings_of_a_right_run()
     assert message in warning
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe and a shell")
+def test_a_compiler_that_takes_too_long_is_stopped_with_all_that_it_started(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    slow = "sh", "-c", f'sleep 600 >"{pipe}" & wait'
+    with open(reader, "rb", buffering=0) as end:
+        with pytest.raises(compiler.CompilerError, match="took over 1 s"):
+            compiler._run(slow, str(tmp_path), 1)
+        select.select([end], [], [], 10)
+        assert end.read() == b""  # It would be None while `sleep` holds the other end.
 
 
 @pytest.fixture
